@@ -1,0 +1,50 @@
+"""What an implementation may know about the hardware."""
+
+from dataclasses import dataclass
+
+from prims.errors import unknown
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device as plain data, so that dispatch works for a GPU that is not there."""
+
+    vendor: str  # "nvidia", "amd" or "cpu"
+    arch: str  # what the compiler is asked for: "sm_90a", "gfx942"
+    lanes: int  # threads in a warp or wave
+    sm_count: int  # multiprocessors or compute units
+    shared_bytes: int  # the most shared memory (LDS) that one block can have
+    engine: str = "gpu"  # the kind of engine that runs it: "gpu", "emulator" or "cpu"
+
+    @staticmethod
+    def named(name: str) -> "Target":
+        """The usual card of an architecture, such as an H100 for `sm_90a`."""
+        key = str(name).lower()
+        target = TARGETS.get("sm_90a" if key == "sm_90" else key)
+        if target is None:
+            raise unknown("target", name, TARGETS)
+        return target
+
+    def __str__(self) -> str:
+        return f"emulator:{self.arch}" if self.engine == "emulator" else self.arch
+
+
+TARGETS = {
+    target.arch: target
+    for target in (
+        Target("nvidia", "sm_80", 32, 108, 163 * KIB),  # A100
+        Target("nvidia", "sm_86", 32, 82, 99 * KIB),  # RTX 3090
+        Target("nvidia", "sm_89", 32, 128, 99 * KIB),  # RTX 4090
+        Target("nvidia", "sm_90a", 32, 132, 227 * KIB),  # H100 SXM
+        Target("nvidia", "sm_100", 32, 148, 227 * KIB),  # B200
+        Target("nvidia", "sm_120", 32, 170, 99 * KIB),  # RTX 5090
+        Target("amd", "gfx90a", 64, 104, 64 * KIB),  # MI210
+        Target("amd", "gfx942", 64, 304, 64 * KIB),  # MI300X
+        Target("amd", "gfx950", 64, 256, 160 * KIB),  # MI355X
+        Target("amd", "gfx1100", 32, 96, 64 * KIB),  # RX 7900 XTX
+        Target("amd", "gfx1201", 32, 64, 64 * KIB),  # RX 9070 XT
+        Target("cpu", "cpu", 1, 1, 0, engine="cpu"),
+    )
+}

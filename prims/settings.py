@@ -1,0 +1,39 @@
+"""Every environment variable that prims reads."""
+
+import os
+import warnings
+
+
+def verbose_topics() -> frozenset[str]:
+    """PRIMS_VERBOSE: a comma list of `dispatch`, `create` and `exec`; `1` and `all` mean all three."""
+    known = frozenset({"dispatch", "create", "exec"})
+    words = {word.strip().lower() for word in os.environ.get("PRIMS_VERBOSE", "").split(",")} - {"", "0"}
+    if words & {"1", "all"}:
+        return known
+    if words - known:
+        warnings.warn(f"PRIMS_VERBOSE: ignoring {sorted(words - known)}; the topics are {sorted(known)}", stacklevel=2)
+    return known & words
+
+
+def plugins_enabled() -> bool:
+    """PRIMS_PLUGINS: `0` turns entry-point plugins off."""
+    return os.environ.get("PRIMS_PLUGINS", "1").strip().lower() not in ("0", "false", "no", "off")
+
+
+def cache_directory() -> str:
+    """PRIMS_CACHE_DIR: where compiled kernels are kept. The default is the user's cache folder."""
+    if chosen := os.environ.get("PRIMS_CACHE_DIR"):
+        return chosen
+    import platformdirs
+
+    return platformdirs.user_cache_dir("prims")
+
+
+def cache_capacity() -> int:
+    """PRIMS_CACHE_CAPACITY: how many entries the primitive cache keeps. 0 turns it off."""
+    text = os.environ.get("PRIMS_CACHE_CAPACITY", "").strip()
+    if text.isdecimal():
+        return int(text)
+    if text:
+        warnings.warn(f"PRIMS_CACHE_CAPACITY: ignoring {text!r}, which is not a count", stacklevel=2)
+    return 1024
