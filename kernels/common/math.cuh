@@ -1,0 +1,57 @@
+// Math functions for float and double, at the full accuracy of each platform's library.
+#pragma once
+
+#include "common/platform.cuh"
+
+namespace prims::math {
+
+#define PRIMS_UNARY(name, c_name)                               \
+    PRIMS_INLINE float name(float x) { return ::c_name##f(x); } \
+    PRIMS_INLINE double name(double x) { return ::c_name(x); }
+
+PRIMS_UNARY(abs, fabs)
+PRIMS_UNARY(erf, erf)
+PRIMS_UNARY(erfc, erfc)
+PRIMS_UNARY(exp, exp)
+PRIMS_UNARY(exp2, exp2)
+PRIMS_UNARY(expm1, expm1)
+PRIMS_UNARY(floor, floor)
+PRIMS_UNARY(log, log)
+PRIMS_UNARY(log1p, log1p)
+PRIMS_UNARY(rint, rint)
+PRIMS_UNARY(rsqrt, rsqrt)
+PRIMS_UNARY(sqrt, sqrt)
+PRIMS_UNARY(tanh, tanh)
+
+#undef PRIMS_UNARY
+
+PRIMS_INLINE float pow(float x, float y) { return ::powf(x, y); }
+PRIMS_INLINE double pow(double x, double y) { return ::pow(x, y); }
+
+PRIMS_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
+PRIMS_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
+
+PRIMS_INLINE bool is_nan(float x) { return x != x; }
+PRIMS_INLINE bool is_nan(double x) { return x != x; }
+
+template <class T> PRIMS_INLINE T infinity() { return T(bit_cast<float>(0x7f800000u)); }
+
+// NaN if either operand is, unlike fmax and fmin. Of two zeros, either may come back.
+PRIMS_INLINE double max(double a, double b) { return a > b || is_nan(a) ? a : b; }
+PRIMS_INLINE double min(double a, double b) { return a < b || is_nan(a) ? a : b; }
+
+#if PRIMS_CUDA && PRIMS_SM >= 80
+PRIMS_INLINE float max(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+PRIMS_INLINE float min(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#else
+PRIMS_INLINE float max(float a, float b) { return a > b || is_nan(a) ? a : b; }
+PRIMS_INLINE float min(float a, float b) { return a < b || is_nan(a) ? a : b; }
+#endif
+
+}  // namespace prims::math

@@ -1,0 +1,161 @@
+// What differs between CUDA, ROCm and the emulator, behind one spelling each.
+//
+// The compiler defines exactly one of PRIMS_CUDA, PRIMS_ROCM and PRIMS_EMULATOR as 1 and the other two as 0. It also
+// describes the target, emulated or real: PRIMS_LANES (32 or 64), PRIMS_SM (80, or 0 on AMD) and PRIMS_GFX (0x942, or 0
+// on NVIDIA). The emulator speaks CUDA's dialect, so it takes the CUDA branch wherever that holds no PTX.
+#pragma once
+
+#if PRIMS_CUDA + PRIMS_ROCM + PRIMS_EMULATOR != 1
+#error "compile this file through prims, which defines the platform and the target"
+#endif
+
+#define PRIMS_INLINE __device__ __forceinline__
+
+namespace prims {
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned int;
+using u16 = unsigned short;
+using u8 = unsigned char;
+
+constexpr int kLanes = PRIMS_LANES;
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+namespace detail {
+template <bool kFirst, class A, class B> struct Select { using type = A; };
+template <class A, class B> struct Select<false, A, B> { using type = B; };
+}  // namespace detail
+
+template <bool kFirst, class A, class B> using conditional = typename detail::Select<kFirst, A, B>::type;
+
+template <class To, class From>
+PRIMS_INLINE To bit_cast(const From& from) {
+    static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
+#if PRIMS_CUDA
+    union { From from; To to; } both = {from};  // NVRTC has __builtin_bit_cast only from C++20 on
+    return both.to;
+#else
+    return __builtin_bit_cast(To, from);
+#endif
+}
+
+// For integers; the operands may differ in width. Floats have math::min and math::max, which propagate NaN.
+template <class A, class B> PRIMS_INLINE constexpr auto ceil_div(A a, B b) { return (a + b - 1) / b; }
+template <class A, class B> PRIMS_INLINE constexpr auto minimum(A a, B b) { return b < a ? b : a; }
+template <class A, class B> PRIMS_INLINE constexpr auto maximum(A a, B b) { return a < b ? b : a; }
+
+PRIMS_INLINE int lane_id() {
+#if PRIMS_CUDA
+    int lane;
+    asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+#elif PRIMS_ROCM
+    const u32 below_32 = __builtin_amdgcn_mbcnt_lo(~0u, 0);
+    return kLanes == 32 ? below_32 : __builtin_amdgcn_mbcnt_hi(~0u, below_32);
+#else
+    return emulator::lane();
+#endif
+}
+
+PRIMS_INLINE void sync_block() { __syncthreads(); }
+
+// Orders the memory accesses of one wave. Every lane that has not returned must call it.
+PRIMS_INLINE void sync_wave() {
+#if PRIMS_ROCM
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+#else
+    __syncwarp();
+#endif
+}
+
+// Orders this thread's global accesses as other blocks see them.
+PRIMS_INLINE void fence_device() {
+#if PRIMS_ROCM
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
+#else
+    __threadfence();
+#endif
+}
+
+namespace detail {
+
+// Shuffles move 32 bits at a time.
+template <class T, class Move>
+PRIMS_INLINE T move_words(T value, Move move) {
+    static_assert(sizeof(T) == 4 || sizeof(T) == 8, "a shuffle moves 4 or 8 bytes");
+    if constexpr (sizeof(T) == 4) {
+        return bit_cast<T>(u32(move(bit_cast<u32>(value))));
+    } else {
+        const u64 bits = bit_cast<u64>(value);
+        const u32 low = move(u32(bits)), high = move(u32(bits >> 32));
+        return bit_cast<T>(u64(high) << 32 | low);
+    }
+}
+
+}  // namespace detail
+
+// The `value` that `lane` holds. Every lane that has not returned must call it.
+template <class T>
+PRIMS_INLINE T shuffle(T value, int lane) {
+#if PRIMS_ROCM
+    return detail::move_words(value, [=](u32 word) { return __builtin_amdgcn_ds_bpermute(lane * 4, word); });
+#else
+    return detail::move_words(value, [=](u32 word) { return __shfl_sync(~0u, word, lane); });
+#endif
+}
+
+// The `value` that lane `lane_id() ^ mask` holds.
+template <class T>
+PRIMS_INLINE T shuffle_xor(T value, int mask) {
+#if PRIMS_ROCM
+    return shuffle(value, lane_id() ^ mask);
+#else
+    return detail::move_words(value, [=](u32 word) { return __shfl_xor_sync(~0u, word, mask); });
+#endif
+}
+
+// Relaxed, across the device; returns the old value. For float, double, and 32- and 64-bit integers.
+// NVIDIA's float atomics on global memory flush subnormals.
+template <class T>
+PRIMS_INLINE T atomic_add(T* address, conditional<true, T, void> value) {
+#if PRIMS_ROCM
+    return __hip_atomic_fetch_add(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#else
+    using Native = conditional<is_same<T, i64>, u64, T>;
+    return T(atomicAdd(reinterpret_cast<Native*>(address), Native(value)));
+#endif
+}
+
+// Writes the low four bits of `value` to one half of a byte, whose other half another thread may be writing.
+PRIMS_INLINE void store_nibble(u8* byte, bool high, u8 value) {
+#if PRIMS_EMULATOR
+    // Threads take turns here, and the containing word may reach past the bounds that the emulator checks.
+    *byte = high ? (*byte & 0x0f) | value << 4 : (*byte & 0xf0) | (value & 0x0f);
+#else
+    // Atomics need a whole word. Allocations are word-aligned, and the other 28 bits keep their values.
+    const int offset = reinterpret_cast<u64>(byte) & 3;
+    u32* word = reinterpret_cast<u32*>(byte - offset);
+    const int shift = offset * 8 + (high ? 4 : 0);
+#if PRIMS_ROCM
+    __hip_atomic_fetch_and(word, ~(0xfu << shift), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    __hip_atomic_fetch_or(word, (value & 0xfu) << shift, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#else
+    atomicAnd(word, ~(0xfu << shift));
+    atomicOr(word, (value & 0xfu) << shift);
+#endif
+#endif
+}
+
+// The launch's `shared_bytes`, aligned to 16 bytes at least.
+template <class T = u8>
+PRIMS_INLINE T* dynamic_shared() {
+    extern __shared__ __attribute__((aligned(16))) u8 prims_dynamic_shared[];
+    return reinterpret_cast<T*>(prims_dynamic_shared);
+}
+
+}  // namespace prims
