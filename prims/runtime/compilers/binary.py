@@ -1,0 +1,63 @@
+"""A compiled translation unit."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prims.errors import InvalidArguments, unknown
+from prims.runtime.target import Target
+
+
+class Resources(NamedTuple):
+    """What one kernel takes from the hardware."""
+
+    registers: int  # of a thread; on AMD, vector and accumulation registers together
+    spill_bytes: int  # of a thread, stored to memory for lack of registers
+    stack_bytes: int  # of a thread, spills included
+    shared_bytes: int  # of a block; static only
+
+
+class Binary:
+    """What `compile_kernel` returns. `log` is the compiler's output, also when the result came `from_cache`."""
+
+    def __init__(self, target: Target, image: bytes, log: str, listing: str, *, from_cache: bool) -> None:
+        self.target = target
+        self.image = image
+        self.log = log
+        self.from_cache = from_cache
+        self._listing = listing
+
+    @contextlib.contextmanager
+    def as_file(self) -> Iterator[str]:
+        """A path that holds the image until the block ends, for loaders that take nothing else.
+
+        Each call gives a new name, because CuPy and `dlopen` both remember what they have loaded by its path.
+        """
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="prims-") as folder:
+            path = f"{folder}/kernel.bin"
+            with open(path, "wb") as file:
+                file.write(self.image)
+            yield path
+
+    def resources(self, entry: str) -> Resources:
+        """The registers and memory of the kernel named `entry`."""
+        if self.target.engine == "emulator":
+            raise InvalidArguments(f"a binary for {self.target} is host code; compile for {self.target.arch} instead")
+        kernels = _ptxas_resources(self.log)
+        if entry not in kernels:
+            raise unknown("kernel", entry, kernels)
+        return kernels[entry]
+
+
+def _ptxas_resources(log: str) -> dict[str, Resources]:
+    kernels = {}
+    for report in log.split("Compiling entry function '")[1:]:
+        figures = (
+            re.search(rf"(\d+) {label}", report)
+            for label in ("registers", "bytes spill stores", "bytes stack frame", "bytes smem")
+        )
+        kernels[report.partition("'")[0]] = Resources(*(int(figure[1]) if figure else 0 for figure in figures))
+    return kernels

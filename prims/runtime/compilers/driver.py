@@ -1,0 +1,102 @@
+"""Picks a target's compiler, and runs it unless the disk cache has the result."""
+
+import os
+import struct
+
+from prims import settings
+from prims.errors import CompileError, InvalidArguments
+from prims.runtime import disk_cache
+from prims.runtime.compilers.binary import Binary
+from prims.runtime.compilers.compiler import Compiler, Job, Output, Rejected
+from prims.runtime.source import KernelSource
+from prims.runtime.target import Target
+
+_SIZES = struct.Struct("<QQ")  # of the image and the log; the listing is the rest
+_LOG_LINES_IN_MESSAGE = 40
+
+_compiles = bytearray()  # a byte for each: appending is atomic, and a lock could be inherited, held, by a fork
+
+
+def compile_count() -> int:
+    """How many times this process has run a compiler. Cache hits do not count."""
+    return len(_compiles)
+
+
+def compile_kernel(source: KernelSource, target: Target) -> Binary:
+    """A cubin, an AMD code object or the emulator's shared library. Calls from several threads run in parallel."""
+    compiler = _compiler_for(target)
+    headers = source.headers()
+    if compiler.prelude:
+        headers |= KernelSource(f'#include "{compiler.prelude}"').headers()
+    macros = (f"-D{name}={value}" for name, value in (*_target_macros(target).items(), *source.defines))
+    job = Job(source.text, headers, compiler.options((*macros, *source.options)))
+
+    for identity in compiler.identities():
+        key = disk_cache.make_key(compiler.name, identity, target.arch, job)
+        if (entry := disk_cache.load(key)) is not None:
+            return Binary(target, *_unpack(entry), from_cache=True)
+
+    _compiles.append(1)
+    try:
+        output = compiler.compile(job)
+    except Rejected as rejection:
+        raise _compile_error(f"{compiler.name} could not compile for {target}", str(rejection), job, key) from None
+    disk_cache.store(key, _pack(output))
+    return Binary(target, *output, from_cache=False)
+
+
+def _compiler_for(target: Target) -> Compiler:
+    if target.vendor == "nvidia":
+        from prims.runtime.compilers.nvrtc import Nvrtc
+
+        return Nvrtc(target)
+    raise InvalidArguments(f"target {target} runs no kernels, so there is nothing to compile for it")
+
+
+def _target_macros(target: Target) -> dict[str, object]:
+    """What kernels/common/platform.cuh expects."""
+    emulated, nvidia = target.engine == "emulator", target.vendor == "nvidia"
+    return {
+        "PRIMS_CUDA": int(nvidia and not emulated),
+        "PRIMS_ROCM": int(not nvidia and not emulated),
+        "PRIMS_EMULATOR": int(emulated),
+        "PRIMS_LANES": target.lanes,
+        "PRIMS_SM": target.arch.removeprefix("sm_").rstrip("af") if nvidia else 0,
+        "PRIMS_GFX": 0 if nvidia else target.arch.replace("gfx", "0x"),
+    }
+
+
+def _pack(output: Output) -> bytes:
+    log = output.log.encode()
+    return _SIZES.pack(len(output.image), len(log)) + output.image + log + output.listing.encode()
+
+
+def _unpack(entry: bytes) -> Output:
+    image_bytes, log_bytes = _SIZES.unpack_from(entry)
+    log_start = _SIZES.size + image_bytes
+    log_end = log_start + log_bytes
+    return Output(entry[_SIZES.size : log_start], entry[log_start:log_end].decode(), entry[log_end:].decode())
+
+
+def _compile_error(summary: str, log: str, job: Job, key: str) -> CompileError:
+    path = _save_source(job, key)
+    lines = log.strip().splitlines()
+    if len(lines) > _LOG_LINES_IN_MESSAGE:
+        lines[_LOG_LINES_IN_MESSAGE:] = ["... (the whole log is in this error's `log`)"]
+    where = f" The source is saved as {path}" if path else ""
+    return CompileError("\n".join([f"{summary}.{where}", *lines]), log, path)
+
+
+def _save_source(job: Job, key: str) -> str | None:
+    import shlex
+    import tempfile
+
+    # The options go last, so that the log's line numbers hold.
+    saved = job._replace(text=f"{job.text}\n// Compiled with: {shlex.join(job.options)}\n")
+    try:
+        return saved.write(os.path.join(settings.cache_directory(), "failed", key[:16]))
+    except OSError:
+        try:
+            return saved.write(tempfile.mkdtemp(prefix="prims-failed-"))
+        except OSError:
+            return None
