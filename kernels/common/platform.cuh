@@ -60,7 +60,12 @@ PRIMS_INLINE int lane_id() {
 #endif
 }
 
+// Every thread of the block that has not returned must make the same call.
+#if PRIMS_EMULATOR
+inline void sync_block(emulator::Site site = emulator::Site::here()) { __syncthreads(site); }
+#else
 PRIMS_INLINE void sync_block() { __syncthreads(); }
+#endif
 
 // Orders the memory accesses of one wave. Every lane that has not returned must call it.
 PRIMS_INLINE void sync_wave() {
@@ -134,8 +139,9 @@ PRIMS_INLINE T atomic_add(T* address, conditional<true, T, void> value) {
 // Writes the low four bits of `value` to one half of a byte, whose other half another thread may be writing.
 PRIMS_INLINE void store_nibble(u8* byte, bool high, u8 value) {
 #if PRIMS_EMULATOR
-    // Threads take turns here, and the containing word may reach past the bounds that the emulator checks.
-    *byte = high ? (*byte & 0x0f) | value << 4 : (*byte & 0xf0) | (value & 0x0f);
+    // The emulator has byte atomics, and the containing word may reach past the bounds that it checks.
+    atomicAnd(byte, high ? 0x0f : 0xf0);
+    atomicOr(byte, (value & 0xf) << (high ? 4 : 0));
 #else
     // Atomics need a whole word. Allocations are word-aligned, and the other 28 bits keep their values.
     const int offset = reinterpret_cast<u64>(byte) & 3;

@@ -24,7 +24,11 @@ def compile_count() -> int:
 
 def compile_kernel(source: KernelSource, target: Target) -> Binary:
     """A cubin, an AMD code object or the emulator's shared library. Calls from several threads run in parallel."""
-    compiler = _compiler_for(target)
+    return compile_with(_compiler_for(target), source, target)
+
+
+def compile_with(compiler: Compiler, source: KernelSource, target: Target) -> Binary:
+    """`compile_kernel` with a compiler of the caller's choice."""
     headers = source.headers()
     if compiler.prelude:
         headers |= KernelSource(f'#include "{compiler.prelude}"').headers()
@@ -46,6 +50,10 @@ def compile_kernel(source: KernelSource, target: Target) -> Binary:
 
 
 def _compiler_for(target: Target) -> Compiler:
+    if target.engine == "emulator":
+        from prims.runtime.compilers.host import EmulatorCompiler
+
+        return EmulatorCompiler()
     if target.vendor == "nvidia":
         from prims.runtime.compilers.nvrtc import Nvrtc
 
