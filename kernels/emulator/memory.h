@@ -160,4 +160,17 @@ __attribute__((always_inline)) inline void check(Address address, size_t bytes, 
     else check_global(address, bytes, access);
 }
 
+[[noreturn]] inline void refuse_misaligned(Address address, size_t alignment) {
+    const bool local = within(address, 1, current->stack, kStackBytes);
+    launch->fault.address = address;
+    launch->fault.has_address = !local && !shared.holds(address);
+    stop("makes a misaligned access to %s memory, %zu bytes past a multiple of %zu",
+         local ? "local" : shared.holds(address) ? "shared" : "global", size_t(address % alignment), alignment);
+}
+
+__attribute__((always_inline)) inline void check_aligned(Address address, size_t bytes, Access access) {
+    if (address % bytes) refuse_misaligned(address, bytes);
+    check(address, bytes, access);
+}
+
 }  // namespace prims::emulator

@@ -24,7 +24,7 @@
 
 // For a function that stands for one instruction and touches nothing but its operands and the wave's deposits. It runs
 // many times faster without the memory checks.
-#define PRIMS_EMULATOR_UNCHECKED __attribute__((noinline, no_sanitize("kernel-address", "alignment")))
+#define PRIMS_EMULATOR_UNCHECKED __attribute__((noinline, no_sanitize("kernel-address")))
 
 #define PRIMS_COORDINATE(variable, axis) \
     ::prims::emulator::prims_emulator_coordinate(::prims::emulator::Variable::variable, ::prims::emulator::Axis::axis)

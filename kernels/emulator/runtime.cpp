@@ -50,8 +50,7 @@ PRIMS_EXPORT Deposits prims_emulator_exchange(const void* value, int bytes, Lane
 }
 
 PRIMS_EXPORT void prims_emulator_check_atomic(const void* address, int bytes) noexcept {
-    if (Address(address) % bytes) stop("makes a misaligned atomic access of %d bytes", bytes);
-    check(Address(address), bytes, Access::kAtomic);
+    check_aligned(Address(address), bytes, Access::kAtomic);
 }
 
 PRIMS_EXPORT void prims_emulator_fail(const char* message, Site site) noexcept {
@@ -60,9 +59,11 @@ PRIMS_EXPORT void prims_emulator_fail(const char* message, Site site) noexcept {
 
 // ---- Called by the code that the compiler adds. prims/runtime/compilers/host.py arranges for these names.
 
-#define PRIMS_CHECKS(bytes)                                                                                    \
-    PRIMS_EXPORT void prims_emulator_load##bytes##_noabort(Address at) { check(at, bytes, Access::kRead); }    \
-    PRIMS_EXPORT void prims_emulator_store##bytes##_noabort(Address at) { check(at, bytes, Access::kWrite); }
+PRIMS_EXPORT void prims_emulator_misaligned(Address at, size_t alignment) { refuse_misaligned(at, alignment); }
+
+#define PRIMS_CHECKS(bytes)                                                                                         \
+    PRIMS_EXPORT void prims_emulator_load##bytes##_noabort(Address at) { check_aligned(at, bytes, Access::kRead); } \
+    PRIMS_EXPORT void prims_emulator_store##bytes##_noabort(Address at) { check_aligned(at, bytes, Access::kWrite); }
 
 PRIMS_CHECKS(1)
 PRIMS_CHECKS(2)
@@ -95,25 +96,6 @@ PRIMS_EXPORT void* prims_emulator_memset(void* to, int byte, size_t bytes) {
 
 // The sanitizer calls this before a function that does not return, to clean up state that we do not keep.
 PRIMS_EXPORT void __wrap___asan_handle_no_return() {}
-
-// The layout of what -fsanitize=alignment passes.
-struct AlignmentCheck {
-    const char* file;
-    unsigned line, column;
-    const struct Type {
-        unsigned short kind, bits;
-        char name[1];
-    }* type;
-    unsigned char log2_alignment;
-};
-
-PRIMS_EXPORT void __wrap___ubsan_handle_type_mismatch_v1_abort(const AlignmentCheck* check, Address address) {
-    launch->fault.address = address;
-    launch->fault.has_address = !shared.holds(address) && !within(address, 1, current->stack, kStackBytes);
-    const unsigned alignment = 1u << check->log2_alignment;
-    stop("makes a misaligned access at %s:%u: %s needs a multiple of %u, and the address is %u past one", check->file,
-         check->line, check->type->name, alignment, unsigned(address % alignment));
-}
 
 // The linker points every `extern __shared__` variable at the start of the kernel's library.
 PRIMS_EXPORT void* __wrap___emutls_get_address(const SharedVariable* variable) {

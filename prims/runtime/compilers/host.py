@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterator
 
 from prims.errors import EngineError
-from prims.runtime.compilers import elf, zig
+from prims.runtime.compilers import alignment, elf, zig
 from prims.runtime.compilers.compiler import Job, Output
 
 _MACHINES = ("x86_64", "aarch64")  # those for which kernels/emulator/system.h can switch stacks
 
 _LIBRARY = (
-    *("-x", "c++", "-std=c++17", "-fPIC", "-fvisibility=hidden"),
+    *("-std=c++17", "-fPIC", "-fvisibility=hidden"),
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fno-stack-protector", "-fno-unwind-tables"),
     "-fno-asynchronous-unwind-tables",
 )
@@ -32,16 +32,14 @@ _OPTIMIZATION = ("-O1", "-fno-unroll-loops", "-mllvm", "-pragma-unroll-threshold
 _ACCESS_CALLS = (
     *("-asan-instrumentation-with-call-threshold=0", "-asan-memory-access-callback-prefix=prims_emulator_"),
     *("-asan-kernel-mem-intrinsic-prefix", "-asan-stack=0", "-asan-globals=0"),
+    "-asan-mapping-scale=4",  # with this, the call for an access of 2 to 16 bytes implies that it is aligned
     "-asan-opt-globals=0",  # shared variables are globals to the compiler
     "-asan-opt-same-temp=0",  # a write must be checked even after a read of the same address
 )
-_CHECKS = (
-    *("-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment"),
-    *(word for option in _ACCESS_CALLS for word in ("-mllvm", option)),
-)
+_CHECKS = ("-fsanitize=kernel-address", *(word for option in _ACCESS_CALLS for word in ("-mllvm", option)))
 
 # These get new names, since a real sanitizer or libgcc in the same process may define the originals.
-_WRAPPED = ("__emutls_get_address", "__ubsan_handle_type_mismatch_v1_abort", "__asan_handle_no_return")
+_WRAPPED = ("__emutls_get_address", "__asan_handle_no_return")
 
 
 class HostCompiler:
@@ -58,7 +56,7 @@ class HostCompiler:
 
     def compile(self, job: Job) -> Output:
         with zig.workspace(job) as workspace:
-            workspace.compile(f"--target={os.uname().machine}-linux-gnu", *job.options, "-c", "-o", "kernel.o")
+            self._make_object(workspace, (f"--target={os.uname().machine}-linux-gnu", *job.options))
             # Only `extern __shared__` variables are both thread-local and undefined.
             dynamic = [name for name in elf.undefined_symbols(workspace.read("kernel.o")) if "__emutls_v." in name]
             workspace.run(
@@ -67,6 +65,9 @@ class HostCompiler:
                 *(f"--defsym={name}=__ehdr_start" for name in dynamic),
             )
             return Output(workspace.read("kernel.so"), workspace.log)
+
+    def _make_object(self, workspace: zig.Workspace, options: tuple[str, ...]) -> None:
+        workspace.compile("-x", "c++", *options, "-c", "-o", "kernel.o")
 
 
 class EmulatorCompiler(HostCompiler):
@@ -77,7 +78,13 @@ class EmulatorCompiler(HostCompiler):
     def options(self, requested: tuple[str, ...]) -> tuple[str, ...]:
         # Any other option is meant for a GPU's compiler.
         macros = (option for option in requested if option.startswith(("-D", "-U")))
-        return (*_LIBRARY, *_DIALECT, *_OPTIMIZATION, *_CHECKS, "-include", self.prelude, *macros)
+        revision = f"-DPRIMS_ALIGNMENT_CHECKS={alignment.REVISION}"
+        return (*_LIBRARY, *_DIALECT, *_OPTIMIZATION, *_CHECKS, revision, "-include", self.prelude, *macros)
+
+    def _make_object(self, workspace: zig.Workspace, options: tuple[str, ...]) -> None:
+        workspace.compile("-x", "c++", *options, "-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o", "plain.ll")
+        workspace.write("checked.ll", alignment.add_checks(workspace.read("plain.ll").decode()).encode())
+        workspace.run("clang", *options, "-Qunused-arguments", "-c", "checked.ll", "-o", "kernel.o")
 
 
 def identity() -> str:

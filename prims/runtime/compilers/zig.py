@@ -51,6 +51,10 @@ class Workspace:
         with open(os.path.join(self._folder, name), "rb") as file:
             return file.read()
 
+    def write(self, name: str, content: bytes) -> None:
+        with open(os.path.join(self._folder, name), "wb") as file:
+            file.write(content)
+
 
 @contextlib.contextmanager
 def workspace(job: Job) -> Iterator[Workspace]:
