@@ -37,3 +37,13 @@ def cache_capacity() -> int:
     if text:
         warnings.warn(f"PRIMS_CACHE_CAPACITY: ignoring {text!r}, which is not a count", stacklevel=2)
     return 1024
+
+
+def rocm_roots() -> tuple[str, ...]:
+    """ROCM_PATH and ROCM_HOME: the ROCm whose compiler to use, ahead of any other."""
+    return tuple(root for name in ("ROCM_PATH", "ROCM_HOME") if (root := os.environ.get(name)))
+
+
+def usual_rocm_roots() -> tuple[str, ...]:
+    """CONDA_PREFIX, then the system's folder: where to look for ROCm last."""
+    return tuple(root for root in (os.environ.get("CONDA_PREFIX"), "/opt/rocm") if root)

@@ -1,6 +1,7 @@
 """A compiled translation unit."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -46,10 +47,31 @@ class Binary:
         """The registers and memory of the kernel named `entry`."""
         if self.target.engine == "emulator":
             raise InvalidArguments(f"a binary for {self.target} is host code; compile for {self.target.arch} instead")
-        kernels = _ptxas_resources(self.log)
+        kernels = _amd_resources(self.image) if self.target.vendor == "amd" else _ptxas_resources(self.log)
         if entry not in kernels:
             raise unknown("kernel", entry, kernels)
         return kernels[entry]
+
+    @functools.cached_property
+    def assembly(self) -> str:
+        """The instructions of an AMD code object, one to a line."""
+        if self.target.vendor != "amd" or self.target.engine == "emulator":
+            raise InvalidArguments(f"assembly is available for AMD GPUs, not for {self.target}")
+        from prims.runtime.compilers.amd import disassemble
+
+        return self._listing or disassemble(self.image, self.target.arch)
+
+
+def _amd_resources(image: bytes) -> dict[str, Resources]:
+    from prims.runtime.compilers import amd_metadata
+
+    kernels = {}
+    for name, fields in amd_metadata.kernels(image).items():
+        stack_bytes = fields[".private_segment_fixed_size"]
+        # The count includes values parked in accumulation registers, which never reach the stack.
+        spill_bytes = min(4 * fields[".vgpr_spill_count"], stack_bytes)
+        kernels[name] = Resources(fields[".vgpr_count"], spill_bytes, stack_bytes, fields[".group_segment_fixed_size"])
+    return kernels
 
 
 def _ptxas_resources(log: str) -> dict[str, Resources]:

@@ -58,6 +58,10 @@ def _compiler_for(target: Target) -> Compiler:
         from prims.runtime.compilers.nvrtc import Nvrtc
 
         return Nvrtc(target)
+    if target.vendor == "amd":
+        from prims.runtime.compilers.amd import compiler_for
+
+        return compiler_for(target)
     raise InvalidArguments(f"target {target} runs no kernels, so there is nothing to compile for it")
 
 

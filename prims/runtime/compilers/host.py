@@ -82,7 +82,9 @@ class EmulatorCompiler(HostCompiler):
         return (*_LIBRARY, *_DIALECT, *_OPTIMIZATION, *_CHECKS, revision, "-include", self.prelude, *macros)
 
     def _make_object(self, workspace: zig.Workspace, options: tuple[str, ...]) -> None:
-        workspace.compile("-x", "c++", *options, "-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o", "plain.ll")
+        workspace.compile(
+            "-x", "c++", *options, "-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o", "plain.ll"
+        )
         workspace.write("checked.ll", alignment.add_checks(workspace.read("plain.ll").decode()).encode())
         workspace.run("clang", *options, "-Qunused-arguments", "-c", "checked.ll", "-o", "kernel.o")
 

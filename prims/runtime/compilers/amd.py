@@ -1,0 +1,142 @@
+"""The two compilers that make code objects for AMD's targets: ROCm's hiprtc, and failing that, zig's clang."""
+
+import contextlib
+import ctypes
+import functools
+import glob
+import marshal
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from prims import settings
+from prims.errors import EngineError
+from prims.runtime.compilers import elf, zig
+from prims.runtime.compilers.compiler import MAIN_FILE, Compiler, Job, Output, Rejected, fingerprint
+from prims.runtime.target import Target
+
+_FIRST_RELEASE = {"gfx950": (7, 0)}  # of ROCm for an architecture; an older hiprtc crashes on it
+_OPTIONS = ("-O3", "-std=c++17", "-fno-gpu-flush-denormals-to-zero")
+_WORKER = os.path.join(os.path.dirname(__file__), "hiprtc_worker.py")
+
+
+def compiler_for(target: Target) -> Compiler:
+    library = find_hiprtc()
+    if library and _release(library) >= _FIRST_RELEASE.get(target.arch, ()):
+        return Hiprtc(target, library)
+    return ZigHip(target)
+
+
+class Hiprtc:
+    """The compiler that comes with ROCm. It runs in a process of its own, for the reasons that hiprtc_worker gives."""
+
+    name = "hiprtc"
+    prelude = ""
+
+    def __init__(self, target: Target, library: str) -> None:
+        self._arch = target.arch
+        self._library = library
+
+    def options(self, requested: tuple[str, ...]) -> tuple[str, ...]:
+        return (f"--offload-arch={self._arch}", *_OPTIONS, *requested)
+
+    def identities(self) -> Iterator[str]:
+        yield _hiprtc_identity(self._library)
+
+    def compile(self, job: Job) -> Output:
+        image, log = _in_worker("compile", self._library, MAIN_FILE, *job)
+        if image is None:
+            raise Rejected(log)
+        return Output(image, log)
+
+
+class ZigHip:
+    """Enough to check and inspect a kernel with nothing but pip. kernels/prelude/hip.cuh says what it lacks."""
+
+    name = "zig clang (HIP)"
+    prelude = "prelude/hip.cuh"
+
+    def __init__(self, target: Target) -> None:
+        self._arch = target.arch
+
+    def options(self, requested: tuple[str, ...]) -> tuple[str, ...]:
+        mode = ("-x", "hip", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-fdeclspec", "-include", self.prelude)
+        return (*mode, f"--offload-arch={self._arch}", *_OPTIONS, *requested)
+
+    def identities(self) -> Iterator[str]:
+        if (identity := zig.identity()) is None:
+            raise EngineError(
+                f"compiling for {self._arch} needs a ROCm that supports it (set ROCM_PATH if it is in an unusual "
+                "place), or `pip install ziglang`"
+            )
+        yield identity
+
+    def compile(self, job: Job) -> Output:
+        with zig.workspace(job) as workspace:
+            workspace.compile(*job.options, "-S", "-o", "kernel.s")
+            workspace.run("clang", "--target=amdgcn-amd-amdhsa", f"-mcpu={self._arch}", "-c", "kernel.s")
+            workspace.run("ld.lld", "-shared", "--threads=1", "kernel.o", "-o", "kernel.co")
+            return Output(workspace.read("kernel.co"), workspace.log, workspace.read("kernel.s").decode())
+
+
+def find_hiprtc() -> str | None:
+    """The path of libhiprtc: in a ROCm that the environment names, else the loader's, else in a usual place."""
+    return _find_hiprtc(settings.rocm_roots(), settings.usual_rocm_roots())
+
+
+def disassemble(image: bytes, arch: str) -> str:
+    """The instructions of a code object that hiprtc made."""
+    if (library := find_hiprtc()) is None or (comgr := _comgr_beside(library)) is None:
+        raise EngineError("disassembling needs libamd_comgr, which ROCm keeps beside libhiprtc")
+    try:
+        return _in_worker("disassemble", comgr, arch, elf.functions(image))
+    except Rejected as failure:
+        raise EngineError(f"cannot disassemble for {arch}: {failure}") from None
+
+
+@functools.cache
+def _find_hiprtc(named: tuple[str, ...], usual: tuple[str, ...]) -> str | None:
+    def under(roots: tuple[str, ...]) -> str | None:
+        paths = (path for root in roots for path in sorted(glob.glob(f"{glob.escape(root)}/lib*/libhiprtc.so*")))
+        return next((os.path.realpath(path) for path in paths if os.path.isfile(path)), None)
+
+    return under(named) or _from_loader() or under(usual)
+
+
+def _from_loader() -> str | None:
+    for name in ("libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(name)
+            with open("/proc/self/maps") as maps:
+                mapped = re.search(r" (/.*/libhiprtc\.so.*)", maps.read())
+            return mapped[1] if mapped else None
+    return None
+
+
+def _release(library: str) -> tuple[float, ...]:
+    """ROCm's version, which is in the file's name: hiprtcVersion gives 9.0 whatever it is. Unknown counts as new."""
+    version = re.search(r"\.so\.(\d+)\.(\d+)", os.path.basename(library))
+    return (int(version[1]), int(version[2])) if version else (float("inf"),)
+
+
+def _comgr_beside(library: str) -> str | None:
+    return min(glob.glob(f"{glob.escape(os.path.dirname(library))}/libamd_comgr.so*"), default=None)
+
+
+@functools.cache
+def _hiprtc_identity(library: str) -> str:
+    # hiprtc is a thin layer; the compiler itself is in comgr.
+    return " ".join(fingerprint(path) for path in (library, _comgr_beside(library)) if path)
+
+
+def _in_worker(task: str, library: str, *arguments: object) -> Any:
+    import subprocess
+
+    request = marshal.dumps((task, library, *arguments))
+    result = subprocess.run([sys.executable, "-I", "-S", _WORKER], input=request, capture_output=True)
+    if result.returncode != 0:
+        ending = f"signal {-result.returncode}" if result.returncode < 0 else f"status {result.returncode}"
+        raise Rejected(f"{library} ended with {ending}\n{result.stderr.decode(errors='replace')}")
+    return marshal.loads(result.stdout)
