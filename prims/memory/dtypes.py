@@ -1,0 +1,103 @@
+"""Element types, and the names that people and other libraries give them."""
+
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy
+
+from prims.errors import InvalidArguments, unknown
+
+DTypeLike: TypeAlias = Any
+"""A `DType`, a name such as "f16" or "float16", or a NumPy, ml_dtypes or PyTorch type."""
+
+
+class DType(NamedTuple):
+    """An element type. `as_dtype` finds one."""
+
+    name: str
+    bits: int
+    kind: str  # "float", "int" or "bool"
+    long_name: str  # what NumPy, ml_dtypes and PyTorch call it
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind == "int"
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes in an element, rounded up. This is also the alignment that every pointer has."""
+        return (self.bits + 7) // 8
+
+    @property
+    def numpy(self) -> numpy.dtype:
+        """The NumPy type of its values. A 4-bit value is widened to a byte."""
+        return _numpy_dtype(self.long_name.replace("int4", "int8"))
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+f64 = DType("f64", 64, "float", "float64")
+f32 = DType("f32", 32, "float", "float32")
+bf16 = DType("bf16", 16, "float", "bfloat16")
+f16 = DType("f16", 16, "float", "float16")
+f8_e4m3 = DType("f8_e4m3", 8, "float", "float8_e4m3fn")
+f8_e5m2 = DType("f8_e5m2", 8, "float", "float8_e5m2")
+f8_e4m3fnuz = DType("f8_e4m3fnuz", 8, "float", "float8_e4m3fnuz")
+f8_e5m2fnuz = DType("f8_e5m2fnuz", 8, "float", "float8_e5m2fnuz")
+s32 = DType("s32", 32, "int", "int32")
+s8 = DType("s8", 8, "int", "int8")
+u8 = DType("u8", 8, "int", "uint8")
+s4 = DType("s4", 4, "int", "int4")
+u4 = DType("u4", 4, "int", "uint4")
+boolean = DType("bool", 8, "bool", "bool")
+
+ALL = (f64, f32, bf16, f16, f8_e4m3, f8_e5m2, f8_e4m3fnuz, f8_e5m2fnuz, s32, s8, u8, s4, u4, boolean)
+
+_BY_NAME = {dtype.name: dtype for dtype in ALL} | {dtype.long_name: dtype for dtype in ALL}
+_BY_NAME |= {"fp64": f64, "double": f64, "fp32": f32, "float": f32, "fp16": f16, "half": f16}
+_BY_NAME |= {"i32": s32, "i8": s8, "i4": s4}
+
+
+def as_dtype(value: DTypeLike) -> DType:
+    """The `DType` that `value` stands for."""
+    if isinstance(value, DType):
+        return value
+    name = _name_of(value)
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if name == "float8_e4m3":
+        raise InvalidArguments("float8_e4m3 (largest value 240) is not f8_e4m3 (largest 448): use float8_e4m3fn")
+    raise unknown("dtype", name, (dtype.name for dtype in ALL))
+
+
+def _name_of(value: DTypeLike) -> str:
+    if isinstance(value, str):
+        return value.strip().lower()
+    if type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    try:
+        dtype = numpy.dtype(value)
+    except TypeError:
+        return repr(value)
+    if value is None:  # NumPy takes None for float64
+        return "None"
+    if not dtype.isnative:
+        raise InvalidArguments(f"dtype {dtype.str} has a foreign byte order: convert with .astype({dtype.name!r})")
+    return dtype.name
+
+
+@functools.cache
+def _numpy_dtype(name: str) -> numpy.dtype:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return numpy.dtype(getattr(ml_dtypes, name))
+    return numpy.dtype(name)

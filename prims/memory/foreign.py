@@ -1,0 +1,128 @@
+"""Arrays of any other library, through DLPack or `__cuda_array_interface__`."""
+
+import ctypes
+from typing import Any
+
+import numpy
+
+from prims.errors import InvalidArguments
+from prims.memory import dtypes
+from prims.memory.desc import MemoryDesc
+from prims.memory.libraries import HOST, ArrayInfo, default_library, desc_from_byte_strides, import_cupy, library_of
+
+_DL_CPU, _DL_CUDA, _DL_CUDA_HOST, _DL_ROCM, _DL_ROCM_HOST, _DL_CUDA_MANAGED = 1, 2, 3, 10, 11, 13
+_DL_READ_ONLY = 1
+_DL_TYPES = {  # (type code, bits)
+    (0, 8): dtypes.s8,
+    (0, 32): dtypes.s32,
+    (1, 8): dtypes.u8,
+    (2, 16): dtypes.f16,
+    (2, 32): dtypes.f32,
+    (2, 64): dtypes.f64,
+    (4, 16): dtypes.bf16,
+    (6, 8): dtypes.boolean,
+    (10, 8): dtypes.f8_e4m3,
+    (11, 8): dtypes.f8_e4m3fnuz,
+    (12, 8): dtypes.f8_e5m2,
+    (13, 8): dtypes.f8_e5m2fnuz,
+}
+_LEGACY_STREAM = 1  # both protocols write CUDA's null stream as 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def import_array(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
+    """Describes `array` and orders `stream` (None: CuPy's current one) after the work that produces it.
+
+    The second result keeps the memory alive.
+    """
+    if hasattr(array, "__dlpack__"):
+        return _from_dlpack(array, stream)
+    if hasattr(array, "__cuda_array_interface__"):
+        return _from_cuda_interface(array.__cuda_array_interface__, stream), array
+    raise InvalidArguments(
+        f"a {type(array).__name__} is not an array: pass a prims.Memory, a NumPy, CuPy or PyTorch array, or an object "
+        "with DLPack or __cuda_array_interface__"
+    )
+
+
+def export_like(result: Any, example: Any) -> Any:
+    """`result` as the kind of array that `example` is, if that library has the array API's `from_dlpack`."""
+    if not library_of(example) and hasattr(example, "__array_namespace__") and hasattr(result, "__dlpack__"):
+        return example.__array_namespace__().from_dlpack(result)
+    return result
+
+
+def _from_dlpack(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
+    device_type, device = array.__dlpack_device__()
+    options: dict[str, int] = {}
+    if device_type in (_DL_CUDA, _DL_CUDA_MANAGED, _DL_ROCM):
+        stream = default_library(device).current_stream(device) if stream is None else stream
+        options["stream"] = stream if device_type == _DL_ROCM else stream or _LEGACY_STREAM
+    elif device_type in (_DL_CPU, _DL_CUDA_HOST, _DL_ROCM_HOST):
+        device = HOST
+    else:
+        raise InvalidArguments(f"the array is on DLPack device type {int(device_type)}, not on a CPU, CUDA or ROCm")
+    try:
+        capsule = array.__dlpack__(**options, max_version=(1, 1))
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = array.__dlpack__(**options)
+
+    # The capsule is left unconsumed, so that its own destructor releases the array.
+    name, writable = _capsule_name(capsule), True
+    if name == b"dltensor_versioned":
+        managed = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
+        tensor, writable = managed.tensor, not managed.flags & _DL_READ_ONLY
+    else:
+        tensor = _Tensor.from_address(_capsule_pointer(capsule, name))
+    dtype = _DL_TYPES.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        raise InvalidArguments(f"the array's DLPack type (code {tensor.code}, {tensor.bits} bits) is not a prims dtype")
+    strides = tensor.strides[: tensor.ndim] if tensor.strides else None
+    desc = MemoryDesc(tensor.shape[: tensor.ndim], dtype, strides=strides)
+    return ArrayInfo(desc, tensor.data + tensor.byte_offset, device, writable), capsule
+
+
+def _from_cuda_interface(interface: dict[str, Any], stream: int | None) -> ArrayInfo:
+    if interface.get("mask") is not None:
+        raise InvalidArguments("the array has a mask, which prims would ignore")
+    cuda = import_cupy().cuda
+    address, read_only = interface["data"]
+    device = cuda.runtime.pointerGetAttributes(address).device if address else cuda.runtime.getDevice()
+    stream = default_library(device).current_stream(device) if stream is None else stream
+    if (producer := interface.get("stream")) not in (None, stream or _LEGACY_STREAM):
+        with cuda.Device(device):
+            event = cuda.Event(disable_timing=True)
+            cuda.runtime.eventRecord(event.ptr, producer)
+            cuda.runtime.streamWaitEvent(stream, event.ptr)
+    desc = desc_from_byte_strides(interface["shape"], interface.get("strides"), numpy.dtype(interface["typestr"]))
+    return ArrayInfo(desc, address, device, not read_only)

@@ -1,0 +1,281 @@
+"""The array libraries whose arrays prims reads, allocates and returns: NumPy, CuPy and PyTorch."""
+
+import contextlib
+import functools
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from prims.errors import EngineError, InvalidArguments
+from prims.memory import host
+from prims.memory.desc import MemoryDesc
+from prims.memory.dtypes import DType, as_dtype, u8
+
+HOST = -1
+"""The device number of host memory. GPUs count from 0."""
+
+Dims = tuple[int, ...]
+
+
+class ArrayInfo(NamedTuple):
+    """What an array says about itself."""
+
+    desc: MemoryDesc
+    address: int  # of the element at index 0
+    device: int
+    writable: bool = True
+
+
+class Library(ABC):
+    """How to work with one library's arrays. Strides count elements."""
+
+    name: str
+
+    @staticmethod
+    @abstractmethod
+    def probe(array: Any) -> tuple[int, Hashable]:
+        """The address, and a token that is equal for arrays whose `inspect` differs in nothing else. Runs for every
+        argument of every execution, so it must be cheap."""
+
+    @abstractmethod
+    def inspect(self, array: Any) -> ArrayInfo: ...
+
+    @abstractmethod
+    def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any: ...
+
+    @abstractmethod
+    def view(self, owner: Any, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        """An array over part of `owner`'s memory."""
+
+    @abstractmethod
+    def to_host(self, array: Any) -> NDArray:
+        """The bytes of a 1-D u8 array, once the work queued on the current stream is done."""
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def on_stream(self, device: int, stream: int | None) -> AbstractContextManager:
+        """Makes `device` and `stream` (None: the one that is current) those of the library's allocations."""
+        return contextlib.nullcontext()
+
+    def can_express(self, desc: MemoryDesc) -> bool:
+        """Whether one of its arrays can have this type and layout."""
+        return desc.is_plain and desc.dtype.bits >= 8
+
+    def empty(self, dims: Dims, strides: Dims, dtype: DType, device: int, stream: int | None = None) -> Any:
+        """A dense, uninitialized array from the library's allocator, ready for use on `stream`."""
+        try:
+            with self.on_stream(device, stream):
+                return self._empty(dims, strides, dtype, device)
+        except (MemoryError, RuntimeError) as error:
+            if not (isinstance(error, MemoryError) or "memory" in str(error)):
+                raise
+            raise EngineError(
+                f"out of memory on {device_name(device)}: {self.name} could not allocate "
+                f"{math.prod(dims) * dtype.itemsize:,} bytes. Free some arrays, or split the problem"
+            ) from error
+
+    def scratch(self, nbytes: int, device: int, stream: int) -> Any:
+        """Bytes that work on `stream` may go on using after the array is dropped."""
+        return self.empty((nbytes,), (1,), u8, device, stream)
+
+
+class NumPy(Library):
+    name = "NumPy"
+    _ALIGNMENT = 64  # as much as any kernel asks of a pointer, so that the emulator takes the paths that a GPU takes
+
+    @staticmethod
+    def probe(array: Any) -> tuple[int, Hashable]:
+        return array.ctypes.data, (array.shape, array.strides, array.dtype, array.flags.writeable, NumPy)
+
+    def inspect(self, array: Any) -> ArrayInfo:
+        desc = desc_from_byte_strides(array.shape, array.strides, array.dtype)
+        return ArrayInfo(desc, array.ctypes.data, HOST, array.flags.writeable)
+
+    def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        raw = numpy.empty(math.prod(dims) * dtype.itemsize + self._ALIGNMENT, numpy.uint8)
+        return numpy.ndarray(dims, dtype.numpy, raw, -raw.ctypes.data % self._ALIGNMENT, _bytes(strides, dtype))
+
+    def view(self, owner: Any, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        return host.array_at(address, dims, _bytes(strides, dtype), dtype.numpy, owner)
+
+    def to_host(self, array: Any) -> NDArray:
+        return array
+
+
+class CuPy(Library):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self.cupy = import_cupy()
+        self._get_stream = self.cupy.cuda.get_current_stream
+        self._captured: list[Any] = []
+
+    @staticmethod
+    def probe(array: Any) -> tuple[int, Hashable]:
+        data = array.data
+        return data.ptr, (array.shape, array.strides, array.dtype, data.device_id)
+
+    def inspect(self, array: Any) -> ArrayInfo:
+        desc = desc_from_byte_strides(array.shape, array.strides, array.dtype)
+        return ArrayInfo(desc, array.data.ptr, array.data.device_id)
+
+    def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        memory = self.cupy.cuda.alloc(math.prod(dims) * dtype.itemsize)
+        return self.cupy.ndarray(dims, dtype.numpy, memory, _bytes(strides, dtype))
+
+    def view(self, owner: Any, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        low, high = MemoryDesc(dims, dtype, strides=strides).byte_reach
+        memory = self.cupy.cuda.UnownedMemory(address + low, high - low, owner, device)
+        return self.cupy.ndarray(dims, dtype.numpy, self.cupy.cuda.MemoryPointer(memory, -low), _bytes(strides, dtype))
+
+    def to_host(self, array: Any) -> NDArray:
+        return array.get()
+
+    def current_stream(self, device: int) -> int:
+        return self._get_stream(device).ptr
+
+    def on_stream(self, device: int, stream: int | None) -> AbstractContextManager:
+        cuda = self.cupy.cuda
+        if cuda.runtime.getDevice() == device and stream in (None, self.current_stream(device)):
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        stack.enter_context(cuda.Device(device))
+        if stream is not None:
+            stack.enter_context(cuda.Stream.from_external(_StreamHandle(stream)) if stream else cuda.Stream.null)
+        return stack
+
+    def scratch(self, nbytes: int, device: int, stream: int) -> Any:
+        array, runtime = super().scratch(nbytes, device, stream), self.cupy.cuda.runtime
+        if stream and not runtime.is_hip and runtime.streamIsCapturing(stream):
+            self._captured.append(array)  # CuPy's pool would hand it out again while the graph still writes to it
+        return array
+
+    def can_express(self, desc: MemoryDesc) -> bool:
+        return super().can_express(desc) and not desc.dtype.name.startswith("f8")
+
+
+class PyTorch(Library):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+
+    @staticmethod
+    def probe(array: Any) -> tuple[int, Hashable]:
+        return array.data_ptr(), (array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+
+    def inspect(self, array: Any) -> ArrayInfo:
+        if array.device.type not in ("cpu", "cuda") or array.layout != self.torch.strided:
+            raise InvalidArguments(f"a {array.layout} tensor on {array.device} is not a dense CPU or GPU array")
+        if array.is_neg():
+            raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() on it")
+        desc = MemoryDesc(array.shape, array.dtype, strides=array.stride())
+        return ArrayInfo(desc, array.data_ptr(), array.device.index if array.is_cuda else HOST)
+
+    def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        where = "cpu" if device == HOST else device
+        return self.torch.empty_strided(dims, strides, dtype=getattr(self.torch, dtype.long_name), device=where)
+
+    def view(self, owner: Any, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        storage = owner.untyped_storage()
+        first, misaligned = divmod(address - storage.data_ptr(), dtype.itemsize)
+        if misaligned or min(strides, default=0) < 0:
+            raise InvalidArguments(f"PyTorch cannot view {dtype} data with strides {strides} at {address:#x}")
+        return self._empty((0,), (1,), dtype, device).set_(storage, first, dims, strides)
+
+    def to_host(self, array: Any) -> NDArray:
+        return array.cpu().numpy()
+
+    def current_stream(self, device: int) -> int:
+        # The public torch.cuda.current_stream() builds a Stream object, which costs half as much as a launch.
+        return 0 if device == HOST else self.torch._C._cuda_getCurrentRawStream(device)
+
+    def on_stream(self, device: int, stream: int | None) -> AbstractContextManager:
+        if device == HOST or stream in (None, self.current_stream(device)):
+            return contextlib.nullcontext()
+        cuda = self.torch.cuda
+        return cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device))
+
+    def can_express(self, desc: MemoryDesc) -> bool:
+        return super().can_express(desc) and min(desc.strides, default=0) >= 0
+
+
+class _StreamHandle(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+@functools.cache
+def _instance(cls: type[Library]) -> Library:
+    return cls()
+
+
+def library_of(value: object) -> Library | None:
+    """The library that `value` is an array of. Imports nothing: an array's library is already loaded."""
+    for module, class_name, cls in (
+        ("numpy", "ndarray", NumPy),
+        ("cupy", "ndarray", CuPy),
+        ("torch", "Tensor", PyTorch),
+    ):
+        if isinstance(value, getattr(sys.modules.get(module), class_name, ())):
+            return _instance(cls)
+    return None
+
+
+def default_library(device: int) -> Library:
+    """NumPy on the host, CuPy on a GPU."""
+    return _instance(NumPy if device == HOST else CuPy)
+
+
+def import_cupy() -> Any:
+    """The `cupy` module, or an error that says how to get it."""
+    try:
+        import cupy
+    except ImportError as error:
+        cause = "CuPy is not installed" if error.name == "cupy" else f"CuPy failed to import ({str(error).strip()})"
+        raise EngineError(
+            f"{cause}. In the prims checkout, run `pip install '.[cuda13]'` for an NVIDIA driver of version 580 or "
+            "later, '.[cuda12]' for an older one, or '.[rocm]' for AMD"
+        ) from error
+    return cupy
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for a CuPy or PyTorch stream, an object with `__cuda_stream__`, or an integer."""
+    if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+        return stream
+    for attribute in ("ptr", "cuda_stream"):
+        if isinstance(handle := getattr(stream, attribute, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise InvalidArguments(f"stream must be a CuPy or PyTorch stream, or a handle, not {stream!r}")
+
+
+def device_name(device: int) -> str:
+    return "the host" if device == HOST else f"gpu:{device}"
+
+
+def desc_from_byte_strides(shape: Dims, strides: Dims | None, dtype: Any) -> MemoryDesc:
+    """The descriptor of an array that counts its strides in bytes. None means row-major."""
+    element = as_dtype(dtype)
+    if element.bits < 8:
+        raise InvalidArguments(f"an array of {dtype} is not packed: convert it to 8 bits, then reorder to {element}")
+    if strides is None:
+        return MemoryDesc(shape, element)
+    if any(stride % element.itemsize and n > 1 for stride, n in zip(strides, shape, strict=True)):
+        raise InvalidArguments(f"byte strides {strides} are not whole {element} elements: copy the array")
+    return MemoryDesc(shape, element, strides=[stride // element.itemsize for stride in strides])
+
+
+def _bytes(strides: Dims, dtype: DType) -> Dims:
+    return tuple([stride * dtype.itemsize for stride in strides])

@@ -1,0 +1,197 @@
+"""`Memory`: a descriptor and the buffer that it describes."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import numpy
+from numpy.typing import ArrayLike, NDArray
+
+from prims.errors import InvalidArguments
+from prims.memory import dtypes, foreign, host
+from prims.memory.desc import MemoryDesc
+from prims.memory.libraries import HOST, ArrayInfo, Library, default_library, device_name, library_of
+
+
+class _HasDevice(Protocol):
+    @property
+    def device(self) -> int: ...
+
+
+class Memory:
+    """A tensor in any layout. `buffer` is a dense array of any type, or a host buffer such as a `bytearray`; its
+    bytes are used as they are, with no copy."""
+
+    __slots__ = ("_owner", "address", "buffer", "desc", "device", "library", "writable")
+
+    desc: MemoryDesc
+    buffer: Any
+    address: int  # of the byte that holds the element at index 0
+    device: int
+    library: Library  # whose allocator and stream go with it
+    writable: bool
+    _owner: Any
+
+    def __init__(self, desc: MemoryDesc, buffer: Any) -> None:
+        _require_concrete(desc)
+        is_bytes = isinstance(buffer, bytes | bytearray | memoryview)
+        whole = Memory.of(numpy.frombuffer(buffer, numpy.uint8) if is_bytes else buffer)
+        if whole.desc.reach != (0, whole.desc.size) or whole.desc.may_overlap_itself:
+            raise InvalidArguments(f"a buffer must be contiguous, but this one is {whole.desc}")
+        available = whole.desc.byte_reach[1]
+        if desc.nbytes > available:
+            raise InvalidArguments(f"{desc} needs {desc.nbytes} bytes, but the buffer has {available}")
+        if desc.offset + desc.reach[0] < 0:
+            raise InvalidArguments(f"{desc} reaches before its buffer: it needs an offset of {-desc.reach[0]}")
+        address = whole.address + desc.offset * desc.dtype.bits // 8
+        self._assign(ArrayInfo(desc, address, whole.device, whole.writable), buffer, whole.library, whole._owner)
+
+    @staticmethod
+    def of(array: Any, stream: int | None = None) -> "Memory":
+        """`array` with its own shape as dims and its own strides as layout. `stream` is the one that will use it."""
+        if isinstance(array, Memory):
+            return array
+        if library := library_of(array):
+            return Memory._make(library.inspect(array), array, library, array)
+        info, owner = foreign.import_array(array, stream)
+        return Memory._make(info, array, default_library(info.device), owner)
+
+    @staticmethod
+    def empty(desc: MemoryDesc, engine: _HasDevice) -> "Memory":
+        """Allocates on `engine`. The values are arbitrary, and any padding is zero."""
+        memory = Memory.allocate(desc, default_library(engine.device), engine.device)
+        if desc.padded_dims != desc.dims:
+            with memory.library.on_stream(engine.device, None):
+                memory.buffer.fill(0)
+        return memory
+
+    @staticmethod
+    def allocate(desc: MemoryDesc, library: Library, device: int, stream: int | None = None) -> "Memory":
+        """Uninitialized memory from `library`'s allocator, for use on `stream`."""
+        _require_concrete(desc)
+        lead = max(0, -(desc.offset + desc.reach[0]) * desc.dtype.bits + 7) // 8  # negative strides reach back
+        buffer = library.empty((lead + desc.nbytes,), (1,), dtypes.u8, device, stream)
+        address = library.probe(buffer)[0] + lead + desc.offset * desc.dtype.bits // 8
+        return Memory._make(ArrayInfo(desc, address, device), buffer, library, buffer)
+
+    def reinterpret(self, desc: MemoryDesc, byte_offset: int = 0) -> "Memory":
+        """Another descriptor for the same memory, with its index 0 at `byte_offset` from this one's. Unchecked."""
+        info = ArrayInfo(desc, self.address + byte_offset, self.device, self.writable)
+        return Memory._make(info, self.buffer, self.library, self._owner)
+
+    def to(self, device: int, stream: int | None = None) -> "Memory":
+        """This memory if it is on `device` (an engine's `device`), or else a byte-for-byte copy there."""
+        if device == self.device:
+            return self
+        copy = Memory.allocate(self.desc, default_library(device), device, stream)
+        raw = self.host_bytes()
+        if device == HOST:
+            copy.raw()[:] = raw
+        else:
+            with copy.library.on_stream(device, stream):
+                copy.raw().set(raw)
+        return copy
+
+    def to_numpy(self) -> NDArray:
+        """The values in logical order. Plain host memory gives a view, and anything else a copy."""
+        values = host.read(self.host_bytes(), self.desc)
+        values.flags.writeable = self.writable
+        return values
+
+    def to_array(self) -> Any:
+        """A view in logical order as its library's array, or this `Memory` if no such array can express it."""
+        if not self.library.can_express(self.desc):
+            return self
+        return self._view(self.address, self.desc.dims, self.desc.strides, self.desc.dtype)
+
+    def physical(self) -> Any:
+        """A view whose axes are in physical order, blocks last. A type that the library lacks shows as u8, and a
+        4-bit type as bytes that each hold two values of the last axis."""
+        desc = self.desc
+        shape = [size for _, size, _ in host.physical_axes(desc)]
+        strides = [stride for _, _, stride in host.physical_axes(desc)]
+        if desc.dtype.bits == 4:
+            if not shape or strides[-1] != 1 or any(n % 2 for n in (desc.offset, shape[-1], *strides[:-1])):
+                return self.raw()
+            shape, strides = [*shape[:-1], shape[-1] // 2], [*(stride // 2 for stride in strides[:-1]), 1]
+        dtype = desc.dtype if self.library.can_express(MemoryDesc((), desc.dtype)) else dtypes.u8
+        return self._view(self.address, tuple(shape), tuple(strides), dtype)
+
+    def raw(self) -> Any:
+        """A 1-D u8 view from the lowest byte that it touches to the highest, gaps included."""
+        low, high = self.desc.byte_reach
+        return self._view(self.address + low, (high - low,), (1,), dtypes.u8)
+
+    def host_bytes(self) -> NDArray[numpy.uint8]:
+        """`raw()` as a NumPy array: a view of host memory, or a copy of a GPU's."""
+        low, high = self.desc.byte_reach
+        if self.device == HOST or low == high:
+            return host.array_at(self.address + low, (high - low,), (1,), numpy.dtype(numpy.uint8), self._owner)
+        return self.library.to_host(self.raw())
+
+    def assign(self, values: ArrayLike) -> None:
+        """Stores host `values`, given in logical order and of the NumPy type `desc.dtype.numpy`. Padding becomes 0."""
+        values = numpy.asarray(values)
+        if values.shape != self.desc.dims or values.dtype != self.desc.dtype.numpy:
+            raise InvalidArguments(f"cannot assign {values.dtype} values of shape {values.shape} to {self.desc}")
+        if not self.writable:
+            raise InvalidArguments("cannot assign to read-only memory")
+        raw = self.host_bytes()
+        host.write(raw, self.desc, values)
+        if self.device != HOST and raw.size:
+            cupy = default_library(self.device)
+            begin = self.address + self.desc.byte_reach[0]
+            with cupy.on_stream(self.device, self.library.current_stream(self.device)):
+                cupy.view(self._owner, begin, raw.shape, (1,), dtypes.u8, self.device).set(raw)
+
+    def __repr__(self) -> str:
+        return f"<prims.Memory {self.desc} on {device_name(self.device)}>"
+
+    def __reduce__(self) -> tuple:
+        return _restore, (self.desc, self.host_bytes().tobytes(), self.device)
+
+    def _view(self, address: int, dims: tuple[int, ...], strides: tuple[int, ...], dtype: dtypes.DType) -> Any:
+        if 0 in dims:
+            return self.library.empty(dims, MemoryDesc(dims, dtype).strides, dtype, self.device)
+        view = self.library.view(self._owner, address, dims, strides, dtype, self.device)
+        if not self.writable and isinstance(view, numpy.ndarray):
+            view.flags.writeable = False
+        return view
+
+    @staticmethod
+    def _make(info: ArrayInfo, buffer: Any, library: Library, owner: Any) -> "Memory":
+        memory = object.__new__(Memory)
+        memory._assign(info, buffer, library, owner)
+        return memory
+
+    def _assign(self, info: ArrayInfo, buffer: Any, library: Library, owner: Any) -> None:
+        self.desc, self.address, self.device, self.writable = info
+        self.buffer, self.library, self._owner = buffer, library, owner
+
+
+Probe = Callable[[Any], tuple[Any, Hashable]]
+
+
+class _Probes(dict[type, Probe]):
+    """`PROBES[type(x)](x)` is `Library.probe` for whatever `x` is. A foreign array raises KeyError."""
+
+    def learn(self, value: object) -> bool:
+        """Adds the type of `value`, if it is an array of one of the libraries."""
+        if library := library_of(value):
+            self[type(value)] = library.probe
+        return type(value) in self
+
+
+PROBES = _Probes({Memory: lambda m: (m.address, (m.desc, m.device, m.writable, m.library))})
+
+
+def _require_concrete(desc: object) -> None:
+    if not isinstance(desc, MemoryDesc):
+        raise InvalidArguments(f"desc must be a prims.MemoryDesc, not {desc!r}")
+    if desc.is_any:
+        raise InvalidArguments(f"memory cannot have the layout {desc}: ask the PrimitiveDesc with pd.desc(name)")
+
+
+def _restore(desc: MemoryDesc, data: bytes, device: int) -> Memory:
+    memory = Memory.allocate(desc, default_library(HOST), HOST)
+    memory.raw()[:] = numpy.frombuffer(data, numpy.uint8)
+    return memory.to(device)
