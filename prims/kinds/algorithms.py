@@ -1,0 +1,63 @@
+"""The eltwise and binary algorithms, which are both kinds and post-ops."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from prims.errors import InvalidArguments, unknown
+from prims.kinds.frozen import real
+
+USE_DST = "_use_dst_for_bwd"
+
+# Default alpha and beta. None marks a constant that the algorithm does not use.
+ELTWISE: dict[str, tuple[float | None, float | None]] = {
+    "abs": (None, None),
+    "clip": (-math.inf, math.inf),
+    "clip_v2": (-math.inf, math.inf),
+    "elu": (1.0, None),
+    "exp": (None, None),
+    "gelu_erf": (None, None),
+    "gelu_tanh": (None, None),
+    "hardsigmoid": (1 / 6, 0.5),
+    "hardswish": (1 / 6, 0.5),
+    "linear": (1.0, 0.0),
+    "log": (None, None),
+    "logistic": (None, None),
+    "mish": (None, None),
+    "pow": (1.0, 1.0),
+    "relu": (0.0, None),
+    "round": (None, None),
+    "soft_relu": (1.0, None),
+    "sqrt": (None, None),
+    "square": (None, None),
+    "swish": (1.0, None),
+    "tanh": (None, None),
+}
+ELTWISE |= {alg + USE_DST: ELTWISE[alg] for alg in ("clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh")}
+
+BINARY = ("add", "sub", "mul", "div", "max", "min", "ge", "gt", "le", "lt", "eq", "ne", "select")
+
+_OTHER_NAMES = {"sigmoid": "logistic", "silu": "swish", "gelu": "gelu_erf", "softplus": "soft_relu"}
+
+
+def choice(what: str, value: Any, known: Iterable[str]) -> str:
+    """`value` in lower case, which must be among `known`."""
+    name = value.strip().lower() if isinstance(value, str) else None
+    if name is None or name not in known:
+        raise unknown(what, value, known)
+    return name
+
+
+def eltwise_constants(alg: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:
+    """The algorithm's name and its two constants, with defaults filled in and unused ones set to 0."""
+    alg = choice("eltwise algorithm", _OTHER_NAMES.get(alg, alg) if isinstance(alg, str) else alg, ELTWISE)
+    default_alpha, default_beta = ELTWISE[alg]
+    alpha = 0.0 if default_alpha is None else real("alpha", default_alpha if alpha is None else alpha)
+    beta = 0.0 if default_beta is None else real("beta", default_beta if beta is None else beta)
+    if alg.startswith("clip") and not alpha <= beta:
+        raise InvalidArguments(f"{alg} needs alpha <= beta, but alpha is {alpha} and beta is {beta}")
+    if alg == "soft_relu" and alpha == 0:
+        raise InvalidArguments("soft_relu divides by alpha, which is 0")
+    if alg in ("relu" + USE_DST, "elu" + USE_DST) and alpha < 0:
+        raise InvalidArguments(f"{alg} needs alpha >= 0, so that dst keeps the sign of src, but alpha is {alpha}")
+    return alg, alpha, beta

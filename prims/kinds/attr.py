@@ -1,0 +1,163 @@
+"""`Attr`: what is fused into an operation, and what is asked of its implementation."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from prims.errors import InvalidArguments
+from prims.kinds.algorithms import choice
+from prims.kinds.frozen import Frozen, FrozenMap, flag, integer
+from prims.kinds.post_ops import Binary, PostOp, Prelu
+from prims.memory import DType, DTypeLike, MemoryDesc, as_dtype
+from prims.memory.desc import integers
+
+MAX_POST_OPS = 32
+
+
+class Quantization(Frozen):
+    """The form of a tensor's scales or zero points: one value for each index of `axes`, or for each block of
+    `groups` indices (one size for each listed axis). With no axes there is a single value."""
+
+    SUFFIX: ClassVar[str]
+    DEFAULT_DTYPE: ClassVar[str]
+
+    axes: tuple[int, ...]
+    groups: tuple[int, ...]
+    dtype: DType
+
+    def __init__(self, axes: Iterable[int] = (), groups: Iterable[int] | None = None, dtype: DTypeLike = None) -> None:
+        axes = integers("axes", (axes,) if isinstance(axes, int) else axes)
+        groups = (1,) * len(axes) if groups is None else integers("groups", groups)
+        if len(groups) != len(axes) or min(groups, default=1) < 1:
+            raise InvalidArguments(f"groups {groups} must give one positive block size for each of axes {axes}")
+        default = as_dtype(self.DEFAULT_DTYPE)
+        dtype = default if dtype is None else as_dtype(dtype)
+        if dtype.kind != default.kind:
+            raise InvalidArguments(f"a {type(self).__name__} needs a type of kind {default.kind}, not {dtype}")
+        self._set(axes=axes, groups=groups, dtype=dtype)
+
+    def groups_by_axis(self, name: str, tensor: MemoryDesc) -> dict[int, int]:
+        """The block size on each axis of `tensor` along which the value varies, in the tensor's axis order."""
+        what, groups = name + self.SUFFIX, {}
+        for given, group in zip(self.axes, self.groups, strict=True):
+            axis = given + tensor.ndim if given < 0 else given
+            if not 0 <= axis < tensor.ndim or axis in groups:
+                raise InvalidArguments(f"{what}: axes {self.axes} are not distinct axes of dims {tensor.dims}")
+            if tensor.dims[axis] % group:
+                raise InvalidArguments(
+                    f"{what}: the group size {group} does not divide {tensor.dims[axis]}, the size of axis {axis}"
+                )
+            groups[axis] = group
+        return dict(sorted(groups.items()))
+
+    def values_desc(self, name: str, tensor: MemoryDesc) -> MemoryDesc:
+        """The row-major array of values that `execute` takes."""
+        groups = self.groups_by_axis(name, tensor)
+        return MemoryDesc([tensor.dims[axis] // group for axis, group in groups.items()], self.dtype)
+
+
+class Scale(Quantization):
+    """An input's scale multiplies it, and an output's divides it. Values are passed as `{name}_scale`."""
+
+    SUFFIX, DEFAULT_DTYPE = "_scale", "f32"
+
+
+class ZeroPoint(Quantization):
+    """An input's zero point is subtracted first, and an output's is added last. Passed as `{name}_zero_point`."""
+
+    SUFFIX, DEFAULT_DTYPE = "_zero_point", "s32"
+
+
+class Attr(Frozen):
+    """Attributes of a primitive.
+
+    `fpmath` and `accumulation` permit lower precision, which an implementation may ignore. The others are demands:
+    an implementation is offered the problem only if it declares each one that is set.
+    """
+
+    post_ops: tuple[PostOp, ...]
+    scales: Mapping[str, Scale]
+    zero_points: Mapping[str, ZeroPoint]
+    fpmath: str
+    accumulation: str
+    deterministic: bool
+    dropout: bool
+    max_scratchpad: int | None
+
+    def __init__(
+        self,
+        post_ops: Iterable[PostOp] = (),
+        scales: Mapping[str, Scale] | None = None,
+        zero_points: Mapping[str, ZeroPoint] | None = None,
+        fpmath: str = "strict",
+        accumulation: str = "strict",
+        deterministic: bool = False,
+        dropout: bool = False,
+        max_scratchpad: int | None = None,
+    ) -> None:
+        self._set(
+            post_ops=_named_post_ops(post_ops),
+            scales=_forms("scales", scales, Scale),
+            zero_points=_forms("zero_points", zero_points, ZeroPoint),
+            fpmath=choice("fpmath mode", fpmath, ("strict", "bf16", "f16", "tf32", "any")),
+            accumulation=choice("accumulation mode", accumulation, ("strict", "relaxed", "any", "f32", "f16", "s32")),
+            deterministic=flag("deterministic", deterministic),
+            dropout=flag("dropout", dropout),
+            max_scratchpad=None if max_scratchpad is None else integer("max_scratchpad", max_scratchpad, least=0),
+        )
+
+    @property
+    def demands(self) -> list[str]:
+        """The fields that are set and that an implementation must declare in its `attrs`."""
+        names = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
+        return [name for name in names if getattr(self, name)]
+
+    def operands(self) -> dict[str, MemoryDesc]:
+        """The tensors that the post-ops read, by argument name."""
+        found = {}
+        for post_op in self.post_ops:
+            if isinstance(post_op, Binary | Prelu):
+                found[str(post_op.name)] = post_op.desc
+            if isinstance(post_op, Binary) and post_op.condition is not None:
+                found[f"{post_op.name}_condition"] = post_op.condition
+        return found
+
+    def with_operands(self, descs: Mapping[str, MemoryDesc]) -> "Attr":
+        """A copy whose post-ops have the descriptors in `descs`."""
+
+        def pinned(post_op: PostOp) -> PostOp:
+            if isinstance(post_op, Binary) and post_op.condition is not None:
+                post_op = post_op.replace(condition=descs[f"{post_op.name}_condition"])
+            return post_op.replace(desc=descs[str(post_op.name)]) if isinstance(post_op, Binary | Prelu) else post_op
+
+        return self.replace(post_ops=[pinned(post_op) for post_op in self.post_ops])
+
+
+def _named_post_ops(post_ops: Any) -> tuple[PostOp, ...]:
+    chain = tuple(post_ops) if isinstance(post_ops, Iterable) else (post_ops,)
+    if len(chain) > MAX_POST_OPS:
+        raise InvalidArguments(f"post_ops has {len(chain)} entries, but the most is {MAX_POST_OPS}")
+    named, taken = [], set[str | None]()
+    for index, post_op in enumerate(chain):
+        if not isinstance(post_op, PostOp):
+            raise InvalidArguments(f"post_ops[{index}] must be one of prims.post_ops, not {post_op!r}")
+        if isinstance(post_op, Binary | Prelu):
+            post_op = post_op if post_op.name else post_op.replace(name=f"post_op{index}")
+            names = {post_op.name, f"{post_op.name}_condition"}
+            if names & taken:
+                raise InvalidArguments(f"post_ops[{index}]: the name {post_op.name!r} is taken by an earlier post-op")
+            taken |= names
+        named.append(post_op)
+    return tuple(named)
+
+
+def _forms(what: str, forms: Any, cls: type[Quantization]) -> FrozenMap:
+    forms = {} if forms is None else forms
+    if not isinstance(forms, Mapping) or not all(isinstance(k, str) and isinstance(v, cls) for k, v in forms.items()):
+        raise InvalidArguments(
+            f"{what} must map argument names to prims.{cls.__name__}, as in {{'src': prims.{cls.__name__}()}}, not "
+            f"{forms!r}. The values themselves are passed at execution, as src{cls.SUFFIX}="
+        )
+    return FrozenMap(forms)
+
+
+NO_ATTR = Attr()

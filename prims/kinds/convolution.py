@@ -1,0 +1,184 @@
+"""Convolution in one to three spatial dims, with its two backward passes."""
+
+import math
+from collections.abc import Mapping
+
+from prims.errors import InvalidArguments
+from prims.kinds.frozen import flag, integer, real
+from prims.kinds.operation import FORWARD, Argument, Product, forward_table, given_or, product_dtype, tensor
+from prims.kinds.window import Padding, PerAxis, output_sizes, padding_pairs, per_axis
+from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
+from prims.memory.tags import Block, Tag, channels_last
+
+
+class Convolution(Product):
+    """dst[n, oc, o] = bias[oc] + the sum over ic and taps k of src[n, ic, o*stride + k*dilation - low] * w[oc, ic, k].
+
+    `weights` is [OC, IC / groups, ...], or [groups, OC / groups, IC / groups, ...]. `flip` reverses the taps, which
+    makes it a true convolution. Each output becomes alpha * value + beta * its old value, before any post-op.
+    A backward descriptor states the forward problem; a gradient has its tensor's layout unless it is given.
+    """
+
+    kind = "convolution"
+    ARGUMENTS = forward_table(
+        Argument("src"),
+        Argument("weights"),
+        Argument("bias", optional=True, quantizable=False),
+        Argument("dst", is_output=True),
+    ) | {
+        "backward_data": (Argument("diff_dst"), Argument("weights"), Argument("diff_src", is_output=True)),
+        "backward_weights": (
+            Argument("src"),
+            Argument("diff_dst"),
+            Argument("diff_weights", is_output=True),
+            Argument("diff_bias", is_output=True, optional=True, quantizable=False),
+        ),
+    }
+
+    src: MemoryDesc
+    weights: MemoryDesc
+    bias: MemoryDesc | None
+    dst: MemoryDesc
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int
+    flip: bool
+    alpha: float
+    beta: float
+    diff_src: MemoryDesc | None
+    diff_weights: MemoryDesc | None
+    diff_bias: MemoryDesc | None
+    diff_dst: MemoryDesc | None
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        weights: MemoryDesc,
+        bias: MemoryDesc | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        flip: bool = False,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        prop: str = "forward_inference",
+        dst: MemoryDesc | None = None,
+        dst_dtype: DTypeLike = None,
+        diff_src: MemoryDesc | None = None,
+        diff_weights: MemoryDesc | None = None,
+        diff_bias: MemoryDesc | None = None,
+        diff_dst: MemoryDesc | None = None,
+    ) -> None:
+        prop = self._prop(prop)
+        groups, channels = _check_channels(tensor("src", src), tensor("weights", weights), integer("groups", groups, 1))
+        if bias is not None and tensor("bias", bias).dims != (channels,):
+            raise InvalidArguments(f"bias has dims {bias.dims}, but there are {channels} output channels")
+
+        sizes = src.dims[2:]
+        stride, dilation = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
+        extents = [(taps - 1) * gap + 1 for taps, gap in zip(weights.dims[-len(sizes) :], dilation, strict=True)]
+        pairs = padding_pairs(padding, sizes, extents, stride)
+        dims = (src.dims[0], channels, *output_sizes(sizes, extents, stride, pairs))
+
+        dtype = product_dtype(src.dtype, weights.dtype) if prop in FORWARD else src.dtype
+        undecided = prop in FORWARD and dst is None and dst_dtype is None and dtype == dtypes.s32
+        dst = given_or("dst", dst, _activation_like(src, dims, dtype, groups), dst_dtype)
+        self._set(prop=prop, src=src, weights=weights, bias=bias, dst=dst, dst_dtype=None if undecided else dst.dtype)
+        self._set(stride=stride, padding=pairs, dilation=dilation, groups=groups, flip=flag("flip", flip))
+        self._set(alpha=real("alpha", alpha), beta=real("beta", beta))
+
+        used = [row.name for row in self.ARGUMENTS[prop]]
+        bias = MemoryDesc((channels,), weights.dtype) if bias is None and diff_bias is not None else bias
+        gradients = {"diff_src": (diff_src, src), "diff_weights": (diff_weights, weights)}
+        for name, (given, model) in (gradients | {"diff_bias": (diff_bias, bias), "diff_dst": (diff_dst, dst)}).items():
+            if given is not None and name not in used:
+                raise InvalidArguments(f"{name} is given, but prop {prop!r} has no such argument")
+            self._set(**{name: given_or(name, given, model.like()) if name in used and model is not None else None})
+
+    @property
+    def spatial_rank(self) -> int:
+        return self.src.ndim - 2
+
+    @property
+    def filter(self) -> tuple[int, ...]:
+        """The number of taps on each spatial axis."""
+        return self.weights.dims[-self.spatial_rank :]
+
+    @property
+    def has_group_axis(self) -> bool:
+        """Whether the weights have the extra leading dim."""
+        return self.weights.ndim > self.src.ndim
+
+    @property
+    def blend(self) -> tuple[float, float]:
+        return self.alpha, self.beta
+
+    @property
+    def sum_length(self) -> int:
+        if self.prop == "backward_weights":
+            return self.dst.dims[0] * math.prod(self.dst.dims[2:])
+        return (self.src if self.is_forward else self.dst).dims[1] // self.groups * math.prod(self.filter)
+
+    def bias_view(self, bias: MemoryDesc) -> MemoryDesc:
+        return bias.expand_rank(self.dst.ndim).permute(0, -1, *range(1, self.dst.ndim - 1))
+
+    def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
+        """Weights have their input channels last. An activation follows the other one, or is channels-last."""
+        desc = self.tensors()[name]
+        if name.endswith("weights"):
+            inner = 2 if self.has_group_axis else 1
+            return desc.with_format(Tag((*(axis for axis in range(desc.ndim) if axis != inner), inner)))
+        if name.endswith("bias"):
+            return MemoryDesc(desc.dims, desc.dtype)
+        other = next((model for key, model in known.items() if key.endswith(("src", "dst"))), None)
+        if other is None:
+            return desc.with_format(channels_last(desc.ndim))
+        return _activation_like(other, desc.dims, desc.dtype, self.groups)
+
+    def carried_axes(self, name: str) -> Mapping[int, int]:
+        if self.prop == "backward_weights":
+            if self.has_group_axis or (name == "src" and self.groups > 1):
+                return {}
+            return {1: 1 if name == "src" else 0}
+        if name != "weights":
+            return {0: 0}
+        if self.has_group_axis:
+            return {}
+        return {0: 1} if self.is_forward else {1: 1} if self.groups == 1 else {}
+
+    def operation_count(self) -> int:
+        return 2 * self.dst.size * self.src.dims[1] // self.groups * math.prod(self.filter)
+
+
+def _check_channels(src: MemoryDesc, weights: MemoryDesc, groups: int) -> tuple[int, int]:
+    """The number of groups and of output channels."""
+    if not 3 <= src.ndim <= 5:
+        raise InvalidArguments(f"src has dims {src.dims}, but a convolution needs N, C and one to three spatial dims")
+    if weights.ndim == src.ndim + 1:
+        if groups not in (1, weights.dims[0]) or weights.dims[0] == 0:
+            raise InvalidArguments(f"groups is {groups}, but weights {weights.dims} has {weights.dims[0]} groups")
+        groups, channels, inputs = weights.dims[0], weights.dims[0] * weights.dims[1], weights.dims[2]
+    elif weights.ndim == src.ndim:
+        channels, inputs = weights.dims[:2]
+    else:
+        raise InvalidArguments(f"weights {weights.dims} must have the rank of src {src.dims}, or one more for groups")
+    if inputs * groups != src.dims[1]:
+        raise InvalidArguments(
+            f"src {src.dims} has {src.dims[1]} channels, but weights {weights.dims} with groups={groups} takes "
+            f"{inputs * groups}. Dims are in logical order, N, C, spatial, whatever the layout"
+        )
+    if channels % groups:
+        raise InvalidArguments(f"groups={groups} does not divide the {channels} output channels of {weights.dims}")
+    if 0 in weights.dims[2 - src.ndim :]:
+        raise InvalidArguments(f"weights {weights.dims} has an empty filter")
+    return groups, channels
+
+
+def _activation_like(model: MemoryDesc, dims: tuple[int, ...], dtype: DType, groups: int) -> MemoryDesc:
+    """`model`'s layout for the other activation. A group-major layout (GNDHWC) keeps one block for each group."""
+    if groups > 1 and model.blocks == (Block(1, model.dims[1] // groups),) and model.axis_order[0] == 1:
+        return MemoryDesc(dims, dtype, Tag(model.axis_order, (Block(1, max(1, dims[1] // groups)),)))
+    return model.like(dims, dtype)

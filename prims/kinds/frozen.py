@@ -1,0 +1,113 @@
+"""Value objects that are safe as cache keys."""
+
+import dataclasses
+import numbers
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+from prims.errors import InvalidArguments
+
+V = TypeVar("V")
+
+_EXACT = frozenset({int, bool, str, type(None)})
+
+
+class Frozen:
+    """A frozen dataclass whose own `__init__` validates and normalizes, then calls `_set`.
+
+    Floats compare by their bits, so 0.0 differs from -0.0 and NaN equals itself.
+    """
+
+    FIELDS: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(init=False, eq=False, repr=False)(cls)
+        cls.FIELDS = tuple(field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, validated again."""
+        return type(self)(**(self.__getstate__() | changes))
+
+    def _set(self, **fields: Any) -> None:
+        self.__dict__.update(fields)
+
+    def _identity(self) -> tuple[int, tuple]:
+        state = self.__dict__
+        if "_cached_identity" not in state:
+            key = (type(self), *[exact_key(state[name]) for name in self.FIELDS])
+            state["_cached_identity"] = hash(key), key
+        return state["_cached_identity"]
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity() == other._identity() if isinstance(other, Frozen) else NotImplemented
+
+    def __hash__(self) -> int:
+        return self._identity()[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self.FIELDS}
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise dataclasses.FrozenInstanceError(f"a {type(self).__name__} is frozen: use .replace({name}=...)")
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__getstate__().items() if value is not None)
+        return f"{type(self).__name__}({fields})"
+
+
+class FrozenMap(Mapping[str, V]):
+    """A hashable dictionary."""
+
+    def __init__(self, items: Mapping[str, V]) -> None:
+        self._items = dict(sorted(items.items()))
+
+    def __getitem__(self, key: str) -> V:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+def exact_key(value: Any) -> Hashable:
+    """A hashable stand-in for a value or a nested sequence, which tells apart the floats that `==` confuses."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return tuple([item if type(item) in _EXACT else exact_key(item) for item in value])
+    if isinstance(value, float):
+        return float, value.hex()
+    is_array = hasattr(kind, "tolist")  # it may be unhashable, or change after the call
+    return exact_key(value.tolist()) if is_array else value
+
+
+def real(name: str, value: Any) -> float:
+    """`value` as a Python float, or an error that names the argument."""
+    if not isinstance(value, numbers.Real) and not (
+        getattr(value, "shape", None) == () and hasattr(value, "__float__")
+    ):
+        raise InvalidArguments(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    """`value` as a Python integer, or an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+        raise InvalidArguments(f"{name} must be an integer, not {value!r}")
+    if least is not None and value < least:
+        raise InvalidArguments(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a Python bool, or an error that names the argument."""
+    if isinstance(value, str) or value not in (True, False):
+        raise InvalidArguments(f"{name} must be True or False, not {value!r}")
+    return bool(value)

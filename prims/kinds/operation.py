@@ -1,0 +1,181 @@
+"""What every operation descriptor has in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from prims.errors import InvalidArguments
+from prims.kinds.algorithms import choice
+from prims.kinds.frozen import Frozen, integer
+from prims.memory import DType, DTypeLike, MemoryDesc, as_dtype, dtypes
+
+if TYPE_CHECKING:
+    from prims.kinds.attr import Attr
+
+FORWARD = ("forward_inference", "forward_training")
+
+
+class Argument(NamedTuple):
+    """A row of a kind's argument table. Its descriptor is the operation's field of the same name."""
+
+    name: str
+    is_output: bool = False
+    optional: bool = False
+    may_alias: str | None = None  # the output that this input may be, if type, layout and address all agree
+    quantizable: bool = True  # it may have a scale and a zero point
+
+
+class Operation(Frozen):
+    """The base of the descriptor classes. A kind gives its name and its argument table for each `prop`.
+
+    The first output in the table is the *result*, to which post-ops apply.
+    """
+
+    kind: ClassVar[str]
+    ARGUMENTS: ClassVar[Mapping[str, Sequence[Argument]]]
+
+    prop: str
+
+    @property
+    def is_forward(self) -> bool:
+        return self.prop in FORWARD
+
+    @property
+    def result(self) -> str:
+        """The name of the main output."""
+        return next(argument.name for argument in self.table() if argument.is_output)
+
+    @property
+    def blend(self) -> tuple[float, float]:
+        """(alpha, beta) of `output = alpha * value + beta * output`, which comes before the post-ops."""
+        return 1.0, 0.0
+
+    def table(self) -> Sequence[Argument]:
+        """The arguments that this problem has."""
+        return [row for row in self.ARGUMENTS[self.prop] if getattr(self, row.name) is not None]
+
+    def tensors(self) -> dict[str, MemoryDesc]:
+        """The descriptor of each argument in `table()`."""
+        return {row.name: getattr(self, row.name) for row in self.table()}
+
+    def with_tensors(self, descs: Mapping[str, MemoryDesc]) -> Self:
+        """A copy in which the arguments named in `descs` have those descriptors. Other names are ignored."""
+        changes: dict[str, Any] = {name: descs[name] for name in self.tensors() if name in descs}
+        if "dst" in changes:
+            changes["dst_dtype"] = None
+        return self.replace(**changes)
+
+    def for_attr(self, attr: "Attr") -> Self:
+        """This operation with whatever inference had to wait for the attributes."""
+        return self
+
+    def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
+        """What `any` means for an argument, unless an implementation knows better. `known` has the concrete ones."""
+        desc = self.tensors()[name]
+        model = next((other for other in known.values() if other.ndim == desc.ndim), None)
+        return MemoryDesc(desc.dims, desc.dtype) if model is None else model.like(desc.dims, desc.dtype)
+
+    def carried_axes(self, name: str) -> Mapping[int, int]:
+        """For a factor of a sum of products: its axes that are axes of the result too, and which ones they are.
+
+        A scale that varies along no other axis can be applied after the sum.
+        """
+        return {}
+
+    def real_dtype(self) -> DType:
+        """The type of the floating-point arithmetic: f32, or f64 where f32 could not hold a tensor's values."""
+        wide = any(desc.dtype in (dtypes.f64, dtypes.s32) for name, desc in self.tensors().items() if name != "bias")
+        return dtypes.f64 if wide else dtypes.f32
+
+    def operation_count(self) -> int:
+        """Arithmetic operations, a multiply-add counting as two. The default is one for each element touched."""
+        return max(desc.size for desc in self.tensors().values())
+
+    @classmethod
+    def _prop(cls, prop: Any) -> str:
+        if prop == "backward" and prop not in cls.ARGUMENTS and "backward_weights" not in cls.ARGUMENTS:
+            prop = "backward_data" if "backward_data" in cls.ARGUMENTS else prop
+        return choice(f"{cls.kind} prop", prop, cls.ARGUMENTS)
+
+
+class Product(Operation):
+    """An operation that sums products of two of its arguments."""
+
+    dst_dtype: DType | None  # None while an integer product's type still depends on the attributes
+
+    @property
+    def factors(self) -> tuple[str, str]:
+        """The names of the two arguments that are multiplied."""
+        first, second, *_ = self.ARGUMENTS[self.prop]
+        return first.name, second.name
+
+    @property
+    def sum_length(self) -> int:
+        """The most products that one element of the result sums."""
+        raise NotImplementedError
+
+    def bias_view(self, bias: MemoryDesc) -> MemoryDesc:
+        """`bias` at the rank of dst, so that it broadcasts."""
+        return bias.expand_rank(self.tensors()["dst"].ndim)
+
+    def for_attr(self, attr: "Attr") -> Self:
+        if self.dst_dtype is None and attr.scales:
+            return self.with_tensors({"dst": self.tensors()["dst"].with_dtype(dtypes.f32)})
+        return self
+
+
+def forward_table(*arguments: Argument) -> dict[str, tuple[Argument, ...]]:
+    """One table under both forward props."""
+    return dict.fromkeys(FORWARD, arguments)
+
+
+def tensor(name: str, desc: Any) -> MemoryDesc:
+    """`desc`, which must be a descriptor."""
+    if not isinstance(desc, MemoryDesc):
+        hint = ". prims.ops takes arrays directly" if hasattr(desc, "shape") else ""
+        raise InvalidArguments(f"{name} must be a prims.MemoryDesc, not a {type(desc).__name__}{hint}")
+    return desc
+
+
+def given_or(name: str, given: Any, inferred: MemoryDesc, dtype: DTypeLike = None) -> MemoryDesc:
+    """The descriptor that the caller gave, which must have `inferred`'s dims, or else `inferred` with type `dtype`."""
+    if given is None:
+        return inferred if dtype is None else inferred.like(dtype=dtype)
+    if tensor(name, given).dims != inferred.dims:
+        raise InvalidArguments(f"{name} has dims {given.dims}, but the operation needs {inferred.dims}")
+    if dtype is not None and as_dtype(dtype) != given.dtype:
+        raise InvalidArguments(f"{name} is {given.dtype}, but the dtype asked for is {as_dtype(dtype)}")
+    return given
+
+
+def product_dtype(src: DType, weights: DType) -> DType:
+    """The type of a sum of products, when none is given."""
+    dtype = src if src.is_float else weights
+    if not dtype.is_float:
+        return dtypes.s32
+    return dtypes.bf16 if dtype.bits == 8 else dtype
+
+
+def broadcast_dims(**dims: tuple[int, ...]) -> tuple[int, ...]:
+    """The dims that NumPy's rules give, or an error that names the arguments."""
+    rank = max(map(len, dims.values()))
+    result = []
+    for sizes in zip(*[(1,) * (rank - len(shape)) + shape for shape in dims.values()], strict=True):
+        if len(wide := set(sizes) - {1}) > 1:
+            listed = " and ".join(f"{name} {shape}" for name, shape in dims.items())
+            raise InvalidArguments(f"the dims of {listed} do not broadcast")
+        result.append(wide.pop() if wide else 1)
+    return tuple(result)
+
+
+def require_broadcasts(name: str, dims: tuple[int, ...], target_name: str, target: tuple[int, ...]) -> None:
+    """Checks that `dims` broadcasts to `target` without enlarging it."""
+    if len(dims) > len(target) or any(n not in (1, m) for n, m in zip(dims[::-1], target[::-1], strict=False)):
+        raise InvalidArguments(f"{name} has dims {dims}, which do not broadcast to {target_name}'s {target}")
+
+
+def axis_index(name: str, axis: Any, dims: tuple[int, ...]) -> int:
+    """`axis` as a non-negative index into `dims`."""
+    index = integer(name, axis)
+    if not -len(dims) <= index < len(dims):
+        raise InvalidArguments(f"{name} {index} is out of range for dims {dims}")
+    return index % len(dims)
