@@ -1,0 +1,39 @@
+"""What the catch-all implementations share."""
+
+import math
+from collections.abc import Mapping
+
+import prims
+from prims import codegen
+from prims.kinds.operation import Product
+
+BLOCK = 256
+BLOCKS_PER_SM = 32  # enough to hide latency and even out the last wave; a larger problem loops
+
+
+class CatchAll(prims.Impl):
+    """The last GPU entry of a list: any layout, stride, size, type and attribute, with no scratchpad."""
+
+    attrs = ("post_ops", "scales", "zero_points", "deterministic")
+    catch_all = True
+
+
+def launch_per_output(
+    file: str,
+    entry: str,
+    output: prims.MemoryDesc,
+    target: prims.Target,
+    parameters: Mapping[str, codegen.Parameter],
+    **constants: codegen.Constant,
+) -> prims.Launch:
+    """A launch for a kernel built on `for_each_output`."""
+    blocks = min(-(-math.prod(output.padded_dims) // BLOCK), BLOCKS_PER_SM * target.sm_count)
+    return codegen.launch(file, entry, blocks, BLOCK, parameters, constants)
+
+
+def sum_type(problem: codegen.Problem) -> codegen.Constant:
+    """The accumulator of a sum of products: exact for integers, unless a scale varies along the sum."""
+    assert isinstance(problem.op, Product)
+    if any(problem.descs[name].dtype.is_float or problem.scales_on_load(name) for name in problem.op.factors):
+        return problem.op.real_dtype()
+    return codegen.Type("i64")

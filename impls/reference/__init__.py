@@ -1,0 +1,1 @@
+"""NumPy implementations for the CPU engine, written to be read. They are the oracle for all others."""

@@ -1,0 +1,1 @@
+"""The CUDA and HIP sources, as package data."""

@@ -1,0 +1,200 @@
+// The tensor accessor: any layout and storage type behind one interface, addressed by logical index.
+//
+// prims.codegen spells these types from a MemoryDesc. The element type, rank and blocks are compile-time constants;
+// strides arrive with the launch, so one kernel serves every size. A size-1 axis has stride 0, and so broadcasts.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace prims {
+
+template <class T, int N>
+struct Array {
+    T items[N ? N : 1];
+    PRIMS_INLINE T& operator[](int i) { return items[i]; }
+    PRIMS_INLINE const T& operator[](int i) const { return items[i]; }
+};
+
+template <int kRank> using Index = Array<i64, kRank>;
+
+// One aligned access to all of a T, or the fewest 16-byte ones.
+template <class T>
+struct alignas(sizeof(T) < 16 ? sizeof(T) : 16) Words {
+    using Word = conditional<sizeof(T) % 4 == 0, u32, conditional<sizeof(T) == 2, u16, u8>>;
+    static_assert((sizeof(T) & (sizeof(T) - 1)) == 0, "a vector's size is a power of two");
+    Word words[sizeof(T) / sizeof(Word)];
+};
+template <class T> PRIMS_INLINE T load_vector(const void* from) {
+    const Words<T> words = *static_cast<const Words<T>*>(from);
+    return bit_cast<T>(words);
+}
+template <class T> PRIMS_INLINE void store_vector(void* to, const T& value) {
+    *static_cast<Words<T>*>(to) = bit_cast<Words<T>>(value);
+}
+
+// An inner block: index i of axis kAxis is at position i / kDivisor % kSize of it, and positions are kStride apart.
+// With kStride 0, kSize neighbours share an element, which is how grouped scales are addressed.
+template <int kAxis_, i64 kDivisor, i64 kSize_, i64 kStride>
+struct Block {
+    static constexpr int kAxis = kAxis_;
+    static constexpr i64 kSize = kSize_;
+    template <class I> static PRIMS_INLINE i64 offset(const I& at) { return u64(at[kAxis]) / kDivisor % kSize * kStride; }
+};
+
+// A run is N neighbours along one axis, starting at a multiple of N. This says how a tensor stores them.
+enum Storage {
+    kStrided,  // in no special way; only the first `count` exist
+    kVector,   // side by side and aligned, and all N exist
+    kUniform,  // all N are the same element
+};
+template <int kAxis_ = 0, Storage kStorage_ = kUniform>
+struct Runs {
+    static constexpr int kAxis = kAxis_;
+    static constexpr Storage kStorage = kStorage_;
+};
+
+template <class T, int kRank, class Run = Runs<>, class... Blocks>
+struct Tensor {
+    using Element = T;
+    using At = Index<kRank>;
+
+    T* data;     // the byte that holds the element at index 0
+    i64 nibble;  // for a 4-bit type, the half of that byte
+    At strides;  // of whole blocks
+
+    PRIMS_INLINE i64 offset(const At& at) const {
+        i64 sum = (Blocks::offset(at) + ... + 0);
+#pragma unroll
+        for (int axis = 0; axis < kRank; ++axis) {
+            const u64 block = ((Blocks::kAxis == axis ? Blocks::kSize : 1) * ... * 1);
+            sum += i64(u64(at[axis]) / block) * strides[axis];
+        }
+        return sum;
+    }
+
+    template <class To = T>
+    PRIMS_INLINE To load(const At& at) const {
+        if constexpr (kBits<T> == 4) {
+            const i64 position = offset(at) + nibble;
+            return convert<To>(T{u8(data[position >> 1].bits >> (position & 1) * 4 & 0xf)});
+        } else {
+            return convert<To>(data[offset(at)]);
+        }
+    }
+
+    template <class From>
+    PRIMS_INLINE void store(const At& at, From value) const {
+        if constexpr (kBits<T> == 4) {
+            const i64 position = offset(at) + nibble;
+            store_nibble(&data[position >> 1].bits, position & 1, convert<T>(value).bits);
+        } else {
+            data[offset(at)] = convert<T>(value);
+        }
+    }
+
+    // The run that starts at `at`, of which at least one element exists. The values past `count` are arbitrary.
+    template <class To, int N>
+    PRIMS_INLINE Array<To, N> load_run(const At& at, int count) const {
+        Array<To, N> run;
+        if constexpr (Run::kStorage == kVector) {
+            const auto stored = load_vector<Array<T, N>>(data + offset(at));
+#pragma unroll
+            for (int i = 0; i < N; ++i) run[i] = convert<To>(stored[i]);
+        } else {
+            run[0] = load<To>(at);
+#pragma unroll
+            for (int i = 1; i < N; ++i) run[i] = Run::kStorage == kStrided && i < count ? load<To>(step(at, i)) : run[0];
+        }
+        return run;
+    }
+
+    template <class From, int N>
+    PRIMS_INLINE void store_run(const At& at, const Array<From, N>& run, int count) const {
+        if constexpr (Run::kStorage == kVector) {
+            store_vector(data + offset(at), narrow(run));
+        } else {
+#pragma unroll
+            for (int i = 0; i < N; ++i)
+                if (i == 0 || i < count) store(step(at, i), run[i]);
+        }
+    }
+
+private:
+    static PRIMS_INLINE At step(At at, int distance) {
+        at[Run::kAxis] += distance;
+        return at;
+    }
+
+    template <class From, int N>
+    static PRIMS_INLINE auto narrow(const Array<From, N>& run) {
+        if constexpr (is_same<From, f32> && kBits<T> == 16 && N % 2 == 0) {
+            Array<u32, N / 2> pairs;
+#pragma unroll
+            for (int i = 0; i < N / 2; ++i) pairs[i] = pack2<T>(run[2 * i], run[2 * i + 1]);
+            return pairs;
+        } else {
+            Array<T, N> elements;
+#pragma unroll
+            for (int i = 0; i < N; ++i) elements[i] = convert<T>(run[i]);
+            return elements;
+        }
+    }
+};
+
+// A scale or zero point with one value, which the caller passed either in memory or as a number.
+template <class T>
+struct Single {
+    Tensor<T, 0> tensor;  // null if it is a number
+    f64 number;
+
+    template <class To, class At>
+    PRIMS_INLINE To load(const At&) const { return tensor.data ? tensor.template load<To>({}) : To(number); }
+
+    template <class To, int N, class At>
+    PRIMS_INLINE Array<To, N> load_run(const At& at, int) const {
+        Array<To, N> run;
+        const To value = load<To>(at);
+#pragma unroll
+        for (int i = 0; i < N; ++i) run[i] = value;
+        return run;
+    }
+};
+
+struct Absent {};
+
+// An input with a scale, a zero point or both. It loads (value - zero point) * scale, computed in the type asked for.
+template <class Values, class Scale, class ZeroPoint>
+struct Quantized {
+    using Element = typename Values::Element;
+    using At = typename Values::At;
+
+    Values values;
+    Scale scale;
+    ZeroPoint zero_point;
+
+    template <class To>
+    PRIMS_INLINE To load(const At& at) const {
+        To x = values.template load<To>(at);
+        if constexpr (!is_same<ZeroPoint, Absent>) x -= zero_point.template load<To>(at);
+        if constexpr (!is_same<Scale, Absent>) x *= scale.template load<To>(at);
+        return x;
+    }
+
+    template <class To, int N>
+    PRIMS_INLINE Array<To, N> load_run(const At& at, int count) const {
+        Array<To, N> run = values.template load_run<To, N>(at, count);
+        if constexpr (!is_same<ZeroPoint, Absent>) {
+            const auto zeros = zero_point.template load_run<To, N>(at, count);
+#pragma unroll
+            for (int i = 0; i < N; ++i) run[i] -= zeros[i];
+        }
+        if constexpr (!is_same<Scale, Absent>) {
+            const auto scales = scale.template load_run<To, N>(at, count);
+#pragma unroll
+            for (int i = 0; i < N; ++i) run[i] *= scales[i];
+        }
+        return run;
+    }
+};
+
+}  // namespace prims

@@ -1,0 +1,84 @@
+"""Deep-learning primitives for CUDA and ROCm: describe an operation, see which kernel takes it, and run it."""
+
+import importlib
+import pkgutil
+from types import ModuleType
+
+# In a checkout's root this folder hides the installed package, which is the one that holds impls and kernels.
+__path__ = pkgutil.extend_path(__path__, __name__)
+__version__ = "0.1.0"
+
+from prims import ops
+from prims.dispatch.cache import primitive_cache
+from prims.dispatch.impl import Impl, require
+from prims.dispatch.plan import Arg, Call, Launch, Nested, Number, Plan, Scratch, Struct, TensorMap
+from prims.dispatch.primitive import Primitive
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.dispatch.registry import register, unregister
+from prims.errors import (
+    CompileError,
+    EngineError,
+    Error,
+    InvalidArguments,
+    PerformanceWarning,
+    PluginWarning,
+    Unimplemented,
+)
+from prims.kinds import post_ops
+from prims.kinds.attr import Attr, Scale, ZeroPoint
+from prims.kinds.convolution import Convolution
+from prims.kinds.matmul import Matmul
+from prims.kinds.operation import Argument, Operation
+from prims.kinds.signature import resolve_layouts
+from prims.memory import DType, Memory, MemoryDesc, as_memory
+from prims.runtime.engine import Engine
+from prims.runtime.target import Target
+
+__all__ = [
+    "Arg",
+    "Argument",
+    "Attr",
+    "Call",
+    "CompileError",
+    "Convolution",
+    "DType",
+    "Engine",
+    "EngineError",
+    "Error",
+    "Impl",
+    "InvalidArguments",
+    "Launch",
+    "Matmul",
+    "Memory",
+    "MemoryDesc",
+    "Nested",
+    "Number",
+    "Operation",
+    "PerformanceWarning",
+    "Plan",
+    "PluginWarning",
+    "Primitive",
+    "PrimitiveDesc",
+    "Scale",
+    "Scratch",
+    "Struct",
+    "Target",
+    "TensorMap",
+    "Unimplemented",
+    "ZeroPoint",
+    "as_memory",
+    "ops",
+    "post_ops",
+    "primitive_cache",
+    "register",
+    "require",
+    "resolve_layouts",
+    "unregister",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`prims.codegen` and `prims.testing` load on first use."""
+    if name in ("codegen", "testing"):
+        return importlib.import_module(f"prims.{name}")
+    raise AttributeError(f"module 'prims' has no attribute {name!r}")

@@ -1,0 +1,67 @@
+"""Writing the epilogue struct that "common/epilogue.cuh" describes."""
+
+import numpy
+
+from prims.codegen.pieces import Piece, type_name
+from prims.dispatch.plan import Struct, Value
+from prims.memory import DType
+
+_TEMPLATE = """{{
+    using Real = {real};
+    {members}
+
+    template <class T, int N, class At>
+    PRIMS_INLINE auto apply(const Array<T, N>& values, const At& at, int count) const {{
+        {body}
+    }}
+}}"""
+_LOOP = """{loads}Array<Real, N> finished;
+#pragma unroll
+        for (int i = 0; i < N; ++i) {{
+            Real x = convert<Real>(values[i]);
+            {steps}
+            finished[i] = x;
+        }}
+        return finished;"""
+
+
+class EpilogueWriter:
+    """Collects the steps of an epilogue. Members are numbered, so no name of the user's reaches the source.
+
+    All of a run's loads come first, so that they are in flight together, and so that the output may be an operand.
+    """
+
+    def __init__(self, real: DType, output: Piece) -> None:
+        self._real = real
+        self._members, self._values = [f"{output.type} output;"], list[Value]([output.value])
+        self._loads: list[str] = []
+        self._steps: list[str] = []
+        self._headers = ["common/epilogue.cuh"]
+
+    def operand(self, piece: Piece) -> str:
+        """Adds a tensor to read, and returns the expression for its current element."""
+        name = self._member(piece.type, "operand", piece.value)
+        self._loads.append(f"const auto {name}_run = {name}.load_run<Real, N>(at, count);")
+        return f"{name}_run[i]"
+
+    def constant(self, value: float) -> str:
+        """Adds a launch argument, so that other values reuse the kernel, and returns its name."""
+        with numpy.errstate(over="ignore"):
+            return self._member("Real", "constant", self._real.numpy.type(value))
+
+    def step(self, expression: str, header: str | None = None) -> None:
+        """Adds `x = expression`."""
+        self._steps.append(f"x = {expression};")
+        self._headers += [header] if header else []
+
+    def finish(self) -> Piece:
+        loads = "".join([load + "\n        " for load in self._loads])
+        body = _LOOP.format(loads=loads, steps="\n            ".join(self._steps)) if self._steps else "return values;"
+        text = _TEMPLATE.format(real=type_name(self._real), members="\n    ".join(self._members), body=body)
+        return Piece(text, Struct(self._values), tuple(self._headers))
+
+    def _member(self, type: str, role: str, value: Value) -> str:
+        name = f"{role}{len(self._members)}"
+        self._members.append(f"{type} {name};")
+        self._values.append(value)
+        return name

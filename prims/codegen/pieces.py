@@ -1,0 +1,63 @@
+"""Putting generated declarations above a kernel file."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from prims.dispatch.plan import Launch, Value
+from prims.memory import DType
+
+
+class Piece(NamedTuple):
+    """A kernel parameter whose type is generated."""
+
+    type: str  # a C++ type, or the braces of a struct definition
+    value: Value
+    headers: tuple[str, ...] = ("common/tensor.cuh",)  # what the type needs
+
+
+class Type(NamedTuple):
+    """A C++ type, as a constant."""
+
+    text: str
+
+
+Parameter: TypeAlias = Piece | Value
+Constant: TypeAlias = bool | int | DType | Type | Piece
+
+
+def type_name(dtype: DType) -> str:
+    """The storage type in "common/types.cuh"."""
+    return "boolean" if dtype.name == "bool" else dtype.name
+
+
+def source(kernel: str, declarations: Mapping[str, Constant]) -> str:
+    """Declares each name, then appends `kernel`: the name of a file in `prims.kernels`, or kernel text itself."""
+    headers, lines = {"common/types.cuh": None}, ["using namespace prims;"]
+    for name, value in declarations.items():
+        if isinstance(value, Piece):
+            headers |= dict.fromkeys(value.headers)
+            lines.append(f"struct {name} {value.type};" if value.type[0] == "{" else f"using {name} = {value.type};")
+        elif isinstance(value, DType | Type):
+            lines.append(f"using {name} = {value.text if isinstance(value, Type) else type_name(value)};")
+        elif isinstance(value, bool):
+            lines.append(f"constexpr bool {name} = {str(value).lower()};")
+        else:
+            lines.append(f"constexpr int {name} = {value:d};")
+    body = f'#include "{kernel}"' if kernel.endswith((".cu", ".cuh")) else kernel
+    return "\n".join([*[f'#include "{header}"' for header in headers], *lines, body, ""])
+
+
+def launch(
+    kernel: str,
+    entry: str,
+    grid: int | tuple[int, ...],
+    block: int | tuple[int, ...],
+    parameters: Mapping[str, Parameter],
+    constants: Mapping[str, Constant] | None = None,
+    **options: Any,
+) -> Launch:
+    """A `Launch` of `kernel` on `parameters`, in order. A `Piece`'s key names its type, and other keys are for the
+    reader. `options` are the remaining fields of `Launch`."""
+    pieces = {name: value for name, value in parameters.items() if isinstance(value, Piece)}
+    args: Sequence[Value] = [value.value if isinstance(value, Piece) else value for value in parameters.values()]
+    return Launch(source(kernel, {**(constants or {}), **pieces}), entry, grid, block, args, **options)

@@ -1,0 +1,123 @@
+"""`Problem`: an operation and its attributes, from which the accessors and the epilogue follow."""
+
+from collections.abc import Mapping
+
+from prims.codegen import accessor
+from prims.codegen.accessor import ABSENT, Runs
+from prims.codegen.epilogue import EpilogueWriter
+from prims.codegen.pieces import Piece
+from prims.dispatch.plan import Struct
+from prims.kinds import post_ops
+from prims.kinds.algorithms import USE_DST
+from prims.kinds.attr import Attr, Quantization
+from prims.kinds.operation import Operation, Product
+from prims.kinds.signature import resolve_layouts
+from prims.memory import MemoryDesc
+
+
+class Problem:
+    """Every attribute lands in exactly one place: in `input(name)`, as that argument is loaded, or in `epilogue()`.
+
+    `descs` has a concrete layout for every argument, and goes into the `Plan`. `preferred` overrides the kind's
+    default for those given as `any`.
+    """
+
+    def __init__(self, op: Operation, attr: Attr, preferred: Mapping[str, MemoryDesc] | None = None) -> None:
+        self.op, self.attr = op, attr
+        self.descs = resolve_layouts(op, attr, preferred)
+
+    def scales_on_load(self, name: str) -> bool:
+        """Whether an input has a scale that cannot wait for the epilogue, as one that varies along a sum cannot."""
+        if name not in self.attr.scales:
+            return False
+        if not (isinstance(self.op, Product) and name in self.op.factors):
+            return True
+        return not self._varying_axes(name, self.attr.scales[name]).keys() <= self.op.carried_axes(name).keys()
+
+    def input(self, name: str, rank: int | None = None, runs: Runs | None = None) -> Piece:
+        """The accessor of an input, which applies its zero point, and its scale unless the epilogue does.
+
+        `rank` adds leading axes, so that it broadcasts against an index of that rank.
+        """
+        desc = self.descs[name]
+        rank = desc.ndim if rank is None else rank
+        values = accessor.tensor(name, desc.expand_rank(rank), runs)
+        scale = self.attr.scales[name] if self.scales_on_load(name) else None
+        forms = scale, self.attr.zero_points.get(name)
+        if forms == (None, None):
+            return values
+        axes = {axis: axis + rank - desc.ndim for axis in range(desc.ndim)}
+        parts = [values, *(self._quantization(name, form, axes, rank, runs) if form else ABSENT for form in forms)]
+        return Piece(f"Quantized<{', '.join(part.type for part in parts)}>", Struct([part.value for part in parts]))
+
+    def epilogue(self, output: str | None = None, runs: Runs | None = None) -> Piece:
+        """Everything between an operation's own value and `output`, which defaults to the result."""
+        op, attr, name = self.op, self.attr, output or self.op.result
+        desc = self.descs[name]
+        writer = EpilogueWriter(op.real_dtype(), accessor.tensor(name, desc, runs, is_output=True))
+
+        # A second output, such as diff_bias, sums one factor alone, and takes neither bias nor post-ops.
+        if isinstance(op, Product) and name == op.result:
+            for factor in op.factors:
+                if factor in attr.scales and not self.scales_on_load(factor):
+                    scale = self._quantization(factor, attr.scales[factor], op.carried_axes(factor), desc.ndim, runs)
+                    writer.step(f"x * {writer.operand(scale)}")
+            if "bias" in op.tensors():
+                bias = accessor.tensor("bias", op.bias_view(self.descs["bias"]), runs)
+                writer.step(f"x + {writer.operand(bias)}")
+
+        alpha, beta = op.blend
+        if alpha != 1:
+            writer.step(f"x * {writer.constant(alpha)}")
+        if beta != 0:
+            writer.step(f"x + {writer.constant(beta)} * {writer.operand(accessor.tensor(name, desc, runs))}")
+        for post_op in attr.post_ops if name == op.result else ():
+            self._post_op(writer, post_op, name, runs)
+
+        same_axes = {axis: axis for axis in range(desc.ndim)}
+        for forms, operator in ((attr.scales, "/"), (attr.zero_points, "+")):
+            if name in forms:
+                writer.step(
+                    f"x {operator} {writer.operand(self._quantization(name, forms[name], same_axes, desc.ndim, runs))}"
+                )
+        return writer.finish()
+
+    def _post_op(self, writer: EpilogueWriter, post_op: post_ops.PostOp, output: str, runs: Runs | None) -> None:
+        desc = self.descs[output]
+        if isinstance(post_op, post_ops.Eltwise):
+            constants = f"{writer.constant(post_op.alpha)}, {writer.constant(post_op.beta)}"
+            writer.step(f"eltwise::{post_op.alg.removesuffix(USE_DST)}(x, {constants})", "common/eltwise.cuh")
+        elif isinstance(post_op, post_ops.Sum):
+            if post_op.scale != 0:
+                old = writer.operand(accessor.tensor(output, desc.with_dtype(post_op.dtype or desc.dtype), runs))
+                writer.step(f"x + {writer.constant(post_op.scale)} * ({old} - {writer.constant(post_op.zero_point)})")
+        else:
+            operand = writer.operand(self.input(str(post_op.name), desc.ndim, runs))
+            if isinstance(post_op, post_ops.Prelu):
+                writer.step(f"x > 0 ? x : x * {operand}")
+            elif post_op.alg == "select":
+                condition = writer.operand(self.input(f"{post_op.name}_condition", desc.ndim, runs))
+                writer.step(f"{condition} != 0 ? x : {operand}")
+            else:
+                writer.step(f"binary::{post_op.alg}(x, {operand})", "common/binary.cuh")
+
+    def _quantization(
+        self, name: str, form: Quantization, axes: Mapping[int, int], rank: int, runs: Runs | None
+    ) -> Piece:
+        """The scales or zero points of `name`, for an index of `rank` dims in which its axis a is `axes[a]`."""
+        argument = name + form.SUFFIX
+        values = self.descs[argument]
+        if values.size == 1:
+            return accessor.single(argument, values)
+        dims, strides, groups = [1] * rank, [0] * rank, {}
+        varying = self._varying_axes(name, form)
+        for position, axis in enumerate(form.groups_by_axis(name, self.descs[name])):
+            if axis in varying:
+                dims[axes[axis]], strides[axes[axis]] = values.dims[position], values.strides[position]
+                groups[axes[axis]] = varying[axis]
+        return accessor.tensor(argument, MemoryDesc(dims, values.dtype, strides=strides), runs, groups)
+
+    def _varying_axes(self, name: str, form: Quantization) -> dict[int, int]:
+        """The group size of each axis that has more than one group."""
+        desc = self.descs[name]
+        return {axis: size for axis, size in form.groups_by_axis(name, desc).items() if desc.dims[axis] != size}

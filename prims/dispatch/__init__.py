@@ -1,0 +1,1 @@
+"""From an operation to launches: implementations, plans, their selection and their execution."""

@@ -1,0 +1,39 @@
+"""`Impl`: one way to run a kind of operation."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from prims.dispatch.plan import Plan
+from prims.kinds.attr import Attr
+from prims.runtime.target import Target
+
+
+class Declined(Exception):
+    """An implementation does not accept the problem. The message says why."""
+
+
+def require(condition: object, reason: str, *values: object) -> None:
+    """Declines the problem unless `condition` holds. `values` fill the `{}` in `reason`, and only when it declines."""
+    if not condition:
+        raise Declined(reason.format(*values) if values else reason)
+
+
+class Impl:
+    """The base of every implementation, built-in or plugin."""
+
+    name: ClassVar[str]  # "family:what"
+    kind: ClassVar[str]
+    engines: ClassVar[Sequence[str]] = ("gpu", "emulator")  # "cpu" is the third
+    archs: ClassVar[Sequence[str]] = ("*",)  # patterns for the target's architecture
+    attrs: ClassVar[Sequence[str]] = ()  # those of `Attr.demands` that it meets
+    catch_all: ClassVar[bool] = False  # it accepts every problem. Only such a one is offered empty tensors
+    before: ClassVar[str | None] = None  # a plugin's place: ahead of the first name that matches this pattern,
+    after: ClassVar[str | None] = None  # or behind the last. The default is the front of the list
+
+    def init(self, op: Any, attr: Attr, target: Target) -> Plan:
+        """Returns a plan, or declines through `require`. A pure function of its arguments."""
+        raise NotImplementedError(f"{type(self).__name__} must define init")
+
+    def instances(self, op: Any, attr: Attr, target: Target) -> Iterator[Plan]:
+        """Every plan that it has for the problem, each with its own name, the default first."""
+        yield self.init(op, attr, target)

@@ -1,0 +1,147 @@
+"""`Plan`: what an implementation answers with. A plan is data; it holds no pointer and compiles nothing."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy
+
+from prims.memory import Memory, MemoryDesc
+from prims.runtime.tensor_map import ADDRESS_ALIGNMENT, MapLayout
+
+if TYPE_CHECKING:
+    from prims.dispatch.primitive_desc import PrimitiveDesc
+
+SCRATCH_ALIGNMENT = 64
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Arg(NamedTuple):
+    """The address of an argument's element at index 0, plus `offset` bytes.
+
+    The plan is used only if that argument's own address is a multiple of `align`, and of its element size.
+    """
+
+    name: str
+    align: int = 1
+    offset: int = 0
+
+
+class Scratch(NamedTuple):
+    """The address `offset` bytes into the scratchpad, whose start is aligned to 64 bytes."""
+
+    offset: int = 0
+
+
+class Number(NamedTuple):
+    """A scale or zero point that the caller passed as a Python number, as an f64. Its `Arg` is then null.
+
+    If a plan has the `Arg` alone, the number is copied to the device instead.
+    """
+
+    name: str
+
+
+class TensorMap(NamedTuple):
+    """A CUDA tensor map over an argument or the scratchpad, passed by value."""
+
+    base: Arg | Scratch
+    layout: MapLayout
+
+
+class Struct(NamedTuple):
+    """A C struct of these members, passed by value. A NumPy array stands for a C array."""
+
+    members: Sequence["Value"]
+
+
+Value: TypeAlias = Arg | Scratch | Number | TensorMap | Struct | numpy.generic | numpy.ndarray
+
+
+class Launch(NamedTuple):
+    """One kernel launch. `source` may `#include "common/tensor.cuh"` or any other file of `prims.kernels`."""
+
+    source: str
+    entry: str
+    grid: int | tuple[int, ...]
+    block: int | tuple[int, ...]
+    args: Sequence[Value]
+    shared_bytes: int = 0
+    defines: Mapping[str, object] = _NOTHING
+    options: Sequence[str] = ()
+    cluster: int = 1  # blocks in a cluster, along x; sm_90 and later
+    early_start: bool = False  # it may start before the previous kernel ends, and waits with griddepcontrol itself
+
+
+class Nested(NamedTuple):
+    """Another primitive. `args` gives each of its arguments a place; its own scratchpad is added for it."""
+
+    pd: "PrimitiveDesc"
+    args: Mapping[str, Arg | Scratch]
+
+
+class Call(NamedTuple):
+    """A Python function, `fn(args, stream)`. It gets each argument as a `Memory`, and any scratchpad too."""
+
+    fn: Callable[[dict[str, Memory], int], None]
+
+
+Step: TypeAlias = Launch | Nested | Call
+
+
+class Plan(NamedTuple):
+    """Steps that run in order on one stream. `descs` gives a layout to each argument that was `any`."""
+
+    steps: Sequence[Step]
+    descs: Mapping[str, MemoryDesc] = _NOTHING
+    scratchpad_bytes: int = 0
+    name: str = ""  # which of an implementation's instances this is
+
+    @property
+    def nested_scratch_offset(self) -> int:
+        """Where the scratchpad of a nested primitive starts: after the plan's own."""
+        return -(-self.scratchpad_bytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+    @property
+    def total_scratchpad_bytes(self) -> int:
+        nested = max([step.pd.scratchpad_bytes for step in self.steps if isinstance(step, Nested)], default=0)
+        return self.nested_scratch_offset + nested if nested else self.scratchpad_bytes
+
+    def launches(self) -> Iterator[Launch]:
+        """Every launch, nested ones included."""
+        for step in self.steps:
+            if isinstance(step, Launch):
+                yield step
+            elif isinstance(step, Nested):
+                yield from step.pd.plan.launches()
+
+    def alignments(self) -> dict[str, int]:
+        """The alignment in bytes that it needs of each argument that it names."""
+        needs: dict[str, int] = {}
+        for step in self.steps:
+            for name, align in _alignments(step):
+                needs[name] = max(align, needs.get(name, 1))
+        return needs
+
+
+def leaves(values: Sequence[Value]) -> Iterator[Value]:
+    """`values`, with each struct replaced by its members."""
+    for value in values:
+        if isinstance(value, Struct):
+            yield from leaves(value.members)
+        else:
+            yield value
+
+
+def _alignments(step: Step) -> Iterator[tuple[str, int]]:
+    if isinstance(step, Nested):
+        inner = step.pd.plan.alignments()
+        for name, place in step.args.items():
+            if isinstance(place, Arg):
+                yield place.name, max(place.align, inner.get(name, 1))
+    elif isinstance(step, Launch):
+        for value in leaves(step.args):
+            if isinstance(value, Arg):
+                yield value.name, value.align
+            elif isinstance(value, TensorMap) and isinstance(value.base, Arg):
+                yield value.base.name, max(value.base.align, ADDRESS_ALIGNMENT)

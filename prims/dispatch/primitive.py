@@ -1,0 +1,141 @@
+"""`Primitive`: a `PrimitiveDesc` with its kernels loaded, ready to execute."""
+
+import logging
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from prims import log
+from prims.dispatch import registry
+from prims.dispatch.arguments import as_argument, is_number, probe_all
+from prims.dispatch.cache import primitive_cache
+from prims.dispatch.invocation import Invocation
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.dispatch.program import SCRATCHPAD, Program
+from prims.errors import InvalidArguments, PerformanceWarning
+from prims.memory import Memory, foreign
+from prims.memory.libraries import library_of, stream_handle
+from prims.runtime.engine import Engine
+
+_KEPT_INVOCATIONS = 32
+_LARGE_PROBLEM = 2**26  # operations
+
+_warned: set[tuple[str, str]] = set()
+
+
+class Primitive:
+    """Compiles the plan's kernels, or takes them from a cache. It holds no tensor data, and any thread may use it."""
+
+    pd: PrimitiveDesc
+    engine: Engine
+
+    def __init__(self, pd: PrimitiveDesc) -> None:
+        if not isinstance(pd, PrimitiveDesc):
+            raise InvalidArguments(f"Primitive takes a prims.PrimitiveDesc, not a {type(pd).__name__}")
+        if pd.engine is None:
+            raise InvalidArguments(
+                f"this PrimitiveDesc was made for the target {pd.target}: to run, it needs an Engine"
+            )
+        self.pd, self.engine = pd, pd.engine
+        self._programs = [_program(pd, pd.engine)]  # the plan's own, then fallbacks for misaligned pointers
+        self._invocations: dict[tuple, Invocation] = {}
+
+    @property
+    def impl_name(self) -> str:
+        """The implementation that runs."""
+        return self._programs[0].pd.impl_name
+
+    def execute(self, *, stream: Any = None, **arguments: Any) -> dict[str, Any]:
+        """Checks the arrays, enqueues the work and returns the outputs by name. It never waits for the GPU.
+
+        Outputs that are not passed are allocated. `stream` defaults to the current one of the first input's library,
+        and `scratchpad=` to memory from that library's allocator. `srcs=[a, b]` stands for `src0=a, src1=b`.
+        """
+        if stream is not None:
+            stream = stream_handle(stream)
+        values = tuple(arguments.values())
+        if not values or (probed := probe_all(values)) is None:
+            return self._execute_foreign(arguments, stream)
+        addresses, tokens = probed
+        key = (tokens, *arguments)
+        if (invocation := self._invocations.get(key)) is None:
+            if len(self._invocations) >= _KEPT_INVOCATIONS:
+                self._invocations = {}
+            invocation = self._invocations[key] = Invocation(self, arguments)
+        return invocation.run(values, addresses, stream)
+
+    def program_for(self, addresses: Mapping[str, int]) -> Program:
+        """The first program that these pointers are aligned for. If there is none, dispatch runs again."""
+        for program in self._programs:
+            for name, align in program.alignments.items():
+                if addresses[name] % align:
+                    break
+            else:
+                return program
+        for name, parameter in self.pd.parameters.items():
+            if addresses[name] % parameter.desc.dtype.itemsize:
+                raise InvalidArguments(
+                    f"{name} at {addresses[name]:#x} is not aligned for {parameter.desc.dtype}: copy it"
+                )
+        self._programs = [*self._programs, fallback := _program(self.pd.for_addresses(addresses), self.engine)]
+        return fallback
+
+    def _execute_foreign(self, arguments: dict[str, Any], stream: int | None) -> dict[str, Any]:
+        if isinstance(arguments.get("srcs"), list | tuple):
+            sources = {f"src{index}": source for index, source in enumerate(arguments.pop("srcs"))}
+            return self.execute(stream=stream, **sources, **arguments)
+        first = next((arguments[name] for name in self.pd.parameters if arguments.get(name) is not None), None)
+        adopted, stream = adopt_foreign(arguments, first, stream)
+        results = self.execute(stream=stream, **{SCRATCHPAD: None} | adopted)
+        return {
+            name: foreign.export_like(result, first) if arguments.get(name) is None else arguments[name]
+            for name, result in results.items()
+        }
+
+    def __repr__(self) -> str:
+        return f"<prims.Primitive {self.pd.op.kind} on {self.engine}: {self.impl_name}>"
+
+    def __reduce__(self) -> tuple:
+        return Primitive, (self.pd,)
+
+
+def adopt_foreign(arguments: Mapping[str, Any], first: Any, stream: int | None) -> tuple[dict[str, Any], int | None]:
+    """The arguments with every array as a `Memory`, and the stream that was made to wait for their producers."""
+    if stream is None and (isinstance(first, Memory) or library_of(first)):
+        memory = as_argument("the first input", first)
+        stream = memory.library.current_stream(memory.device)
+    adopted = {n: v if v is None or is_number(v) else as_argument(n, v, stream) for n, v in arguments.items()}
+    return adopted, stream
+
+
+def _program(pd: PrimitiveDesc, engine: Engine) -> Program:
+    began, key = time.perf_counter(), (pd.op, pd.attr, engine, pd.instance_name)
+    program = cached = primitive_cache.get(key)
+    if program is None or program.pd.parameters != pd.parameters:
+        program = Program(pd, engine)
+        primitive_cache.put(key, program)
+        _warn_if_slow(pd)
+    if log.create.isEnabledFor(logging.DEBUG):
+        outcome, elapsed = "hit" if program is cached else "miss", (time.perf_counter() - began) * 1e3
+        log.create.debug(
+            "%s %s cache %s %.2f ms case: %s", pd.target, pd.instance_name, outcome, elapsed, pd.case_line()
+        )
+    return program
+
+
+def _warn_if_slow(pd: PrimitiveDesc) -> None:
+    """Warns once for each implementation that turns a large problem over to a GPU's catch-all kernel."""
+    if pd.target.engine != "gpu" or pd.op.operation_count() < _LARGE_PROBLEM:
+        return
+    candidates = registry.candidates(pd.op.kind, pd.op.prop)
+    if not any(candidate.name == pd.impl_name and candidate.load().catch_all for candidate in candidates):
+        return
+    if any(verdict.status in ("excluded", "accepts") for verdict in pd.refusals):  # the caller asked for this one
+        return
+    nearest = next((verdict for verdict in pd.refusals if verdict.status == "declined"), None)
+    if (key := (pd.impl_name, nearest.name if nearest else "")) not in _warned:
+        _warned.add(key)
+        why = f"{nearest.name} declined: {nearest.reason}" if nearest else f"{pd.target} has no faster implementation"
+        message = f"this {pd.op.kind} runs on the slow catch-all {pd.impl_name}; {why}"
+        warnings.warn(message, PerformanceWarning, stacklevel=4)

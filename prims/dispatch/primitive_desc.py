@@ -1,0 +1,186 @@
+"""`PrimitiveDesc`: an operation together with the implementation chosen for it."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from prims import log
+from prims.dispatch import registry
+from prims.dispatch.plan import Plan
+from prims.dispatch.selection import Request, Verdict, offer, patterns
+from prims.errors import InvalidArguments, Unimplemented, unknown
+from prims.kinds.attr import NO_ATTR, Attr
+from prims.kinds.operation import Operation
+from prims.kinds.signature import Parameter, signature
+from prims.memory import MemoryDesc
+from prims.runtime.engine import Engine
+from prims.runtime.target import Target
+
+
+class PrimitiveDesc:
+    """Walks the kind's list and keeps the plan of the first implementation that accepts. It compiles nothing.
+
+    `engine` may be a `Target`, to ask about a GPU that is not there or to nest this primitive in another's plan.
+    `impl` admits only the names that match and `skip` excludes them. Both are patterns such as "hopper:*", and
+    "hopper:matmul/NAME" means one instance.
+    """
+
+    op: Operation
+    attr: Attr
+    engine: Engine | None  # None if only a target was given
+    target: Target
+    impl_name: str
+    plan: Plan
+    parameters: Mapping[str, Parameter]  # the keywords of `execute`, with every layout resolved
+    refusals: Sequence[Verdict]  # the candidates that came before the chosen one
+
+    def __init__(
+        self,
+        op: Operation,
+        engine: Engine | Target | str | None = None,
+        attr: Attr | None = None,
+        *,
+        impl: str | Iterable[str] | None = None,
+        skip: str | Iterable[str] | None = None,
+    ) -> None:
+        attr = NO_ATTR if attr is None else attr
+        if not isinstance(op, Operation) or not isinstance(attr, Attr):
+            raise InvalidArguments(
+                f"PrimitiveDesc takes an operation such as prims.Matmul, an engine and a prims.Attr, but got a "
+                f"{type(op).__name__} and a {type(attr).__name__}"
+            )
+        opened = None if isinstance(engine, Target) else Engine(engine)
+        target = engine if isinstance(engine, Target) else Engine(opened).target
+        op = op.for_attr(attr)
+        self._choose(
+            Request(op, attr, target, signature(op, attr), patterns("impl", impl), patterns("skip", skip)), opened
+        )
+
+    @property
+    def instance_name(self) -> str:
+        """The name that `impl=` takes to force exactly this plan."""
+        return f"{self.impl_name}/{self.plan.name}" if self.plan.name else self.impl_name
+
+    @property
+    def scratchpad_bytes(self) -> int:
+        return self.plan.total_scratchpad_bytes
+
+    def desc(self, name: str) -> MemoryDesc:
+        """The layout that the argument must have."""
+        if name not in self.parameters:
+            raise unknown("argument", name, self.parameters)
+        return self.parameters[name].desc
+
+    def next_impl(self) -> "PrimitiveDesc | None":
+        """The same problem on the next implementation that accepts it, or None. Layouts given as `any` may differ."""
+        following = object.__new__(PrimitiveDesc)
+        try:
+            following._choose(self._request, self.engine, passed=(*self.refusals, self._verdict))
+        except Unimplemented:
+            return None
+        return following
+
+    def alternatives(self) -> Iterator["PrimitiveDesc"]:
+        """Every instance of every implementation that accepts the problem, in the order of the list."""
+        for candidate in registry.candidates(self.op.kind, self.op.prop):
+            for verdict in offer(candidate, self._request, every_instance=True):
+                if verdict.plan is not None:
+                    name = f"{verdict.name}/{verdict.plan.name}" if verdict.plan.name else verdict.name
+                    other = object.__new__(PrimitiveDesc)
+                    other._adopt(self._request._replace(impl=(name,)), self.engine, verdict, ())
+                    yield other
+
+    def verdicts(self) -> list[Verdict]:
+        """Every candidate's answer, in the order of the list. The status of this one is "chosen"."""
+        found = []
+        for candidate in registry.candidates(self.op.kind, self.op.prop):
+            (verdict,) = offer(candidate, self._request)
+            if verdict.plan is not None:
+                verdict = verdict._replace(status="chosen" if verdict.name == self.impl_name else "also accepts")
+            found.append(verdict)
+        return found + _broken_plugins()
+
+    def explain(self) -> str:
+        """A table of every candidate: chosen, also accepts, or declined with the reason and the values."""
+        return _report(f"{self.op.kind} ({self.op.prop}) on {self.target}", self._request, self.verdicts())
+
+    def for_addresses(self, addresses: Mapping[str, int]) -> "PrimitiveDesc":
+        """Dispatches again for misaligned pointers, with every layout pinned and no more scratchpad."""
+        descs = {name: parameter.desc for name, parameter in self.parameters.items()}
+        attr = self.attr.with_operands(descs).replace(max_scratchpad=self.scratchpad_bytes)
+        request = Request(
+            self.op.with_tensors(descs), attr, self.target, self.parameters, (), self._request.skip, addresses
+        )
+        fallback = object.__new__(PrimitiveDesc)
+        fallback._choose(request, self.engine)
+        return fallback
+
+    def case_line(self) -> str:
+        """The problem as one line of a YAML suite, which `prims check` and `prims bench` replay."""
+        return _case_line(self._request)
+
+    def __repr__(self) -> str:
+        return f"<prims.PrimitiveDesc {self.op.kind} on {self.engine or self.target}: {self.instance_name}>"
+
+    def __reduce__(self) -> tuple:
+        return _restore, (
+            self.op,
+            self.engine or self.target,
+            self.attr,
+            self._request.impl,
+            self._request.skip,
+            self.instance_name,
+        )
+
+    def _choose(self, request: Request, engine: Engine | None, passed: Sequence[Verdict] = ()) -> None:
+        refusals = list(passed)
+        for candidate in registry.candidates(request.op.kind, request.op.prop):
+            if passed and any(verdict.name == candidate.name for verdict in passed):
+                continue
+            (verdict,) = offer(candidate, request)
+            if log.dispatch.isEnabledFor(logging.DEBUG):
+                answer = f"{verdict.status} ({verdict.reason})" if verdict.reason else verdict.status
+                log.dispatch.debug("%s %s %s case: %s", request.target, verdict.name, answer, _case_line(request))
+            if verdict.plan is not None:
+                return self._adopt(request, engine, verdict, refusals)
+            refusals.append(verdict)
+        title = f"no implementation accepts this {request.op.kind} ({request.op.prop}) on {request.target}"
+        raise Unimplemented(_report(title, request, refusals + _broken_plugins()))
+
+    def _adopt(self, request: Request, engine: Engine | None, verdict: Verdict, refusals: Sequence[Verdict]) -> None:
+        assert verdict.plan is not None
+        self._request, self._verdict, self.engine, self.refusals = request, verdict, engine, tuple(refusals)
+        self.op, self.attr, self.target = request[:3]
+        self.impl_name, self.plan = verdict.name, verdict.plan
+        self.parameters = {
+            name: parameter._replace(desc=self.plan.descs[name]) if parameter.desc.is_any else parameter
+            for name, parameter in request.parameters.items()
+        }
+        if not any(parameter.is_output and parameter.desc.size for parameter in self.parameters.values()):
+            self.plan = self.plan._replace(steps=(), scratchpad_bytes=0)
+
+
+def _restore(
+    op: Operation, engine: Engine | Target, attr: Attr, impl: Sequence[str], skip: Sequence[str], chosen: str
+) -> PrimitiveDesc:
+    """Unpickles onto the same implementation, so that the layouts stay those that the data was packed for."""
+    pd: PrimitiveDesc | None = PrimitiveDesc(op, engine, attr, impl=impl, skip=skip)
+    while pd is not None and pd.instance_name != chosen:
+        pd = pd.next_impl()
+    return pd or PrimitiveDesc(op, engine, attr, impl=chosen)
+
+
+def _case_line(request: Request) -> str:
+    from prims.kinds.cases import case_line
+
+    return case_line(request.op, request.attr)
+
+
+def _broken_plugins() -> list[Verdict]:
+    return [Verdict(p.name, "failed", f"plugin did not load: {p.error}") for p in registry.entry_points() if p.error]
+
+
+def _report(title: str, request: Request, verdicts: Sequence[Verdict]) -> str:
+    tensors = "  ".join(f"{name} {parameter.desc}" for name, parameter in request.parameters.items())
+    width = max([len(verdict.name) for verdict in verdicts], default=0)
+    rows = [f"  {v.name:<{width}}  {v.status:<12}  {v.reason}".rstrip() for v in verdicts]
+    return "\n".join([title, f"  {tensors}", *rows])

@@ -1,0 +1,159 @@
+"""`Program`: a plan with its kernels loaded and its parameter images laid out, waiting only for addresses."""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+
+from prims.dispatch.plan import Arg, Call, Launch, Nested, Number, Scratch, Struct, TensorMap, Value
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.errors import InvalidArguments
+from prims.memory import Memory, MemoryDesc, dtypes
+from prims.runtime import tensor_map
+from prims.runtime.backend import LaunchShape
+from prims.runtime.engine import Engine
+from prims.runtime.source import KernelSource
+
+SCRATCHPAD = "scratchpad"
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_pack_address, _pack_number = struct.Struct("=Q").pack_into, struct.Struct("=d").pack_into
+
+Work = tuple[Callable[[Any, int, Any], None], Any]
+"""A step with its arguments bound: `function(payload, stream, regions)` runs it."""
+
+
+class Place(NamedTuple):
+    """Where an argument of a step lives: in an argument of the outermost primitive, or in its scratchpad."""
+
+    name: str
+    offset: int = 0
+
+
+class Program:
+    """The steps of a plan and of the plans nested in it, as one flat list."""
+
+    def __init__(self, pd: PrimitiveDesc, engine: Engine) -> None:
+        self.pd = pd
+        self.alignments = {name: parameter.desc.dtype.itemsize for name, parameter in pd.parameters.items()}
+        self.alignments |= {name: max(align, self.alignments[name]) for name, align in pd.plan.alignments().items()}
+        self.steps: list[BoundLaunch | BoundCall] = []
+        self._add(pd, engine, {name: Place(name) for name in (*pd.parameters, SCRATCHPAD)})
+        self.has_calls = any(isinstance(step, BoundCall) for step in self.steps)
+
+    def takes_number(self, name: str) -> bool:
+        """Whether every step can do without a device copy of this single scale or zero point."""
+        return all(step.takes_number(name) for step in self.steps)
+
+    def _add(self, pd: PrimitiveDesc, engine: Engine, places: Mapping[str, Place]) -> None:
+        for step in pd.plan.steps:
+            if isinstance(step, Nested):
+                inner = {name: _locate(base, places) for name, base in step.args.items()}
+                self._add(
+                    step.pd, engine, inner | {SCRATCHPAD: _locate(Scratch(pd.plan.nested_scratch_offset), places)}
+                )
+            elif isinstance(step, Call):
+                self.steps.append(BoundCall(step, pd, places))
+            elif 0 not in _three(step.grid):
+                self.steps.append(BoundLaunch(step, engine, places))
+
+
+class BoundLaunch:
+    """A loaded kernel, and its parameter image with holes for what depends on the arguments."""
+
+    def __init__(self, launch: Launch, engine: Engine, places: Mapping[str, Place]) -> None:
+        self._places, self._device = places, engine.device
+        self._image = bytearray()
+        self._pointers: list[tuple[int, str, int]] = []  # position in the image, argument, byte offset
+        self._maps: list[tuple[int, str, int, tensor_map.MapEncoder]] = []
+        self._numbers: list[tuple[int, str]] = []
+        offsets = tuple([self._append(value) for value in launch.args])
+
+        grid, block = _three(launch.grid), _three(launch.block)
+        if any(n > limit for n, limit in zip(grid, _GRID_LIMITS, strict=True)):
+            raise InvalidArguments(f"the grid {grid} of kernel {launch.entry!r} exceeds the limits {_GRID_LIMITS}")
+        shape = LaunchShape(
+            grid, block, launch.shared_bytes, offsets, len(self._image), launch.cluster, launch.early_start
+        )
+        self._launcher = engine.load(kernel_source(launch), launch.entry).launcher(shape)
+
+    def takes_number(self, name: str) -> bool:
+        return sum(n == name for _, n in self._numbers) >= sum(n == name for _, n, _ in self._pointers)
+
+    def bind(self, addresses: Mapping[str, int], numbers: Mapping[str, float], memories: object) -> Work:
+        image = self._image[:]
+        for position, name, offset in self._pointers:
+            _pack_address(image, position, addresses[name] + offset)
+        for position, name, offset, encode in self._maps:
+            image[position : position + tensor_map.BYTES] = encode(addresses[name] + offset, self._device)
+        for position, name in self._numbers:
+            _pack_number(image, position, numbers.get(name, 0.0))
+        return self._launcher, bytes(image)
+
+    def _append(self, value: Value) -> int:
+        """Lays `value` out as C would, and returns its position."""
+        image, align = self._image, _alignment(value)
+        image += bytes(-len(image) % align)
+        position = len(image)
+        if isinstance(value, Struct):
+            for member in value.members:
+                self._append(member)
+            image += bytes(-len(image) % align if value.members else 1)
+        elif isinstance(value, TensorMap):
+            self._maps.append((position, *_locate(value.base, self._places), tensor_map.MapEncoder(value.layout)))
+            image += bytes(tensor_map.BYTES)
+        elif isinstance(value, Number):
+            self._numbers.append((position, self._places[value.name].name))
+            image += bytes(8)
+        elif isinstance(value, Arg | Scratch):
+            self._pointers.append((position, *_locate(value, self._places)))
+            image += bytes(8)
+        else:
+            image += value.tobytes()
+        return position
+
+
+class BoundCall:
+    """A Python step, and where each of its arguments lives."""
+
+    def __init__(self, call: Call, pd: PrimitiveDesc, places: Mapping[str, Place]) -> None:
+        self._function = call.fn
+        self._arguments = {name: (places[name], parameter.desc) for name, parameter in pd.parameters.items()}
+        if pd.plan.scratchpad_bytes:
+            self._arguments[SCRATCHPAD] = places[SCRATCHPAD], MemoryDesc((pd.plan.scratchpad_bytes,), dtypes.u8)
+
+    def takes_number(self, name: str) -> bool:
+        return all(place.name != name for place, _ in self._arguments.values())
+
+    def bind(self, addresses: object, numbers: object, memories: Mapping[str, Memory]) -> Work:
+        arguments = self._arguments.items()
+        return self._run, {
+            name: memories[place.name].reinterpret(desc, place.offset) for name, (place, desc) in arguments
+        }
+
+    def _run(self, arguments: dict[str, Memory], stream: int, regions: object) -> None:
+        self._function(arguments, stream)
+
+
+def kernel_source(launch: Launch) -> KernelSource:
+    """What the compiler gets for a launch."""
+    defines = [(name, str(int(value) if isinstance(value, bool) else value)) for name, value in launch.defines.items()]
+    return KernelSource(launch.source, tuple(sorted(defines)), tuple(launch.options))
+
+
+def _locate(base: Arg | Scratch, places: Mapping[str, Place]) -> Place:
+    name, offset = places[base.name if isinstance(base, Arg) else SCRATCHPAD]
+    return Place(name, offset + base.offset)
+
+
+def _alignment(value: Value) -> int:
+    if isinstance(value, numpy.generic | numpy.ndarray):
+        return value.dtype.alignment
+    if isinstance(value, Struct):
+        return max([_alignment(member) for member in value.members], default=1)
+    return tensor_map.ALIGNMENT if isinstance(value, TensorMap) else 8
+
+
+def _three(size: int | Sequence[int]) -> tuple[int, int, int]:
+    x, y, z = (*size, 1, 1)[:3] if isinstance(size, Sequence) else (size, 1, 1)
+    return int(x), int(y), int(z)

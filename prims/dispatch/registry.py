@@ -1,0 +1,133 @@
+"""Each kind's ordered list: the built-in names of `lists.yaml`, with plugins placed among them."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeVar
+
+from prims import plugins
+from prims.dispatch.cache import primitive_cache
+from prims.dispatch.impl import Impl
+from prims.errors import InvalidArguments
+from prims.runtime.engine import KINDS as ENGINE_KINDS
+
+ImplClass = TypeVar("ImplClass", bound=type[Impl])
+
+_registered: dict[tuple[str, str], type[Impl]] = {}
+
+
+class Candidate(NamedTuple):
+    """An entry of a list. A built-in one's module is imported only when dispatch reaches it."""
+
+    name: str
+    load: Callable[[], Impl]
+    is_plugin: bool = False
+
+
+def register(cls: ImplClass) -> ImplClass:
+    """Adds an implementation to its kind's list, in place of any earlier plugin of that name. Works as a decorator."""
+    try:
+        _check(cls)
+    except TypeError as error:
+        raise InvalidArguments(str(error)) from None
+    _registered[cls.kind, cls.name] = cls
+    _forget_choices()
+    return cls
+
+
+def unregister(cls: type[Impl]) -> None:
+    """Undoes `register`."""
+    if _registered.get((cls.kind, cls.name)) is not cls:
+        raise InvalidArguments(f"{cls.name} was not added with prims.register")
+    del _registered[cls.kind, cls.name]
+    _forget_choices()
+
+
+@functools.cache
+def candidates(kind: str, prop: str) -> tuple[Candidate, ...]:
+    """The list for one pass of a kind, in the order in which it is tried."""
+    names = _lists().get(kind, [])
+    if isinstance(names, dict):
+        names = names.get("forward" if prop.startswith("forward") else prop, [])
+    entries = [Candidate(name, functools.partial(_built_in, name)) for name in names]
+
+    installed = {(plugin.value.kind, plugin.value.name): plugin.value for plugin in entry_points() if not plugin.error}
+    added = [cls for key, cls in sorted((installed | _registered).items(), reverse=True) if key[0] == kind]
+    entries[:0] = [_plugin(cls) for cls in reversed(added) if not (cls.before or cls.after)]
+    waiting = [cls for cls in added if cls.before or cls.after]
+    while waiting:  # a plugin placed relative to another goes in after that one
+        ready = [
+            cls for cls in waiting if not any(_refers_to(cls, other.name) for other in waiting if other is not cls)
+        ]
+        # Inserting behind a name reverses the order of arrival, and inserting ahead of it keeps it.
+        for cls in [c for c in ready or waiting if c.after] + [c for c in reversed(ready or waiting) if c.before]:
+            matches = [index for index, entry in enumerate(entries) if _refers_to(cls, entry.name)]
+            entries.insert(0 if not matches else matches[0] if cls.before else matches[-1] + 1, _plugin(cls))
+            waiting.remove(cls)
+    return tuple(entries)
+
+
+@functools.cache
+def entry_points() -> list[plugins.Plugin]:
+    """The installed plugins, working or broken."""
+    return plugins.load("prims.impls", _check)
+
+
+@functools.cache
+def read_table(name: str) -> Any:
+    """A YAML file of `prims.impls`, by its path there."""
+    import yaml
+
+    spec = importlib.util.find_spec("prims.impls")
+    assert spec and spec.origin, "prims is not installed: run `pip install .` in its checkout"
+    with open(os.path.join(os.path.dirname(spec.origin), name), encoding="utf-8") as file:
+        return yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def _lists() -> dict[str, Any]:
+    return read_table("lists.yaml")
+
+
+@functools.cache
+def _built_in(name: str) -> Impl:
+    """The implementation "family:what" lives in the module `prims.impls.family.what`."""
+    module = importlib.import_module("prims.impls." + name.replace(":", "."))
+    return next(cls for cls in vars(module).values() if _is_impl(cls) and getattr(cls, "name", None) == name)()
+
+
+def _plugin(cls: type[Impl]) -> Candidate:
+    return Candidate(cls.name, functools.cache(cls), is_plugin=True)
+
+
+def _refers_to(cls: type[Impl], name: str) -> bool:
+    return fnmatchcase(name, cls.before or cls.after or "")
+
+
+def _is_impl(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Impl)
+
+
+def _check(cls: Any) -> None:
+    from prims.kinds.catalog import BUILT_IN, kind_names
+
+    if not _is_impl(cls):
+        raise TypeError(f"{cls!r} is not a subclass of prims.Impl")
+    name, kind = getattr(cls, "name", None), getattr(cls, "kind", None)
+    if not isinstance(name, str) or not name or set(name) & set("/*?[, "):
+        raise TypeError(f"{cls.__name__}.name must be text such as 'acme:relu', not {name!r}")
+    if kind not in BUILT_IN and kind not in kind_names():
+        raise TypeError(f"{cls.__name__}.kind is {kind!r}, but the kinds are {', '.join(kind_names())}")
+    if isinstance(cls.engines, str) or not set(cls.engines) <= set(ENGINE_KINDS):
+        raise TypeError(f"{cls.__name__}.engines must be a tuple drawn from {ENGINE_KINDS}, not {cls.engines!r}")
+    if cls.before and cls.after:
+        raise TypeError(f"{cls.__name__} sets both before and after")
+    if not all(isinstance(pattern, str | None) for pattern in (cls.before, cls.after)):
+        raise TypeError(f"{cls.__name__}.before and .after must each be one name pattern, such as 'generic:*'")
+
+
+def _forget_choices() -> None:
+    candidates.cache_clear()
+    primitive_cache.clear()

@@ -1,0 +1,16 @@
+"""One function for each operation. It builds the descriptor from its arrays and runs where they live.
+
+Every function also takes these keywords:
+
+    out     the array to write, or a dict of them where there are several outputs
+    dtype   the type of the result
+    attr    a `prims.Attr`; its operands, scales and zero points are passed by name
+    engine  run there instead; arrays that live elsewhere are copied there, and results back
+    impl    admit only the implementations that match this pattern
+    skip    exclude those that match this one
+    stream  the default is the current stream of the first input's library
+"""
+
+from prims.ops.products import convolution, convolution_backward_data, convolution_backward_weights, matmul
+
+__all__ = ["convolution", "convolution_backward_data", "convolution_backward_weights", "matmul"]

@@ -1,0 +1,144 @@
+"""The path that every one-call function shares: arrays to a descriptor, through the cache, to a result."""
+
+import functools
+from collections import namedtuple
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from prims.dispatch.arguments import as_argument, is_number, probe_all
+from prims.dispatch.cache import primitive_cache
+from prims.dispatch.invocation import Invocation
+from prims.dispatch.primitive import Primitive, adopt_foreign
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.errors import InvalidArguments
+from prims.kinds.attr import Attr
+from prims.kinds.frozen import exact_key
+from prims.kinds.operation import Operation
+from prims.memory import HOST, Memory, MemoryDesc, foreign
+from prims.memory.libraries import default_library, stream_handle
+from prims.runtime.engine import Engine
+
+Descs = Mapping[str, MemoryDesc]
+Describe = Callable[..., Operation]
+"""`describe(descs, *constants)` builds the descriptor. `descs` has each array that was passed, outputs included."""
+
+
+def call(
+    describe: Describe,
+    constants: tuple,
+    arrays: dict[str, Any],
+    *,
+    attr: Attr | None = None,
+    engine: Engine | str | None = None,
+    impl: Any = None,
+    skip: Any = None,
+    stream: Any = None,
+    **operands: Any,
+) -> Any:
+    """Runs an operation on `arrays`, which has its first input first and None for whatever was not passed.
+
+    `constants` must hold everything else that `describe` depends on, since it is the cache key.
+    """
+    if operands:
+        if clash := operands.keys() & arrays.keys():
+            raise InvalidArguments(f"{min(clash)} is not a keyword of this function; an output is passed as out=")
+        arrays = arrays | operands
+    if stream is not None:
+        stream = stream_handle(stream)
+    values = tuple(arrays.values())
+    if (probed := probe_all(values)) is None:
+        adopted, stream = adopt_foreign(arrays, values[0], stream)
+        results = _run_elsewhere(describe, constants, adopted, attr, engine, impl, skip, stream)
+        return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
+
+    addresses, tokens = probed
+    key = (describe, tokens, attr, engine, exact_key((impl, skip, *constants)), *arrays)
+    try:
+        invocation = primitive_cache.get(key)
+    except TypeError as error:
+        raise InvalidArguments(f"attr, engine or a constant is of the wrong type ({error})") from None
+    if invocation is None:
+        memories = {n: as_argument(n, v) for n, v in arrays.items() if not (v is None or is_number(v))}
+        chosen = _engine(engine, arrays, memories)
+        if engine is not None and any(memory.device != chosen.device for memory in memories.values()):
+            results = _run_elsewhere(describe, constants, arrays | memories, attr, chosen, impl, skip, stream)
+            return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
+        op = describe(_Descs({name: memory.desc for name, memory in memories.items()}), *constants)
+        invocation = Invocation(Primitive(PrimitiveDesc(op, chosen, attr, impl=impl, skip=skip)), arrays)
+        primitive_cache.put(key, invocation)
+    return _pack(invocation.run(values, addresses, stream))
+
+
+def outputs(out: Any, *names: str) -> dict[str, Any]:
+    """`out=` of a function with several outputs, as one entry for each. An array alone is the first of them."""
+    if not isinstance(out, Mapping):
+        out = {names[0]: out}
+    if extra := out.keys() - set(names):
+        raise InvalidArguments(f"out has the key {min(extra)!r}, but the outputs are {', '.join(names)}")
+    return {name: out.get(name) for name in names}
+
+
+class _Descs(dict[str, MemoryDesc]):
+    def __missing__(self, name: str) -> MemoryDesc:
+        raise InvalidArguments(f"{name} must be an array or a prims.Memory, not a number or None")
+
+
+def _engine(engine: Engine | str | None, arrays: Mapping[str, Any], memories: Mapping[str, Memory]) -> Engine:
+    first = next(iter(arrays))
+    if first not in memories:
+        _Descs().__missing__(first)
+    if engine is not None:
+        return Engine(engine)
+    return Engine("cpu" if memories[first].device == HOST else f"gpu:{memories[first].device}")
+
+
+def _run_elsewhere(
+    describe: Describe,
+    constants: tuple,
+    arrays: dict[str, Any],
+    attr: Attr | None,
+    engine: Engine | str | None,
+    impl: Any,
+    skip: Any,
+    stream: int | None,
+) -> dict[str, Any]:
+    """Runs on `Memory` arguments. With an engine named, those that live elsewhere travel there and back."""
+    memories = {name: value for name, value in arrays.items() if isinstance(value, Memory)}
+    chosen, home = _engine(engine, arrays, memories), next(iter(memories.values()))
+    op = describe(_Descs({name: memory.desc for name, memory in memories.items()}), *constants)
+    primitive = Primitive(PrimitiveDesc(op, chosen, attr, impl=impl, skip=skip))
+    if engine is None or all(memory.device == chosen.device for memory in memories.values()):
+        return primitive.execute(stream=stream, **arrays)
+
+    for name, parameter in primitive.pd.parameters.items():
+        if parameter.is_output and name in memories and not memories[name].writable:
+            raise InvalidArguments(f"{name} is an output, but the array is read-only: pass a writable one")
+    if home.device == chosen.device and stream is None:
+        stream = home.library.current_stream(home.device)
+    with default_library(chosen.device).on_stream(chosen.device, stream or None):
+        moved = {name: memory.to(chosen.device) for name, memory in memories.items()}
+        results = primitive.execute(stream=stream or None, **arrays | moved)
+        for name, result in results.items():
+            result = Memory.of(result)
+            if name not in memories and home.device != chosen.device:
+                memories[name] = Memory.allocate(result.desc, home.library, home.device)
+                results[name] = memories[name].to_array()
+            if name in memories and memories[name] is not result:
+                memories[name].assign(result.to_numpy())
+    return results
+
+
+def _returned(given: Any, result: Any, first_input: Any) -> Any:
+    return foreign.export_like(result, first_input) if given is None else given
+
+
+def _pack(results: dict[str, Any]) -> Any:
+    if len(results) == 1:
+        (result,) = results.values()
+        return result
+    return _result_type(tuple(results))(**results)
+
+
+@functools.cache
+def _result_type(names: tuple[str, ...]) -> type:
+    return namedtuple("Result", names)  # type: ignore[misc]

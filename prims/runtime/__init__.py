@@ -1,0 +1,1 @@
+"""Engines, targets, compilers, and the back ends that launch kernels."""
