@@ -1,0 +1,21 @@
+// The binary algorithms, for float and double. Comparisons give 1 or 0; max and min pass NaN on.
+#pragma once
+
+#include "common/math.cuh"
+
+namespace prims::binary {
+
+template <class T> PRIMS_INLINE T add(T a, T b) { return a + b; }
+template <class T> PRIMS_INLINE T sub(T a, T b) { return a - b; }
+template <class T> PRIMS_INLINE T mul(T a, T b) { return a * b; }
+template <class T> PRIMS_INLINE T div(T a, T b) { return a / b; }
+template <class T> PRIMS_INLINE T max(T a, T b) { return math::max(a, b); }
+template <class T> PRIMS_INLINE T min(T a, T b) { return math::min(a, b); }
+template <class T> PRIMS_INLINE T ge(T a, T b) { return a >= b; }
+template <class T> PRIMS_INLINE T gt(T a, T b) { return a > b; }
+template <class T> PRIMS_INLINE T le(T a, T b) { return a <= b; }
+template <class T> PRIMS_INLINE T lt(T a, T b) { return a < b; }
+template <class T> PRIMS_INLINE T eq(T a, T b) { return a == b; }
+template <class T> PRIMS_INLINE T ne(T a, T b) { return a != b; }
+
+}  // namespace prims::binary

@@ -1,0 +1,55 @@
+// The eltwise algorithms, for float and double. Each takes (x, alpha, beta), whether or not it uses the constants.
+//
+// NaN passes through all of them, and none overflows on the way to a finite result.
+#pragma once
+
+#include "common/math.cuh"
+
+namespace prims::eltwise {
+
+namespace detail {
+
+constexpr double kSqrtHalf = 0.70710678118654752440;
+constexpr double kGeluLinear = 1.59576912160573071176;  // 2 sqrt(2 / pi)
+constexpr double kGeluCubic = 0.044715 * kGeluLinear;
+
+// A leak of 0 gives +0, also for a negative or infinite x.
+template <class T> PRIMS_INLINE T leak(T x, T alpha) { return alpha == 0 ? 0 : x * alpha; }
+
+template <class T> PRIMS_INLINE T clamp(T x, T low, T high) { return math::min(math::max(x, low), high); }
+template <class T> PRIMS_INLINE T sigmoid(T x) { return 1 / (1 + math::exp(-x)); }
+
+// The two GELU gates are written without 1 + erf and 1 + tanh, which cancel where x is negative.
+template <class T> PRIMS_INLINE T normal_cdf(T x) { return T(0.5) * math::erfc(x * T(-kSqrtHalf)); }
+template <class T> PRIMS_INLINE T gelu_logit(T x) { return x * (T(kGeluLinear) + T(kGeluCubic) * x * x); }
+
+}  // namespace detail
+
+#define PRIMS_ELTWISE(name) \
+    template <class T> PRIMS_INLINE T name(T x, [[maybe_unused]] T alpha, [[maybe_unused]] T beta)
+
+PRIMS_ELTWISE(abs) { return math::abs(x); }
+PRIMS_ELTWISE(clip) { return detail::clamp(x, alpha, beta); }
+PRIMS_ELTWISE(clip_v2) { return clip(x, alpha, beta); }
+PRIMS_ELTWISE(elu) { return x > 0 ? x : alpha * math::expm1(x); }
+PRIMS_ELTWISE(exp) { return math::exp(x); }
+PRIMS_ELTWISE(gelu_erf) { return x * detail::normal_cdf(x); }
+PRIMS_ELTWISE(gelu_tanh) { return x * detail::sigmoid(detail::gelu_logit(x)); }
+PRIMS_ELTWISE(linear) { return math::fma(alpha, x, beta); }
+PRIMS_ELTWISE(hardsigmoid) { return detail::clamp(linear(x, alpha, beta), T(0), T(1)); }
+PRIMS_ELTWISE(hardswish) { return x * hardsigmoid(x, alpha, beta); }
+PRIMS_ELTWISE(log) { return math::log(x); }
+PRIMS_ELTWISE(logistic) { return detail::sigmoid(x); }
+PRIMS_ELTWISE(soft_relu) { return (alpha * x > 0 ? x : 0) + math::log1p(math::exp(-math::abs(alpha * x))) / alpha; }
+PRIMS_ELTWISE(mish) { return x * math::tanh(soft_relu(x, T(1), T(0))); }
+PRIMS_ELTWISE(pow) { return alpha * math::pow(x, beta); }
+PRIMS_ELTWISE(relu) { return x <= 0 ? detail::leak(x, alpha) : x; }
+PRIMS_ELTWISE(round) { return math::rint(x); }
+PRIMS_ELTWISE(sqrt) { return math::sqrt(x); }
+PRIMS_ELTWISE(square) { return x * x; }
+PRIMS_ELTWISE(swish) { return x * detail::sigmoid(alpha * x); }
+PRIMS_ELTWISE(tanh) { return math::tanh(x); }
+
+#undef PRIMS_ELTWISE
+
+}  // namespace prims::eltwise

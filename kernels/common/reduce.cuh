@@ -1,0 +1,58 @@
+// Combining one value from each thread of a wave, a block or a part of one.
+//
+// The order of combination is fixed, so every run gives the same bits, and all threads of a group get the same result.
+// Values take 4 or 8 bytes. Blocks are one-dimensional, and a whole number of waves.
+#pragma once
+
+#include "common/math.cuh"
+
+namespace prims::reduce {
+
+struct Add {
+    template <class T> static PRIMS_INLINE T identity() { return 0; }
+    template <class T> PRIMS_INLINE T operator()(T a, T b) const { return a + b; }
+};
+struct Mul {
+    template <class T> static PRIMS_INLINE T identity() { return 1; }
+    template <class T> PRIMS_INLINE T operator()(T a, T b) const { return a * b; }
+};
+struct Max {
+    template <class T> static PRIMS_INLINE T identity() { return -math::infinity<T>(); }
+    template <class T> PRIMS_INLINE T operator()(T a, T b) const { return math::max(a, b); }
+};
+struct Min {
+    template <class T> static PRIMS_INLINE T identity() { return math::infinity<T>(); }
+    template <class T> PRIMS_INLINE T operator()(T a, T b) const { return math::min(a, b); }
+};
+
+// Over each `size` neighbouring lanes, a power of two. Every lane of the wave must call it.
+template <class T, class Combine>
+PRIMS_INLINE T wave(T value, Combine combine, int size = kLanes) {
+    for (int distance = 1; distance < size; distance *= 2) value = combine(value, shuffle_xor(value, distance));
+    return value;
+}
+
+// Over each `size` neighbouring threads, a power of two that divides the block's size. Every thread of the block must
+// call it, with the same size.
+template <class T, class Combine>
+PRIMS_INLINE T group(T value, Combine combine, int size) {
+    value = wave(value, combine, minimum(size, kLanes));
+    if (size <= kLanes) return value;
+
+    constexpr int kMostWaves = 1024 / kLanes;
+    __shared__ T partials[kMostWaves];
+    if (lane_id() == 0) partials[threadIdx.x / kLanes] = value;
+    sync_block();
+    const int waves = size / kLanes, first = (threadIdx.x & -size) / kLanes;
+    value = partials[first + (lane_id() & (waves - 1))];
+    sync_block();  // the next call writes `partials` again
+    return wave(value, combine, waves);
+}
+
+// Over the block, whose size is a power of two.
+template <class T, class Combine>
+PRIMS_INLINE T block(T value, Combine combine) {
+    return group(value, combine, blockDim.x);
+}
+
+}  // namespace prims::reduce
