@@ -75,7 +75,7 @@ T __shfl_xor_sync(unsigned long long mask, T value, int flip, int width = warpSi
 #if PRIMS_LANES == 32
 inline unsigned __ballot_sync(unsigned mask, int vote) { return prims::emulator::ballot(mask, vote); }
 #else
-inline unsigned long long __ballot_sync(unsigned long long mask, int vote) { return prims::emulator::ballot(mask, vote); }
+inline auto __ballot_sync(unsigned long long mask, int vote) { return prims::emulator::ballot(mask, vote); }
 #endif
 inline int __any_sync(unsigned long long mask, int vote) { return prims::emulator::ballot(mask, vote) != 0; }
 inline int __all_sync(unsigned long long mask, int vote) { return prims::emulator::ballot(mask, !vote) == 0; }

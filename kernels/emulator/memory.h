@@ -43,7 +43,8 @@ public:
         }
         bytes_in_use_ += variable->bytes;
         if (bytes_in_use_ > size_t(launch->shared_limit)) {
-            stop("needs %zu bytes of shared memory or more, and the target has %d", bytes_in_use_, launch->shared_limit);
+            stop("needs %zu bytes of shared memory or more, and the target has %d", bytes_in_use_,
+                 launch->shared_limit);
         }
         const Span& last = spans_[span_count_ - 1];
         const size_t offset = (last.begin + last.bytes - arena_ + 2 * kGap - 1) / kGap * kGap;
@@ -154,7 +155,8 @@ inline void check_global(Address address, size_t bytes, Access access) {
 }
 
 __attribute__((always_inline)) inline void check(Address address, size_t bytes, Access access) {
-    if (within(address, bytes, current->stack, kStackBytes) || within(address, bytes, deposits, sizeof deposits)) return;
+    if (within(address, bytes, current->stack, kStackBytes)) return;
+    if (within(address, bytes, deposits, sizeof deposits)) return;
     watch_for_spinning(address);
     if (shared.holds(address)) shared.check(address, bytes, access);
     else check_global(address, bytes, access);

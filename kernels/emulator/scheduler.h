@@ -212,9 +212,9 @@ inline bool release_barrier() {
 }
 
 inline void number_threads() {
+    const unsigned width = launch->block[0], height = launch->block[1];
     for (int number = 0; number < block_threads(); ++number) {
-        const unsigned row = number / launch->block[0];
-        threads[number] = {State::kNew, number, {number % launch->block[0], row % launch->block[1], row / launch->block[1]}};
+        threads[number] = {State::kNew, number, {number % width, number / width % height, number / width / height}};
     }
 }
 

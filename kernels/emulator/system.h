@@ -104,11 +104,11 @@ public:
         // The handler never returns to unblock its signal, so the signal must not be blocked for it.
         constexpr int kOnStack = 0x08000000, kNoDefer = 0x40000000;
         const SignalAction action = {handle, {}, kOnStack | kNoDefer, nullptr};
-        for (const Exception& exception : kExceptions) sigaction(exception.signal, &action, &previous_[exception.signal]);
+        for (const auto& [signal, meaning] : kExceptions) sigaction(signal, &action, &previous_[signal]);
     }
 
     ~ExceptionTrap() {
-        for (const Exception& exception : kExceptions) sigaction(exception.signal, &previous_[exception.signal], nullptr);
+        for (const auto& [signal, meaning] : kExceptions) sigaction(signal, &previous_[signal], nullptr);
         sigaltstack(&previous_stack_, nullptr);
     }
 

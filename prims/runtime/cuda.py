@@ -5,43 +5,27 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from prims.errors import EngineError
-from prims.memory.libraries import import_cupy
 from prims.runtime import cuda_driver
 from prims.runtime.backend import Backend, Kernel, Launcher, LaunchShape, Region
-from prims.runtime.compilers import compile_kernel
 from prims.runtime.cuda_driver import LaunchAttribute, LaunchConfig
-from prims.runtime.source import KernelSource
+from prims.runtime.cupy_backend import CupyBackend, parameter_block
 from prims.runtime.target import Target
 
 
-class CudaBackend:
+class CudaBackend(CupyBackend):
     def __init__(self, index: int, device_count: int) -> None:
-        self.cupy = import_cupy()
-        properties = self.cupy.cuda.runtime.getDeviceProperties(index)
-        capability = f"{properties['major']}{properties['minor']}"
-        self.name, self.device, self.description = f"gpu:{index}", index, properties["name"].decode()
-        self.is_only_device = device_count == 1
+        super().__init__(index, device_count)
+        capability = f"{self.properties['major']}{self.properties['minor']}"
         self.target = Target(
             vendor="nvidia",
             arch="sm_90a" if capability == "90" else f"sm_{capability}",
             lanes=32,
-            sm_count=properties["multiProcessorCount"],
-            shared_bytes=properties["sharedMemPerBlockOptin"],
+            sm_count=self.properties["multiProcessorCount"],
+            shared_bytes=self.properties["sharedMemPerBlockOptin"],
         )
 
-    def load(self, source: KernelSource, entry: str) -> Kernel:
-        # Given source, CuPy would add its own -arch and flush subnormals, so it gets a finished cubin instead.
-        binary = compile_kernel(source, self.target)
-        try:
-            with self.cupy.cuda.Device(self.device), binary.as_file() as path:
-                self.cupy.cuda.runtime.setDevice(self.device)  # gives a new thread its context
-                return CudaKernel(self, self.cupy.RawModule(path=str(path)).get_function(entry), entry)
-        except self.cupy.cuda.driver.CUDADriverError as error:
-            raise EngineError(f"the kernel {entry!r} did not load on {self.name}: {error}") from error
-
-    def synchronize(self) -> None:
-        self.cupy.cuda.Device(self.device).synchronize()
+    def wrap(self, raw_kernel: Any, entry: str) -> Kernel:
+        return CudaKernel(self, raw_kernel, entry)
 
 
 class CudaKernel:
@@ -55,9 +39,7 @@ class CudaKernel:
         """Builds the driver's structures once. A launch then copies in the parameters and sets the stream."""
         self._allow_shared(shape.shared_bytes)
         config = _launch_config(shape)
-        parameters = ctypes.create_string_buffer(max(shape.image_bytes, 1))
-        base = ctypes.addressof(parameters)
-        table = (ctypes.c_void_p * len(shape.offsets))(*[base + offset for offset in shape.offsets])
+        parameters, table = parameter_block(shape)
         arguments = (ctypes.byref(config), self._function, table, None)
         launch_kernel, lock = cuda_driver.driver().cuLaunchKernelEx, threading.Lock()
         is_only_device, device, cuda = self._backend.is_only_device, self._backend.device, self._backend.cupy.cuda

@@ -115,7 +115,7 @@ class EmulatedKernel:
                 entry=ctypes.pointer(self._entry),
                 image=bytes(image),
                 offsets=offsets,
-                regions=(_Region * len(regions))(*((r.begin, r.end, r.writable) for r in regions)),
+                regions=(_Region * len(regions))(*(_Region(r.begin, r.end, r.writable) for r in regions)),
                 grid=tuple(shape.grid),
                 block=tuple(shape.block),
                 region_count=len(regions),
@@ -137,6 +137,8 @@ class EmulatedKernel:
                 return f"the {what} is {sizes}, and must lie between (1, 1, 1) and {limits}"
         if math.prod(shape.block) > _MAX_THREADS:
             return f"the block {shape.block} has more than {_MAX_THREADS} threads"
+        if self._target.vendor == "amd" and shape.grid[0] * shape.block[0] >= 2**32:
+            return f"{shape.grid[0]} blocks of {shape.block[0]} threads make 2^32 or more along x"
         if not 0 <= shape.shared_bytes <= self._target.shared_bytes:
             return f"it asks for {shape.shared_bytes} bytes of shared memory, of {self._target.shared_bytes}"
         if shape.cluster != 1:

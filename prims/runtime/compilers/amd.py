@@ -131,7 +131,7 @@ def _hiprtc_identity(library: str) -> str:
     return " ".join(fingerprint(path) for path in (library, _comgr_beside(library)) if path)
 
 
-def _in_worker(task: str, library: str, *arguments: object) -> Any:
+def _in_worker(task: str, library: str, *arguments: Any) -> Any:
     import subprocess
 
     request = marshal.dumps((task, library, *arguments))

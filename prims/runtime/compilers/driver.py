@@ -32,8 +32,8 @@ def compile_with(compiler: Compiler, source: KernelSource, target: Target) -> Bi
     headers = source.headers()
     if compiler.prelude:
         headers |= KernelSource(f'#include "{compiler.prelude}"').headers()
-    macros = (f"-D{name}={value}" for name, value in (*_target_macros(target).items(), *source.defines))
-    job = Job(source.text, headers, compiler.options((*macros, *source.options)))
+    macros = (f"-D{name}={value}" for name, value in _target_macros(target).items())
+    job = Job(_with_defines(source), headers, compiler.options((*macros, *source.options)))
 
     for identity in compiler.identities():
         key = disk_cache.make_key(compiler.name, identity, target.arch, job)
@@ -63,6 +63,12 @@ def _compiler_for(target: Target) -> Compiler:
 
         return compiler_for(target)
     raise InvalidArguments(f"target {target} runs no kernels, so there is nothing to compile for it")
+
+
+def _with_defines(source: KernelSource) -> str:
+    # As options they would reach the compiler's prelude too, where a name such as T or N does damage.
+    lines = [f"#define {name} {value}".replace("\n", " ") for name, value in source.defines]
+    return "\n".join([*lines, "#line 1", source.text]) if lines else source.text
 
 
 def _target_macros(target: Target) -> dict[str, object]:
