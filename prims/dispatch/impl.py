@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from prims.dispatch.plan import Plan
 from prims.kinds.attr import Attr
+from prims.kinds.operation import Operation
 from prims.runtime.target import Target
 
 
@@ -37,3 +38,7 @@ class Impl:
     def instances(self, op: Any, attr: Attr, target: Target) -> Iterator[Plan]:
         """Every plan that it has for the problem, each with its own name, the default first."""
         yield self.init(op, attr, target)
+
+    def examples(self, target: Target) -> Iterator[tuple[Operation, Attr]]:
+        """Problems that between them reach each of its instances on `target`. `prims compile` builds them all."""
+        yield from ()
