@@ -26,10 +26,17 @@ from prims.errors import (
 )
 from prims.kinds import post_ops
 from prims.kinds.attr import Attr, Scale, ZeroPoint
+from prims.kinds.binary import Binary
+from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
+from prims.kinds.eltwise import Eltwise
 from prims.kinds.matmul import Matmul
 from prims.kinds.operation import Argument, Operation
+from prims.kinds.reduction import Reduction
+from prims.kinds.reorder import Reorder
 from prims.kinds.signature import resolve_layouts
+from prims.kinds.softmax import Softmax
+from prims.kinds.sum import Sum
 from prims.memory import DType, Memory, MemoryDesc, as_memory
 from prims.runtime.engine import Engine
 from prims.runtime.target import Target
@@ -38,10 +45,13 @@ __all__ = [
     "Arg",
     "Argument",
     "Attr",
+    "Binary",
     "Call",
     "CompileError",
+    "Concat",
     "Convolution",
     "DType",
+    "Eltwise",
     "Engine",
     "EngineError",
     "Error",
@@ -59,9 +69,13 @@ __all__ = [
     "PluginWarning",
     "Primitive",
     "PrimitiveDesc",
+    "Reduction",
+    "Reorder",
     "Scale",
     "Scratch",
+    "Softmax",
     "Struct",
+    "Sum",
     "Target",
     "TensorMap",
     "Unimplemented",

@@ -11,6 +11,23 @@ Every function also takes these keywords:
     stream  the default is the current stream of the first input's library
 """
 
+from prims.ops.copies import concat, reorder
+from prims.ops.pointwise import binary, eltwise, eltwise_backward, sum
 from prims.ops.products import convolution, convolution_backward_data, convolution_backward_weights, matmul
+from prims.ops.rows import reduction, softmax, softmax_backward
 
-__all__ = ["convolution", "convolution_backward_data", "convolution_backward_weights", "matmul"]
+__all__ = [
+    "binary",
+    "concat",
+    "convolution",
+    "convolution_backward_data",
+    "convolution_backward_weights",
+    "eltwise",
+    "eltwise_backward",
+    "matmul",
+    "reduction",
+    "reorder",
+    "softmax",
+    "softmax_backward",
+    "sum",
+]

@@ -13,8 +13,8 @@ from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.errors import InvalidArguments
 from prims.kinds.attr import Attr
 from prims.kinds.frozen import exact_key
-from prims.kinds.operation import Operation
-from prims.memory import HOST, Memory, MemoryDesc, foreign
+from prims.kinds.operation import Operation, given_or
+from prims.memory import HOST, DTypeLike, Memory, MemoryDesc, foreign
 from prims.memory.libraries import default_library, stream_handle
 from prims.runtime.engine import Engine
 
@@ -76,6 +76,17 @@ def outputs(out: Any, *names: str) -> dict[str, Any]:
     if extra := out.keys() - set(names):
         raise InvalidArguments(f"out has the key {min(extra)!r}, but the outputs are {', '.join(names)}")
     return {name: out.get(name) for name in names}
+
+
+def sources(descs: Descs, count: int) -> list[MemoryDesc]:
+    """The descriptors of src0, src1 and so on."""
+    return [descs[f"src{index}"] for index in range(count)]
+
+
+def gradients(descs: Descs, dtype: DTypeLike) -> dict[str, Any]:
+    """The keywords of a backward pass whose diff_src has diff_dst's dims, and by default its layout and type."""
+    diff_src = given_or("out", descs.get("diff_src"), descs["diff_dst"].like(), dtype)
+    return {"prop": "backward_data", "diff_dst": descs["diff_dst"], "diff_src": diff_src}
 
 
 class _Descs(dict[str, MemoryDesc]):

@@ -1,0 +1,43 @@
+"""Joining tensors along an axis."""
+
+from collections.abc import Sequence
+
+from prims.errors import InvalidArguments
+from prims.kinds.operation import Argument, axis_index, forward_table, given_or
+from prims.kinds.variadic import Variadic, source_descs
+from prims.memory import DTypeLike, MemoryDesc
+
+
+class Concat(Variadic):
+    """dst holds the sources one after another along `axis`.
+
+    It has src0's type, and the layout of the first source that is not empty.
+    """
+
+    kind = "concat"
+    ARGUMENTS = forward_table(Argument("srcs"), Argument("dst", is_output=True))
+
+    axis: int
+
+    def __init__(
+        self,
+        srcs: Sequence[MemoryDesc],
+        axis: int = 0,
+        *,
+        prop: str = "forward_inference",
+        dst: MemoryDesc | None = None,
+        dst_dtype: DTypeLike = None,
+    ) -> None:
+        srcs = source_descs(srcs)
+        first = srcs[0]
+        axis = axis_index("axis", axis, first.dims)
+        before, after = first.dims[:axis], first.dims[axis + 1 :]
+        for index, src in enumerate(srcs):
+            if src.ndim != first.ndim or src.dims[:axis] != before or src.dims[axis + 1 :] != after:
+                raise InvalidArguments(
+                    f"src{index} has dims {src.dims} and src0 has {first.dims}, but they may differ only on axis {axis}"
+                )
+        dims = (*before, sum(src.dims[axis] for src in srcs), *after)
+        model = next((src for src in srcs if src.size), first)
+        dst = given_or("dst", dst, model.like(dims, first.dtype), dst_dtype)
+        self._set(prop=self._prop(prop), srcs=srcs, axis=axis, dst=dst, dst_dtype=dst.dtype)

@@ -1,0 +1,50 @@
+"""Elementwise functions of one tensor."""
+
+from collections.abc import Sequence
+
+from prims.errors import InvalidArguments
+from prims.kinds.algorithms import USE_DST, eltwise_constants
+from prims.kinds.operation import Argument
+from prims.kinds.unary import FORWARD_ARGUMENTS, Unary, backward_arguments
+from prims.memory import DTypeLike, MemoryDesc
+
+
+class Eltwise(Unary):
+    """dst = alg(src), with the constants alpha and beta where the algorithm has them.
+
+    The backward pass reads src, or dst if the algorithm's name ends in "_use_dst_for_bwd".
+    """
+
+    kind = "eltwise"
+    ARGUMENTS = FORWARD_ARGUMENTS | {"backward_data": backward_arguments("src")}
+
+    alg: str
+    alpha: float
+    beta: float
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        alg: str,
+        alpha: float | None = None,
+        beta: float | None = None,
+        *,
+        prop: str = "forward_inference",
+        dst: MemoryDesc | None = None,
+        dst_dtype: DTypeLike = None,
+        diff_src: MemoryDesc | None = None,
+        diff_dst: MemoryDesc | None = None,
+    ) -> None:
+        self._set_tensors(prop, src, dst, dst_dtype, diff_src, diff_dst)
+        alg, alpha, beta = eltwise_constants(alg, alpha, beta)
+        if alg == "round" and not self.is_forward:
+            raise InvalidArguments(f"alg 'round' has no gradient, but prop is {self.prop!r}")
+        self._set(alg=alg, alpha=alpha, beta=beta)
+
+    @property
+    def saved(self) -> str:
+        """The name of the forward tensor that the backward pass reads."""
+        return "dst" if self.alg.endswith(USE_DST) else "src"
+
+    def table(self) -> Sequence[Argument]:
+        return super().table() if self.is_forward else backward_arguments(self.saved)

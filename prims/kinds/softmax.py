@@ -1,0 +1,36 @@
+"""Softmax and its logarithm."""
+
+from prims.kinds.frozen import flag
+from prims.kinds.operation import axis_index
+from prims.kinds.unary import FORWARD_ARGUMENTS, Unary, backward_arguments
+from prims.memory import DTypeLike, MemoryDesc
+
+
+class Softmax(Unary):
+    """dst = exp(src) / sum(exp(src)) along `axis`, or with `log` its logarithm. The backward pass reads dst."""
+
+    kind = "softmax"
+    ARGUMENTS = FORWARD_ARGUMENTS | {"backward_data": backward_arguments("dst")}
+
+    axis: int
+    log: bool
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        axis: int = -1,
+        *,
+        log: bool = False,
+        prop: str = "forward_inference",
+        dst: MemoryDesc | None = None,
+        dst_dtype: DTypeLike = None,
+        diff_src: MemoryDesc | None = None,
+        diff_dst: MemoryDesc | None = None,
+    ) -> None:
+        self._set_tensors(prop, src, dst, dst_dtype, diff_src, diff_dst)
+        self._set(axis=axis_index("axis", axis, src.dims), log=flag("log", log))
+
+    @property
+    def sum_length(self) -> int:
+        """The number of elements in a row."""
+        return self.src.dims[self.axis]

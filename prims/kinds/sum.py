@@ -1,0 +1,49 @@
+"""A weighted sum of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from prims.errors import InvalidArguments
+from prims.kinds.frozen import real
+from prims.kinds.operation import Argument, forward_table, given_or
+from prims.kinds.variadic import Variadic, source_descs
+from prims.memory import DTypeLike, MemoryDesc
+
+
+class Sum(Variadic):
+    """dst = scales[0] * src0 + scales[1] * src1 + ..., rounded to dst's type once. Nothing broadcasts."""
+
+    kind = "sum"
+    ARGUMENTS = forward_table(Argument("srcs", may_alias="dst"), Argument("dst", is_output=True))
+
+    scales: tuple[float, ...]
+
+    def __init__(
+        self,
+        srcs: Sequence[MemoryDesc],
+        scales: Sequence[float] | None = None,
+        *,
+        prop: str = "forward_inference",
+        dst: MemoryDesc | None = None,
+        dst_dtype: DTypeLike = None,
+    ) -> None:
+        srcs = source_descs(srcs)
+        for index, src in enumerate(srcs):
+            if src.dims != srcs[0].dims:
+                raise InvalidArguments(f"src{index} has dims {src.dims}, but src0 has {srcs[0].dims}")
+        dst = given_or("dst", dst, srcs[0].like(), dst_dtype)
+        self._set(prop=self._prop(prop), srcs=srcs, scales=_scales(scales, len(srcs)), dst=dst, dst_dtype=dst.dtype)
+
+    @property
+    def sum_length(self) -> int:
+        """The number of terms in one element of dst."""
+        return len(self.srcs)
+
+
+def _scales(scales: Any, count: int) -> tuple[float, ...]:
+    if scales is None:
+        return (1.0,) * count
+    values = scales.tolist() if hasattr(scales, "tolist") else scales
+    if not isinstance(values, list | tuple | range) or len(values) != count:
+        raise InvalidArguments(f"scales must have one number for each of the {count} sources, not {values!r:.80}")
+    return tuple([real(f"scales[{index}]", value) for index, value in enumerate(values)])
