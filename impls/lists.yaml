@@ -2,4 +2,5 @@
 # "family:what" lives in the module prims.impls.family.what. A kind has one list, or one for each pass.
 # Every list ends in the GPU's catch-all, then the CPU's reference.
 
-matmul: ["generic:matmul"]
+convolution: ["reference:conv"]
+matmul: ["generic:matmul", "reference:matmul"]

@@ -1,0 +1,130 @@
+"""What every NumPy reference shares: loading arguments, the epilogue, and storing results.
+
+A reference states its kind's own arithmetic, in float64, and nothing else:
+
+    class Square(Reference):
+        name, kind = "reference:square", "square"
+
+        def compute(self, op, args):
+            return {"dst": args.load("src") ** 2}
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+import prims
+from prims.kinds.attr import Quantization
+from prims.kinds.operation import Product
+from prims.memory.rounding import convert
+
+from .pointwise import binary, eltwise_forward
+
+
+class Arguments:
+    """The arrays of one execution, in logical order."""
+
+    def __init__(self, attr: prims.Attr, memories: Mapping[str, prims.Memory]) -> None:
+        self.attr, self._memories = attr, memories
+
+    def stored(self, name: str, dtype: prims.DType | None = None) -> NDArray:
+        """The values as memory holds them, or those bits taken as another `dtype`. It may be a view: do not write."""
+        memory = self._memories[name]
+        return (memory.reinterpret(memory.desc.with_dtype(dtype)) if dtype else memory).to_numpy()
+
+    def load(self, name: str) -> NDArray[numpy.float64]:
+        """(stored value - zero point) * scale, in float64, which holds every value of every type."""
+        values = self.stored(name).astype(numpy.float64)
+        if name in self.attr.zero_points:
+            values -= self.spread(name, self.attr.zero_points[name])
+        if name in self.attr.scales:
+            values *= self.spread(name, self.attr.scales[name])
+        return values
+
+    def load_bits(self, name: str) -> NDArray:
+        """`load` for a kind that only moves data: with no scale or zero point, the values keep their type."""
+        return self.load(name) if name in self.attr.scales or name in self.attr.zero_points else self.stored(name)
+
+    def spread(self, name: str, form: Quantization) -> NDArray[numpy.float64]:
+        """The scales or zero points of `name`, shaped to broadcast against it."""
+        desc = self._memories[name].desc
+        groups = form.groups_by_axis(name, desc)
+        values = self.load(name + form.SUFFIX)
+        values = values.reshape([n // groups[axis] if axis in groups else 1 for axis, n in enumerate(desc.dims)])
+        for axis, size in groups.items():
+            values = values.repeat(size, axis)
+        return values
+
+
+class Reference(prims.Impl):
+    """The CPU entry of a list: any layout, stride, size, type and attribute."""
+
+    engines = ("cpu",)
+    attrs = ("post_ops", "scales", "zero_points", "deterministic")
+    catch_all = True
+
+    def compute(self, op: Any, args: Arguments) -> Mapping[str, NDArray]:
+        """Each output before its epilogue. One that has the output's type and needs no epilogue keeps every bit."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute")
+
+    def init(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+        return prims.Plan([prims.Call(functools.partial(self._run, op, attr))], prims.resolve_layouts(op, attr))
+
+    def _run(self, op: prims.Operation, attr: prims.Attr, memories: dict[str, prims.Memory], stream: int) -> None:
+        args, finished = Arguments(attr, memories), {}
+        with numpy.errstate(all="ignore"):  # NaN and infinity are values like any other
+            for name, values in self.compute(op, args).items():
+                desc = memories[name].desc
+                finished[name] = numpy.broadcast_to(convert(_epilogue(op, args, name, values), desc.dtype), desc.dims)
+        for name, values in finished.items():  # only now, since an output may be an input too
+            memories[name].assign(values)
+
+
+def load_factors(op: Product, args: Arguments) -> tuple[NDArray, NDArray]:
+    """Both factors of a sum of products: in float64, or as Python integers where that could round an integer sum."""
+    first, second = (args.load(name) for name in op.factors)
+    if any(op.tensors()[name].dtype.is_float or name in args.attr.scales for name in op.factors):
+        return first, second
+    if abs(first).max(initial=0) * abs(second).max(initial=0) * op.sum_length < 2**53:
+        return first, second
+    return first.astype(numpy.int64).astype(object), second.astype(numpy.int64).astype(object)
+
+
+def _epilogue(op: prims.Operation, args: Arguments, name: str, x: NDArray) -> NDArray:
+    """Bias, alpha and beta, post-ops, then scale and zero point. A second output takes neither bias nor post-ops."""
+    attr, (alpha, beta) = args.attr, op.blend
+    if isinstance(op, Product) and name == op.result and "bias" in op.tensors():
+        x = _real(x) + args.load("bias").reshape(op.bias_view(op.tensors()["bias"]).dims)
+    if alpha != 1:
+        x = _real(x) * alpha
+    if beta != 0:
+        x = _real(x) + beta * _real(args.stored(name))
+    for post_op in attr.post_ops if name == op.result else ():
+        x = _post_op(post_op, args, name, _real(x))
+    if name in attr.scales:
+        x = _real(x) / args.spread(name, attr.scales[name])
+    if name in attr.zero_points:
+        x = _real(x) + args.spread(name, attr.zero_points[name])
+    return x
+
+
+def _post_op(post_op: prims.post_ops.PostOp, args: Arguments, output: str, x: NDArray) -> NDArray:
+    if isinstance(post_op, prims.post_ops.Eltwise):
+        return eltwise_forward(post_op.alg, x, post_op.alpha, post_op.beta)
+    if isinstance(post_op, prims.post_ops.Sum):
+        if post_op.scale == 0:
+            return x
+        return x + post_op.scale * (_real(args.stored(output, post_op.dtype)) - post_op.zero_point)
+    operand = args.load(str(post_op.name))
+    if isinstance(post_op, prims.post_ops.Prelu):
+        return numpy.where(x > 0, x, x * operand)
+    if post_op.alg == "select":
+        return numpy.where(args.load(f"{post_op.name}_condition") != 0, x, operand)
+    return binary(post_op.alg, x, operand)
+
+
+def _real(values: NDArray) -> NDArray[numpy.float64]:
+    return numpy.asarray(values, numpy.float64)

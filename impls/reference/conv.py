@@ -1,0 +1,89 @@
+"""The reference convolution: in every pass, one matrix product for each tap of the filter.
+
+An activation is held as [G, N, spatial..., C / G] and the weights as [taps..., G, OC / G, IC / G], so that the
+products are batched over the groups.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy
+from numpy.typing import NDArray
+
+import prims
+
+from .base import Arguments, Reference, load_factors
+
+Box = tuple[slice, ...]
+
+
+class Convolution(Reference):
+    name = "reference:conv"
+    kind = "convolution"
+
+    def compute(self, op: prims.Convolution, args: Arguments) -> dict[str, NDArray]:
+        first, second = load_factors(op, args)
+        if op.is_forward:
+            return {"dst": _forward(op, _by_group(op, first), _by_tap(op, second))}
+        if op.prop == "backward_data":
+            return {"diff_src": _backward_data(op, _by_group(op, first), _by_tap(op, second))}
+        outputs = {"diff_weights": _backward_weights(op, _by_group(op, first), _by_group(op, second))}
+        if op.diff_bias is not None:
+            outputs["diff_bias"] = second.sum(axis=(0, *range(2, second.ndim)))
+        return outputs
+
+
+def _forward(op: prims.Convolution, src: NDArray, weights: NDArray) -> NDArray:
+    dst = _by_group(op, numpy.zeros(op.dst.dims, src.dtype))
+    for tap, inputs, outputs in _taps(op):
+        dst[outputs] += (_rows(src[inputs]) @ weights[tap].mT).reshape(dst[outputs].shape)
+    return _logical(dst, op.dst)
+
+
+def _backward_data(op: prims.Convolution, diff_dst: NDArray, weights: NDArray) -> NDArray:
+    diff_src = _by_group(op, numpy.zeros(op.src.dims, diff_dst.dtype))
+    for tap, inputs, outputs in _taps(op):
+        diff_src[inputs] += (_rows(diff_dst[outputs]) @ weights[tap]).reshape(diff_src[inputs].shape)
+    return _logical(diff_src, op.src)
+
+
+def _backward_weights(op: prims.Convolution, src: NDArray, diff_dst: NDArray) -> NDArray:
+    diff_weights = numpy.zeros((op.groups, diff_dst.shape[-1], src.shape[-1], *op.filter), src.dtype)
+    for tap, inputs, outputs in _taps(op):
+        diff_weights[..., *tap] = _rows(diff_dst[outputs]).mT @ _rows(src[inputs])
+    return diff_weights.reshape(op.weights.dims)
+
+
+def _taps(op: prims.Convolution) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
+    """Each tap, with the box of src that it reads and the box of dst that it adds to. Padding takes no part."""
+    for tap in numpy.ndindex(op.filter):
+        inputs, outputs = [slice(None)] * 2, [slice(None)] * 2
+        for axis, (stride, (low, _)) in enumerate(zip(op.stride, op.padding, strict=True)):
+            # Output o reads input o * stride + shift.
+            shift = (op.filter[axis] - 1 - tap[axis] if op.flip else tap[axis]) * op.dilation[axis] - low
+            begin = max(0, -(shift // stride))
+            end = min(op.dst.dims[2 + axis], -((shift - op.src.dims[2 + axis]) // stride))
+            inputs.append(slice(begin * stride + shift, end * stride + shift, stride))
+            outputs.append(slice(begin, end))
+        if all(box.start < box.stop for box in outputs[2:]):
+            yield tap, tuple(inputs), tuple(outputs)
+
+
+def _by_group(op: prims.Convolution, activation: NDArray) -> NDArray:
+    images, channels, *sizes = activation.shape
+    split = activation.reshape(images, op.groups, channels // op.groups, *sizes)
+    return numpy.ascontiguousarray(numpy.moveaxis(split, (1, 2), (0, -1)))
+
+
+def _logical(by_group: NDArray, desc: prims.MemoryDesc) -> NDArray:
+    return numpy.moveaxis(by_group, (0, -1), (1, 2)).reshape(desc.dims)
+
+
+def _by_tap(op: prims.Convolution, weights: NDArray) -> NDArray:
+    split = weights.reshape(op.groups, op.dst.dims[1] // op.groups, op.src.dims[1] // op.groups, *op.filter)
+    return numpy.ascontiguousarray(numpy.moveaxis(split, (0, 1, 2), (-3, -2, -1)))
+
+
+def _rows(box: NDArray) -> NDArray:
+    """[G, positions, C / G]."""
+    return box.reshape(box.shape[0], math.prod(box.shape[1:-1]), box.shape[-1])

@@ -1,0 +1,66 @@
+"""Converting host values between element types, by the rules that the kernels follow.
+
+To an integer: half to even, saturating, and NaN gives 0. To a float: half to even, once; fp8 saturates, and the
+wider types overflow to infinity. To bool: whether the value is not 0.
+"""
+
+import functools
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy
+from numpy.typing import ArrayLike, NDArray
+
+from prims.memory import dtypes
+from prims.memory.dtypes import DType
+
+
+class Limits(NamedTuple):
+    """The finite values of a type."""
+
+    lowest: float
+    highest: float
+    digits: int  # of the significand, in bits
+    least: float  # the smallest positive value
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of rounding to a float type."""
+        return 2.0**-self.digits
+
+
+@functools.cache
+def limits(dtype: DType) -> Limits:
+    if dtype.is_float:
+        info = ml_dtypes.finfo(dtype.numpy)
+        return Limits(-float(info.max), float(info.max), info.nmant + 1, float(info.smallest_subnormal))
+    is_signed = dtype.name.startswith("s")
+    digits = dtype.bits - is_signed if dtype.is_integer else 1
+    return Limits(-(2.0**digits) if is_signed else 0.0, 2.0**digits - 1, digits, 1.0)
+
+
+def nearest(values: ArrayLike, dtype: DType) -> NDArray[numpy.float64]:
+    """What `values` become in `dtype`, as float64."""
+    lowest, highest, digits, least = limits(dtype)
+    with numpy.errstate(all="ignore"):
+        x = numpy.asarray(values, numpy.float64)
+        if dtype == dtypes.boolean:
+            x = x != 0
+        elif dtype.is_integer:
+            x = numpy.where(numpy.isnan(x), 0, numpy.clip(numpy.rint(x), lowest, highest))
+        elif dtype.bits >= 32:
+            x = x.astype(dtype.numpy)
+        else:  # ml_dtypes would round twice, by way of f32, and does not saturate
+            spacing = numpy.maximum(numpy.ldexp(1.0, numpy.frexp(x)[1] - digits), least)
+            x = numpy.rint(x / spacing) * spacing
+            x = numpy.where(abs(x) > highest, numpy.copysign(highest if dtype.bits == 8 else numpy.inf, x), x)
+        return numpy.asarray(x, numpy.float64)
+
+
+def convert(values: ArrayLike, dtype: DType) -> NDArray:
+    """`values` as an array of `dtype.numpy`. Values that have the type already keep every bit."""
+    values = numpy.asarray(values)
+    if values.dtype == dtype.numpy and dtype.bits != 4:
+        return values
+    with numpy.errstate(invalid="ignore"):
+        return nearest(values, dtype).astype(dtype.numpy)
