@@ -72,6 +72,14 @@ T __shfl_xor_sync(unsigned long long mask, T value, int flip, int width = warpSi
     return prims::emulator::read_lane(mask, value, source <= (lane | (width - 1)) ? source : lane);
 }
 
+#if PRIMS_GFX
+// HIP's forms, which take no mask.
+template <class... Operands> auto __shfl(Operands... operands) { return __shfl_sync(~0ull, operands...); }
+template <class... Operands> auto __shfl_up(Operands... operands) { return __shfl_up_sync(~0ull, operands...); }
+template <class... Operands> auto __shfl_down(Operands... operands) { return __shfl_down_sync(~0ull, operands...); }
+template <class... Operands> auto __shfl_xor(Operands... operands) { return __shfl_xor_sync(~0ull, operands...); }
+#endif
+
 #if PRIMS_LANES == 32
 inline unsigned __ballot_sync(unsigned mask, int vote) { return prims::emulator::ballot(mask, vote); }
 #else

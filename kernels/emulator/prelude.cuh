@@ -7,6 +7,7 @@
 #define __device__
 #define __constant__
 #define __launch_bounds__(...)
+#define __noinline__
 
 // Only the kernel that PRIMS_EMULATOR_ENTRY names is compiled to code.
 #define __global__ inline

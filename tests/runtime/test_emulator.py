@@ -111,6 +111,13 @@ def test_warp_operations(cuda_engine, run_kernel):
     np.testing.assert_array_equal(out, want)
 
 
+def test_hip_shuffles_span_64_lanes(run_kernel):
+    body = "y[t] = __shfl(x[t], 63) + __shfl_xor(x[t], 32) + __shfl_up(x[t], 40) + __shfl_down(x[t], 1, 2);"
+    y, t = np.empty(64, np.float32), np.arange(64)
+    run_kernel("emulator:gfx942", kernel(body), block=64, x=ramp(64), y=y)
+    np.testing.assert_array_equal(y, 63 + (t ^ 32) + np.where(t < 40, t, t - 40) + (t | 1))
+
+
 def test_atomics(cuda_engine, run_kernel):
     text = """extern "C" __global__ void k(int* out) {
         __shared__ int count;

@@ -1,5 +1,6 @@
 """NVRTC, which makes cubins for NVIDIA's targets."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -58,12 +59,12 @@ def _wheel_identities() -> tuple[str, ...]:
 @functools.cache
 def _loaded_identity() -> str:
     version = _bindings().nvrtcVersion()[1:]
-    try:
+    with contextlib.suppress(ImportError, OSError):  # older bindings find the library themselves, and do not say where
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        return fingerprint(load_nvidia_dynamic_lib("nvrtc").abs_path)
-    except (ImportError, OSError):  # older bindings find the library themselves, and do not say where
-        return f"version {version}"
+        if path := load_nvidia_dynamic_lib("nvrtc").abs_path:
+            return fingerprint(path)
+    return f"version {version}"
 
 
 @functools.cache
