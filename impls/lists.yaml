@@ -2,5 +2,15 @@
 # "family:what" lives in the module prims.impls.family.what. A kind has one list, or one for each pass.
 # Every list ends in the GPU's catch-all, then the CPU's reference.
 
-convolution: ["reference:conv"]
-matmul: ["generic:matmul", "reference:matmul"]
+binary: ["generic:binary", "reference:binary"]
+concat: ["generic:concat", "reference:concat"]
+convolution:
+  forward: ["hopper:conv", "generic:conv", "reference:conv"]
+  backward_data: ["generic:conv", "reference:conv"]
+  backward_weights: ["generic:conv", "reference:conv"]
+eltwise: ["generic:eltwise", "reference:eltwise"]
+matmul: ["hopper:matmul", "generic:matmul", "reference:matmul"]
+reduction: ["generic:reduction", "reference:reduction"]
+reorder: ["generic:reorder", "reference:reorder"]
+softmax: ["generic:softmax", "reference:softmax"]
+sum: ["generic:sum", "reference:sum"]

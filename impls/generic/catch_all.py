@@ -18,6 +18,11 @@ class CatchAll(prims.Impl):
     catch_all = True
 
 
+def grid_size(threads: int, target: prims.Target, block: int = BLOCK) -> int:
+    """Blocks for a kernel that has work for this many threads, and loops if it gets fewer."""
+    return min(-(-threads // block), BLOCKS_PER_SM * target.sm_count)
+
+
 def launch_per_output(
     file: str,
     entry: str,
@@ -27,8 +32,7 @@ def launch_per_output(
     **constants: codegen.Constant,
 ) -> prims.Launch:
     """A launch for a kernel built on `for_each_output`."""
-    blocks = min(-(-math.prod(output.padded_dims) // BLOCK), BLOCKS_PER_SM * target.sm_count)
-    return codegen.launch(file, entry, blocks, BLOCK, parameters, constants)
+    return codegen.launch(file, entry, grid_size(math.prod(output.padded_dims), target), BLOCK, parameters, constants)
 
 
 def sum_type(problem: codegen.Problem) -> codegen.Constant:

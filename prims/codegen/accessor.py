@@ -56,7 +56,8 @@ def tensor(
     strides = [stride if n > 1 else 0 for stride, n in zip(desc.strides, desc.outer_dims, strict=True)]
     fields = longs([desc.offset % 2, *(strides or [0])])
     arguments = ", ".join([type_name(desc.dtype), str(desc.ndim), storage, *blocks])
-    return Piece(f"Tensor<{arguments}>", Struct((place, fields)))
+    varying = frozenset([axis for axis, size in enumerate(desc.dims) if size > 1])
+    return Piece(f"Tensor<{arguments}>", Struct((place, fields)), axes=varying)
 
 
 def single(name: str, desc: MemoryDesc) -> Piece:
@@ -64,10 +65,14 @@ def single(name: str, desc: MemoryDesc) -> Piece:
     return Piece(f"Single<{type_name(desc.dtype)}>", Struct((tensor(name, desc.reshape(())).value, Number(name))))
 
 
-def space(desc: MemoryDesc) -> Piece:
-    """The indices of `desc`, padding included, numbered so that neighbouring threads touch neighbouring memory."""
+def space(desc: MemoryDesc, dims: Sequence[int] = (), padded_dims: Sequence[int] = ()) -> Piece:
+    """The indices of `desc`, padding included, numbered so that neighbouring threads touch neighbouring memory.
+
+    `dims` and `padded_dims` give a part of it, which is numbered in the same order.
+    """
+    dims, padded_dims = dims or desc.dims, padded_dims or desc.padded_dims
     order = [*dict.fromkeys([block.axis for block in reversed(desc.blocks)] + list(reversed(desc.axis_order)))]
-    fields = longs([*(desc.dims or [1]), *(desc.padded_dims or [1]), math.prod(desc.padded_dims)])
+    fields = longs([*(dims or [1]), *(padded_dims or [1]), math.prod(padded_dims)])
     return Piece(f"Space<{', '.join(map(str, order))}>", fields, ("common/space.cuh",))
 
 

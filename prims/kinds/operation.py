@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+import numpy
+
 from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice
 from prims.kinds.frozen import Frozen, integer
@@ -85,6 +87,11 @@ class Operation(Frozen):
         """The type of the floating-point arithmetic: f32, or f64 where f32 could not hold a tensor's values."""
         wide = any(desc.dtype in (dtypes.f64, dtypes.s32) for name, desc in self.tensors().items() if name != "bias")
         return dtypes.f64 if wide else dtypes.f32
+
+    def constant(self, value: float) -> numpy.floating:
+        """`value` as the arithmetic sees it: rounded to `real_dtype()`."""
+        with numpy.errstate(over="ignore"):
+            return self.real_dtype().numpy.type(value)
 
     def operation_count(self) -> int:
         """Arithmetic operations, a multiply-add counting as two. The default is one for each element touched."""

@@ -1,0 +1,41 @@
+"""The catch-all softmax, forward and backward."""
+
+import math
+
+import numpy
+
+import prims
+from prims import codegen
+
+from .catch_all import CatchAll
+from .rows import innermost_axis, launch_per_row
+
+
+class Softmax(CatchAll):
+    name = "generic:softmax"
+    kind = "softmax"
+
+    def init(self, op: prims.Softmax, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+        problem = codegen.Problem(op, attr)
+        if op.is_forward:
+            file, entry, inputs = "generic/softmax.cu", "softmax_forward", {"Src": "src"}
+        else:
+            file, entry, inputs = (
+                "generic/softmax_backward.cu",
+                "softmax_gradient",
+                {"DiffDst": "diff_dst", "Dst": "dst"},
+            )
+        output = problem.descs[op.result]
+        dims, padded_dims = list(output.dims), list(output.padded_dims)
+        dims[op.axis] = padded_dims[op.axis] = 1
+        parameters: dict[str, codegen.Parameter] = {
+            **{type: problem.input(name) for type, name in inputs.items()},
+            "Epilogue": problem.epilogue(),
+            "padded_length": numpy.int64(output.padded_dims[op.axis]),
+            "Rows": codegen.space(output, dims, padded_dims),
+        }
+        rows, is_contiguous = math.prod(padded_dims), innermost_axis(output) == op.axis
+        launch = launch_per_row(
+            file, entry, rows, op.sum_length, is_contiguous, target, parameters, kAxis=op.axis, kLog=op.log
+        )
+        return prims.Plan([launch], problem.descs)

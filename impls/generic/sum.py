@@ -1,0 +1,103 @@
+"""The catch-all sum."""
+
+from typing import NamedTuple
+
+import numpy
+
+import prims
+from prims import codegen
+from prims.codegen.accessor import ABSENT
+from prims.codegen.epilogue import EpilogueWriter
+from prims.dispatch.plan import Value
+from prims.memory.rounding import convert
+from prims.memory.tags import Tag
+
+from .catch_all import CatchAll, launch_per_output
+
+PARAMETER_BYTES = 4096  # what every GPU can pass to a kernel
+WORD = 8  # the alignment of every accessor
+
+
+class Term(NamedTuple):
+    type: str  # of its accessor
+    value: prims.Struct  # that accessor, and the scale
+
+
+class Sum(CatchAll):
+    """One launch takes as many sources as a kernel's parameters can hold: about 70 of rank 4.
+
+    More need several, which pass a partial sum along in the scratchpad. dst cannot hold that: its type may be too
+    narrow, and the post-ops may need its old value.
+    """
+
+    name = "generic:sum"
+    kind = "sum"
+
+    def init(self, op: prims.Sum, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+        problem = codegen.Problem(op, attr)
+        dst, real, epilogue = problem.descs["dst"], op.real_dtype(), problem.epilogue()
+        scales = convert(op.scales, real)
+        terms = [_term(problem.input(name), scale) for name, scale in zip(op.sources(), scales, strict=True)]
+
+        partial = prims.MemoryDesc(dst.dims, real, Tag(dst.axis_order))
+        in_scratchpad = codegen.tensor(prims.Scratch(), partial)
+        launches = []
+        while True:
+            last, left_over = _launch(terms, real, epilogue, dst, target)
+            if not left_over:
+                return prims.Plan([*launches, last], problem.descs, partial.nbytes if launches else 0)
+            launch, left_over = _launch(terms, real, EpilogueWriter(real, in_scratchpad).finish(), partial, target)
+            launches.append(launch)
+            terms = [_term(in_scratchpad, op.constant(1)), *left_over]
+
+
+def _term(source: codegen.Piece, scale: numpy.generic) -> Term:
+    return Term(source.type, prims.Struct((source.value, scale)))
+
+
+def _launch(
+    terms: list[Term], real: prims.DType, epilogue: codegen.Piece, output: prims.MemoryDesc, target: prims.Target
+) -> tuple[prims.Launch, list[Term]]:
+    """A launch that sums the first term and as many others as fit, and the terms that it leaves."""
+    outputs = codegen.space(output)
+    sources, left_over = _chain(terms, real, PARAMETER_BYTES - _size(epilogue.value) - _size(outputs.value))
+    parameters = {"Sources": sources, "Epilogue": epilogue, "Outputs": outputs}
+    return launch_per_output("generic/sum.cu", "weighted_sum", output, target, parameters), left_over
+
+
+def _chain(terms: list[Term], real: prims.DType, room: int) -> tuple[codegen.Piece, list[Term]]:
+    """The chain of "generic/terms.cuh" in `room` bytes, and the terms that do not fit.
+
+    Capacities follow from the types alone, so that another number of sources reuses the kernel.
+    """
+    by_type: dict[str, list[Term]] = {}
+    for term in terms:
+        by_type.setdefault(term.type, []).append(term)
+
+    groups, left_over = list[list[Term]](), list[Term]()
+    room, one_of_each = room - WORD, 0  # a word ends the chain, and one more holds each count
+    for group in by_type.values():
+        if groups and one_of_each + _size(group[0].value) > room - WORD:
+            left_over += group
+        else:
+            groups.append(group)
+            room, one_of_each = room - WORD, one_of_each + _size(group[0].value)
+
+    chain, capacity = ABSENT, max(1, room // one_of_each)
+    for group in reversed(groups):
+        items = [term.value for term in group[:capacity]]
+        unused = numpy.zeros((capacity - len(items)) * _size(items[0]) // WORD, numpy.int64)
+        chain = codegen.Piece(
+            f"Terms<{codegen.type_name(real)}, {group[0].type}, {capacity}, {chain.type}>",
+            prims.Struct((numpy.int32(len(items)), *items, unused, chain.value)),
+            ("generic/terms.cuh",),
+        )
+        left_over += group[capacity:]
+    return chain, left_over
+
+
+def _size(value: Value) -> int:
+    """Bytes in a parameter, with every member rounded up to a word. That is exact for a term, and never too low."""
+    if isinstance(value, prims.Struct):
+        return max(WORD, sum(map(_size, value.members)))
+    return value.nbytes if isinstance(value, numpy.ndarray) else WORD

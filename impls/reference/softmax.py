@@ -1,0 +1,25 @@
+"""The reference softmax."""
+
+import numpy
+from numpy.typing import NDArray
+
+import prims
+
+from .base import Arguments, Reference
+
+
+class Softmax(Reference):
+    name = "reference:softmax"
+    kind = "softmax"
+
+    def compute(self, op: prims.Softmax, args: Arguments) -> dict[str, NDArray]:
+        def row_sum(values: NDArray) -> NDArray:
+            return values.sum(op.axis, keepdims=True)
+
+        if op.is_forward:
+            x = args.load("src")
+            x = x - x.max(op.axis, keepdims=True)
+            powers = numpy.exp(x)
+            return {"dst": x - numpy.log(row_sum(powers)) if op.log else powers / row_sum(powers)}
+        dy, y = args.load("diff_dst"), args.load("dst")
+        return {"diff_src": dy - numpy.exp(y) * row_sum(dy) if op.log else y * (dy - row_sum(dy * y))}

@@ -1,0 +1,64 @@
+// The row-reduction skeleton: a group of neighbouring threads works on each row.
+//
+// A row is whatever one result depends on, and a Space numbers the rows. The group's size is a launch argument, any
+// power of two that divides the block's, so one kernel serves many short rows and one long one.
+#pragma once
+
+#include "common/reduce.cuh"
+#include "common/space.cuh"
+
+namespace prims {
+
+constexpr int kLargestRowGroup = 1024;
+
+// One thread's view of a row. It owns the same positions in every pass, so it may overwrite what it has read.
+template <class At>
+struct Row {
+    At at;        // its index in the Space
+    bool exists;  // false for the spare groups of the last block
+    i64 length;   // 0 unless it holds values, so that spare groups and padding rows touch no input
+    int member, group_size;
+
+    // Calls `visit(position)` for this thread's share of [begin, end).
+    template <class Visit>
+    PRIMS_INLINE void for_each(i64 begin, i64 end, Visit visit) const {
+        for (i64 position = begin + member; position < end; position += group_size) visit(position);
+    }
+
+    // Combines `load(position)` over the row, and gives every member the result. The whole block must call it.
+    template <class Combine, class Load>
+    PRIMS_INLINE auto reduce(Combine combine, Load load) const {
+        auto partial = Combine::template identity<decltype(load(i64(0)))>();
+        for_each(0, length, [&](i64 position) { partial = combine(partial, load(position)); });
+        return reduce::group(partial, combine, group_size);
+    }
+};
+
+// Calls `body(row)` for each index of `space`. All threads of a block make the same number of calls.
+template <class Space, class Body>
+PRIMS_INLINE void for_each_row(const Space& space, i64 length, int group_size, Body body) {
+    const int groups = blockDim.x / group_size, group = threadIdx.x / group_size, member = threadIdx.x % group_size;
+    for (i64 first = i64(blockIdx.x) * groups; first < space.count; first += i64(gridDim.x) * groups) {
+        const bool exists = first + group < space.count;
+        const auto at = space.locate(first + group);
+        body(Row<typename Space::At>{at, exists, exists && !space.is_padding(at) ? length : 0, member, group_size});
+    }
+}
+
+// The index of a position in a row that lies along one axis.
+template <int kAxis, class At>
+PRIMS_INLINE At along(const Row<At>& row, i64 position) {
+    At at = row.at;
+    at[kAxis] = position;
+    return at;
+}
+
+// Writes a whole row of the epilogue's output: `compute(position)` finished, then zeros in the padding.
+template <int kAxis, class At, class Epilogue, class Compute>
+PRIMS_INLINE void finish_row(const Row<At>& row, i64 padded_length, const Epilogue& epilogue, Compute compute) {
+    if (!row.exists) return;
+    row.for_each(0, row.length, [&](i64 position) { finish(epilogue, along<kAxis>(row, position), compute(position)); });
+    row.for_each(row.length, padded_length, [&](i64 position) { epilogue.output.store(along<kAxis>(row, position), 0); });
+}
+
+}  // namespace prims
