@@ -1,6 +1,7 @@
 """`Impl`: one way to run a kind of operation."""
 
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 from prims.dispatch.plan import Plan
@@ -42,3 +43,11 @@ class Impl:
     def examples(self, target: Target) -> Iterator[tuple[Operation, Attr]]:
         """Problems that between them reach each of its instances on `target`. `prims compile` builds them all."""
         yield from ()
+
+    def why_not_on(self, target: Target) -> str | None:
+        """Why `engines` or `archs` rule the target out, or None if they admit it."""
+        if target.engine not in self.engines:
+            return f"runs on {' and '.join(self.engines)} engines, not on {target.engine}"
+        if not any(fnmatchcase(target.arch, pattern) for pattern in self.archs):
+            return f"runs on {', '.join(self.archs)}, not on {target.arch}"
+        return None

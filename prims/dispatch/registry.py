@@ -70,6 +70,13 @@ def candidates(kind: str, prop: str) -> tuple[Candidate, ...]:
     return tuple(entries)
 
 
+def all_lists() -> dict[tuple[str, str], tuple[Candidate, ...]]:
+    """The list of each kind and prop."""
+    from prims.kinds.catalog import kind_class, kind_names
+
+    return {(kind, prop): candidates(kind, prop) for kind in kind_names() for prop in kind_class(kind).ARGUMENTS}
+
+
 @functools.cache
 def entry_points() -> list[plugins.Plugin]:
     """The installed plugins, working or broken."""

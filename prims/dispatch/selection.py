@@ -60,7 +60,7 @@ def offer(candidate: Candidate, request: Request, every_instance: bool = False) 
     else:
         try:
             impl = candidate.load()
-            if reason := _why_not_offered(impl, request):
+            if reason := impl.why_not_on(request.target):
                 yield Verdict(name, "not offered", reason)
                 return
             for plan in _usable_plans(impl, candidate, request, every_instance):
@@ -71,15 +71,6 @@ def offer(candidate: Candidate, request: Request, every_instance: bool = False) 
             if not candidate.is_plugin:
                 raise
             yield _plugin_failed(candidate, error)
-
-
-def _why_not_offered(impl: Impl, request: Request) -> str | None:
-    target = request.target
-    if target.engine not in impl.engines:
-        return f"runs on {' and '.join(impl.engines)} engines, not on {target.engine}"
-    if not any(fnmatchcase(target.arch, pattern) for pattern in impl.archs):
-        return f"runs on {', '.join(impl.archs)}, not on {target.arch}"
-    return None
 
 
 def _usable_plans(impl: Impl, candidate: Candidate, request: Request, every_instance: bool) -> Iterator[Plan]:

@@ -1,0 +1,39 @@
+"""`Case`: a named problem."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.errors import Unimplemented, unknown
+from prims.kinds.attr import Attr
+from prims.kinds.cases import from_case
+from prims.kinds.catalog import kind_names
+from prims.kinds.operation import Operation
+from prims.runtime.engine import Engine
+from prims.runtime.target import Target
+
+
+class Case(NamedTuple):
+    """`fields` is validated only when the case runs, so that a bad case costs no more than its own result."""
+
+    suite: str
+    name: str
+    fields: Mapping[str, Any]  # as `prims.kinds.cases` defines them
+    form: str = ""  # cases of one suite and form share a mean
+
+    def problem(self) -> tuple[Operation, Attr]:
+        """Raises `InvalidArguments` for an inconsistent problem, and `Unimplemented` for a kind that is not there."""
+        if isinstance(kind := self.fields.get("kind"), str) and kind not in kind_names():
+            raise Unimplemented(str(unknown("kind", kind, kind_names())))
+        return from_case(self.fields)
+
+    def describe(self, where: Engine | Target, impl: Sequence[str] = (), skip: Sequence[str] = ()) -> PrimitiveDesc:
+        op, attr = self.problem()
+        return PrimitiveDesc(op, where, attr, impl=impl, skip=skip)
+
+
+def summary(fields: Mapping[str, Any]) -> str:
+    """A name for a case that has none: its kind, its pass and its tensors."""
+    values = [item for value in fields.values() for item in (value if isinstance(value, list) else [value])]
+    tensors = [value for value in values if isinstance(value, str) and ":" in value]
+    return " ".join([str(fields[key]) for key in ("kind", "prop", "alg") if key in fields] + tensors[:3]) or "case"

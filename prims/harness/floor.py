@@ -1,0 +1,43 @@
+"""The floor: an estimate of the least time that a GPU needs for a problem."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from prims.kinds.attr import Attr
+from prims.kinds.convolution import Convolution
+from prims.kinds.operation import Operation, Product
+from prims.kinds.signature import signature
+
+
+class Ceilings(NamedTuple):
+    """The best rates measured on a GPU, for each microsecond."""
+
+    copied_bytes: float  # those read plus those written
+    operations: Mapping[int, float]  # by the width of the factors, in bits
+    launch_us: float
+
+
+# From a device-to-device copy, large products through cuBLAS, and a graph of empty kernels.
+KNOWN_GPUS = {"NVIDIA H100 80GB HBM3": Ceilings(3.0e6, {8: 1550e6, 16: 790e6, 32: 52e6}, 1.2)}
+
+
+def floor_us(op: Operation, attr: Attr, ceilings: Ceilings) -> float:
+    """The larger of the times for the arithmetic and for the bytes, plus one launch."""
+    bits = max(8, *(op.tensors()[name].dtype.bits for name in op.factors)) if isinstance(op, Product) else 32
+    if bits == 32 and attr.fpmath != "strict":
+        bits = 16
+    rate = ceilings.operations.get(bits, max(ceilings.operations.values(), default=float("inf")))
+    return max(op.operation_count() / rate, bytes_moved(op, attr) / ceilings.copied_bytes) + ceilings.launch_us
+
+
+def bytes_moved(op: Operation, attr: Attr) -> int:
+    """Each input read once and each output written once."""
+    total = 0
+    for name, parameter in signature(op, attr).items():
+        desc = parameter.desc
+        elements = desc.size if desc.is_any else min(desc.size, desc.reach[1] - desc.reach[0])  # it may broadcast
+        if isinstance(op, Convolution) and name == "src" and elements:  # a stride beyond the filter skips pixels
+            for size, outputs, taps in zip(op.src.dims[2:], op.dst.dims[2:], op.filter, strict=True):
+                elements = elements * min(size, outputs * taps) // size
+        total += elements * desc.dtype.bits // 8 * (1 + parameter.accumulates)
+    return total

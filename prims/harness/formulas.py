@@ -1,0 +1,243 @@
+"""Each kind's problem as a PyTorch user would write it. Importing this loads PyTorch."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from prims.dispatch.impl import require
+from prims.kinds import post_ops
+from prims.kinds.attr import Attr
+from prims.memory import MemoryDesc, dtypes
+from prims.memory.tags import Tag, channels_last
+
+Tensors = Mapping[str, Any]
+Descs = dict[str, MemoryDesc]
+
+
+class Formula(NamedTuple):
+    """`function` gives the result's values from the arguments, all in logical order."""
+
+    name: str
+    function: Callable[[Tensors], Any]
+    worth_compiling: bool = True  # False for a single call into a vendor's library
+
+
+def formulas(op: Any, attr: Attr, descs: Descs) -> list[Formula]:
+    """The ways to compute a problem, or a refusal through `require`.
+
+    `descs` has the layouts that we use. Where the problem says `any`, it is changed to what PyTorch is fastest on.
+    """
+    require(op.kind in _KINDS, "none is written for {}", op.kind)
+    require(op.blend == (1, 0) and not (attr.zero_points or attr.dropout), "none takes these attributes")
+    require(op.kind in ("matmul", "reorder") or not attr.scales, "none takes scales on a {}", op.kind)
+    require(op.kind == "convolution" or op.is_forward, "none is written for this pass")
+    return list(_KINDS[op.kind](op, attr, descs))
+
+
+def _matmul(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    for name in ("src", "weights"):
+        if op.tensors()[name].is_any:
+            descs[name] = op.default_layout(name, {})
+    if attr.scales or op.src.dtype.bits == 8:
+        yield _scaled_matmul(op, attr, descs)
+        return
+    _require_one_float_type(op)
+    is_column_major = op.dst.ndim == 2 and descs["dst"].axis_order == (1, 0)
+
+    def product(t: Tensors) -> Any:
+        if op.bias is not None and op.dst.ndim == 2 and not is_column_major:
+            return torch.addmm(t["bias"], t["src"], t["weights"])
+        result = (t["weights"].T @ t["src"].T).T if is_column_major else t["src"] @ t["weights"]
+        return result if op.bias is None else result + t["bias"]
+
+    yield _with_post_ops(Formula("cuBLAS", product, worth_compiling=False), attr)
+
+
+def _scaled_matmul(op: Any, attr: Attr, descs: Descs) -> Formula:
+    require(op.src.dtype.name.startswith("f8") and op.dst.ndim == 2, "only 2-D fp8 products with scales have one")
+    forms = {name: scale.groups_by_axis(name, descs[name]) for name, scale in attr.scales.items()}
+    require(
+        forms in ({"src": {0: 1}, "weights": {1: 1}}, {"src": {}, "weights": {}}),
+        "torch._scaled_mm needs a scale for each factor, or for each row and each column",
+    )
+
+    def product(t: Tensors) -> Any:
+        return torch._scaled_mm(
+            t["src"],
+            t["weights"],
+            t["src_scale"].view(-1, 1),
+            t["weights_scale"].view(1, -1),
+            bias=t.get("bias"),
+            out_dtype=getattr(torch, op.dst.dtype.long_name),
+            use_fast_accum=attr.accumulation in ("relaxed", "any"),
+        )
+
+    return _with_post_ops(Formula("torch._scaled_mm", product, worth_compiling=False), attr)
+
+
+def _convolution(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    _require_one_float_type(op)
+    require(not (op.flip or op.has_group_axis), "PyTorch has no flipped filters and no group axis")
+    require(all(low == high for low, high in op.padding), "PyTorch pads both sides alike")
+    # PyTorch converts every tensor to channels-last if the strides of any one suggest it, even on size-1 axes.
+    rank, first = op.src.ndim, op.factors[0]
+    layout = channels_last(rank) if descs[first].axis_order[-1] == 1 else Tag(tuple(range(rank)))
+    for name, desc in op.tensors().items():
+        if desc.ndim == rank and (desc.is_any or desc.matches(layout)):
+            descs[name] = desc.with_format(layout)
+    window = (op.stride, [low for low, _ in op.padding], op.dilation)
+    geometry = (*window, False, [0] * op.spatial_rank, op.groups)
+
+    def forward(t: Tensors) -> Any:
+        return torch.convolution(t["src"], t["weights"], t.get("bias"), *geometry)
+
+    def backward(t: Tensors) -> Any:
+        # The gradient takes its shape and layout from the tensor that it is the gradient of, which is not read.
+        model = t["diff_dst"].new_empty_strided(descs[op.result].dims, descs[op.result].strides)
+        wanted = [op.prop == "backward_data", op.prop == "backward_weights", op.diff_bias is not None]
+        tensors = (t["diff_dst"], t.get("src", model), t.get("weights", model))
+        gradients = torch.ops.aten.convolution_backward(*tensors, [op.dst.dims[1]], *geometry, wanted)
+        return gradients[wanted.index(True)]
+
+    yield _with_post_ops(Formula("cuDNN", forward if op.is_forward else backward, worth_compiling=False), attr)
+
+    *before, last = attr.post_ops or [None]
+    if op.is_forward and last == post_ops.Eltwise("relu") and torch.cuda.is_available():
+        if not before:
+            yield Formula(
+                "cuDNN fused",
+                lambda t: torch.cudnn_convolution_relu(t["src"], t["weights"], t.get("bias"), *window, op.groups),
+                worth_compiling=False,
+            )
+        elif len(before) == 1 and getattr(skip := before[0], "alg", "") == "add" and skip.desc.dims == op.dst.dims:
+            yield Formula(
+                "cuDNN fused",
+                lambda t: torch.cudnn_convolution_add_relu(
+                    t["src"], t["weights"], t[skip.name], 1, t.get("bias"), *window, op.groups
+                ),
+                worth_compiling=False,
+            )
+
+
+def _plain(function: Callable[[Any], Callable[[Tensors], Any]]) -> Callable[[Any, Attr, Descs], Iterator[Formula]]:
+    """For a kind that PyTorch computes with its own kernels."""
+
+    def build(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+        _require_one_float_type(op)
+        yield _with_post_ops(Formula(EAGER, function(op)), attr)
+
+    return build
+
+
+def _eltwise(op: Any) -> Callable[[Tensors], Any]:
+    function = _activation(op)
+    return lambda t: function(t["src"])
+
+
+def _binary(op: Any) -> Callable[[Tensors], Any]:
+    function = _operator(op.alg)
+    return lambda t: function(t["src0"], t["src1"])
+
+
+def _softmax(op: Any) -> Callable[[Tensors], Any]:
+    function = torch.log_softmax if op.log else torch.softmax
+    return lambda t: function(t["src"], op.axis)
+
+
+def _reduction(op: Any) -> Callable[[Tensors], Any]:
+    functions = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
+    require(op.alg in functions and op.axis, "none is written for {} over the axes {}", op.alg, op.axis)
+    function = functions[op.alg]
+    return lambda t: function(t["src"], op.axis)
+
+
+def _sum(op: Any) -> Callable[[Tensors], Any]:
+    require(len(op.srcs) > 1, "a sum of one tensor has none")
+
+    def total(t: Tensors) -> Any:
+        result = t["src0"] if op.scales[0] == 1 else t["src0"] * op.scales[0]
+        for index in range(1, len(op.scales)):
+            result = torch.add(result, t[f"src{index}"], alpha=op.scales[index])
+        return result
+
+    return total
+
+
+def _concat(op: Any) -> Callable[[Tensors], Any]:
+    return lambda t: torch.cat([t[f"src{index}"] for index in range(len(op.srcs))], op.axis)
+
+
+def _reorder(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    """The change of layout and type is the last step of every formula, so only the arithmetic is here."""
+    require(op.src.dtype.is_float and op.dst.dtype.bits > 4 and not attr.post_ops, "none converts these types")
+    require(all(name == "dst" and not scale.axes for name, scale in attr.scales.items()), "none takes these scales")
+    limits = torch.iinfo(getattr(torch, op.dst.dtype.long_name)) if op.dst.dtype.is_integer else None
+    bounds = limits and (limits.min, limits.max)
+
+    def convert(t: Tensors) -> Any:
+        values = t["src"] / t["dst_scale"] if "dst_scale" in t else t["src"]
+        return values.round().clamp(*bounds) if bounds else values
+
+    yield Formula(EAGER, convert)
+
+
+def _with_post_ops(formula: Formula, attr: Attr) -> Formula:
+    if not attr.post_ops:
+        return formula
+    steps: list[tuple[Callable, str | None]] = []
+    for post_op in attr.post_ops:
+        if isinstance(post_op, post_ops.Binary):
+            steps.append((_operator(post_op.alg), post_op.name))
+        else:
+            require(isinstance(post_op, post_ops.Eltwise), "none is written for a {} post-op", type(post_op).__name__)
+            steps.append((_activation(post_op), None))
+    first = formula.function
+
+    def fused(t: Tensors) -> Any:
+        result = first(t)
+        for step, operand in steps:
+            result = step(result) if operand is None else step(result, t[operand])
+        return result
+
+    return Formula(EAGER, fused)
+
+
+def _activation(op: Any) -> Callable[[Any], Any]:
+    functions = {name: getattr(torch, name) for name in ("abs", "exp", "log", "relu", "sqrt", "square", "tanh")}
+    functions |= {"gelu_erf": functional.gelu, "gelu_tanh": functools.partial(functional.gelu, approximate="tanh")}
+    functions |= {"logistic": torch.sigmoid, "swish": functional.silu, "elu": functional.elu, "mish": functional.mish}
+    require(op.alg in functions, "none is written for {}", op.alg)
+    require(op.alpha == post_ops.Eltwise(op.alg).alpha, "none is written for {} with alpha {}", op.alg, op.alpha)
+    return functions[op.alg]
+
+
+def _operator(alg: str) -> Callable[[Any, Any], Any]:
+    require(alg != "select", "none is written for select")
+    return getattr(torch, {"max": "maximum", "min": "minimum"}.get(alg, alg))
+
+
+def _require_one_float_type(op: Any) -> None:
+    types = {desc.dtype for desc in op.tensors().values()}
+    require(
+        len(types) == 1 and types <= {dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16},
+        "PyTorch has no {} in {}",
+        op.kind,
+        " and ".join(sorted(map(str, types))),
+    )
+
+
+EAGER = "PyTorch eager"
+_KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
+    "binary": _plain(_binary),
+    "concat": _plain(_concat),
+    "convolution": _convolution,
+    "eltwise": _plain(_eltwise),
+    "matmul": _matmul,
+    "reduction": _plain(_reduction),
+    "reorder": _reorder,
+    "softmax": _plain(_softmax),
+    "sum": _plain(_sum),
+}

@@ -1,0 +1,121 @@
+"""Timing the implementations of one problem against its peers and its floor."""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from prims.dispatch.impl import Declined, require
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.harness.case import Case
+from prims.harness.floor import KNOWN_GPUS, Ceilings, bytes_moved, floor_us
+from prims.harness.workload import Workload
+from prims.memory.libraries import import_cupy
+from prims.runtime.engine import Engine
+from prims.tuning.timer import Contender, race
+
+if TYPE_CHECKING:
+    from prims.harness.peers import Peer
+
+
+class Measurement(NamedTuple):
+    """Times in microseconds. The lists follow the `PrimitiveDesc`s that were measured."""
+
+    us: list[float]
+    peer: str  # the fastest peer's name, or "none" and why
+    peer_us: float | None
+    floor_us: float | None
+    peers: dict[str, float]  # every peer's time
+    differences: list[float]  # the largest relative distance of our result from a peer's; empty without one
+
+
+def measure(
+    case: Case, engine: Engine, pds: Sequence[PrimitiveDesc] | None = None, *, peer: bool = True
+) -> Measurement:
+    """Races `pds`, which all describe the case's problem, and its peers. The default is the dispatcher's choice."""
+    pds = [case.describe(engine)] if pds is None else list(pds)
+    try:
+        measurement = _measure(pds, engine, peer)
+    finally:
+        _release_memory(engine)
+    ceilings = _ceilings(engine) if engine.kind == "gpu" else None
+    return measurement._replace(floor_us=ceilings and floor_us(pds[0].op, pds[0].attr, ceilings))
+
+
+def allowed_difference(pd: PrimitiveDesc) -> float:
+    """How far two right results may be apart, by norm. For f32 it is too little for TF32 to pass."""
+    by_type = {"f64": 1e-9, "f32": 2e-4 if pd.attr.fpmath == "strict" else 2e-2, "f16": 5e-3, "bf16": 2e-2}
+    *factors, result = (pd.desc(name).dtype.name for name in (*getattr(pd.op, "factors", ()), pd.op.result))
+    return max([by_type.get(result, 5e-2), *(by_type.get(name, 2e-2) for name in factors)])
+
+
+def _measure(pds: Sequence[PrimitiveDesc], engine: Engine, with_peer: bool) -> Measurement:
+    workload = Workload(pds[0], engine)
+    ours = [workload.contender(pd) for pd in pds]
+    with contextlib.ExitStack() as stack:
+        try:
+            require(with_peer, "not asked for")
+            require(engine.kind != "emulator", "the emulator is not built for speed")
+            require(importlib.util.find_spec("torch"), "PyTorch is not installed")
+            from prims.harness.peers import find_peers, precision_of
+
+            stack.enter_context(precision_of(pds[0]))
+            peers = find_peers(pds[0], workload, engine, compiled=engine.kind == "gpu")
+        except Declined as refusal:
+            return Measurement(race(ours, engine), f"none: {refusal}", None, None, {}, [])
+        differences = [_difference(pd, our, workload, peers, engine) for pd, our in zip(pds, ours, strict=True)]
+        times = race([*ours, *peers], engine)
+    peer_times = {peer.name: us for peer, us in zip(peers, times[len(ours) :], strict=True)}
+    fastest = min(peer_times, key=peer_times.__getitem__)
+    return Measurement(times[: len(ours)], fastest, peer_times[fastest], None, peer_times, differences)
+
+
+def _difference(
+    pd: PrimitiveDesc, ours: Contender, workload: Workload, peers: Sequence["Peer"], engine: Engine
+) -> float:
+    result = workload.sets(pd.op.result, pd.desc(pd.op.result))[0]
+    result.buffer.fill(0)  # another contender may have left the right values there
+    engine.synchronize()
+    ours.run(1, 0)
+    engine.synchronize()
+    return max(peer.difference(result) for peer in peers)
+
+
+@functools.cache
+def _ceilings(engine: Engine) -> Ceilings | None:
+    """Those of a known GPU, or else what the peers reach on problems that are all copy, all arithmetic or nothing."""
+    if engine.description in KNOWN_GPUS:
+        return KNOWN_GPUS[engine.description]
+    if not importlib.util.find_spec("torch"):
+        return None
+    from prims.harness.peers import find_peers, precision_of
+
+    def best(fields: dict) -> tuple[PrimitiveDesc, float]:
+        pd = Case("", "", fields).describe(engine)
+        with precision_of(pd):
+            return pd, min(race(find_peers(pd, Workload(pd, engine), engine, compiled=False), engine))
+
+    try:
+        _, launch_us = best({"kind": "eltwise", "src": "1:f32", "alg": "relu"})
+        copy, copy_us = best({"kind": "reorder", "src": "67108864:f32", "dst": "67108864:f32"})
+        rates = {}
+        for bits, factor in ((16, "4096x4096:f16"), (32, "4096x4096:f32")):
+            product, us = best({"kind": "matmul", "src": factor, "weights": factor})
+            rates[bits] = product.op.operation_count() / us
+    except Declined:
+        return None
+    finally:
+        _release_memory(engine)
+    return Ceilings(bytes_moved(copy.op, copy.attr) / copy_us, rates | {8: 2 * rates[16]}, launch_us)
+
+
+def _release_memory(engine: Engine) -> None:
+    """Two allocators share the GPU, and each would otherwise keep the most that it ever held."""
+    if engine.kind == "gpu":
+        engine.synchronize()
+        with import_cupy().cuda.Device(engine.device):
+            import_cupy().get_default_memory_pool().free_all_blocks()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()

@@ -1,0 +1,108 @@
+"""From the PROBLEM words of a command line to cases. A new notation is one more function in `READERS`."""
+
+import codecs
+import json
+import random
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from prims.errors import InvalidArguments
+from prims.harness import suites
+from prims.harness.case import Case
+
+Reader = Callable[[str], list[Case] | None]
+"""The cases that a word stands for, or None if the word is not in this reader's notation."""
+
+_LOGGED_CASE = re.compile(r' case: (\{"kind": .*)')
+
+
+def read_problems(words: Iterable[str]) -> list[Case]:
+    """The cases of every word, in order. Within a suite each has its own name."""
+    cases = []
+    for word in dict.fromkeys(words):
+        found = next((found for reader in READERS if (found := reader(word)) is not None), None)
+        if found is None:
+            near = get_close_matches(word.lower(), suites.BUILT_IN, n=1)
+            raise InvalidArguments(
+                f"{word!r} is not a built-in suite, a file or a case.{f' Did you mean {near[0]!r}?' if near else ''} "
+                f"The suites are {', '.join(suites.BUILT_IN)}"
+            )
+        cases += found
+    return with_distinct_names(cases)
+
+
+def with_distinct_names(cases: Iterable[Case]) -> list[Case]:
+    seen, named = Counter[tuple[str, str]](), []
+    for case in cases:
+        while seen[case.suite, case.name]:
+            seen[case.suite, case.name] += 1
+            case = case._replace(name=f"{case.name} #{seen[case.suite, case.name]}")
+        seen[case.suite, case.name] = 1
+        named.append(case)
+    return named
+
+
+def select(cases: Sequence[Case], filters: Sequence[str] = (), sample: int | None = None) -> list[Case]:
+    """The cases whose names contain a match of any of the glob patterns, then a seeded sample of them, in order."""
+    kept = [c for c in cases if not filters or any(f in c.name or fnmatchcase(c.name, f"*{f}*") for f in filters)]
+    if cases and not kept:
+        raise InvalidArguments(f"no case matches {' or '.join(map(repr, filters))}; one is named {cases[0].name!r}")
+    if sample is None or sample >= len(kept):
+        return kept
+    return [kept[index] for index in sorted(random.Random(0).sample(range(len(kept)), sample))]
+
+
+def read_text(path: Path) -> str:
+    """A file as any editor or shell writes it: UTF-8 or UTF-16, with or without a byte order mark."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidArguments(f"cannot read it: {error.strerror}") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8-sig")
+    return data.decode(encoding, errors="replace").replace("\r\n", "\n")
+
+
+def _built_in(word: str) -> list[Case] | None:
+    return suites.built_in(word) if word in suites.BUILT_IN else None
+
+
+def _inline(word: str) -> list[Case] | None:
+    """One case as a YAML mapping, or a log line."""
+    if word.lstrip().startswith("{"):
+        return list(suites.expand("inline", suites.load_yaml(word)))
+    return _logged("inline", word) or None
+
+
+def _file(word: str) -> list[Case] | None:
+    """A YAML suite, or a log."""
+    path = Path(word)
+    if not (path.suffix or len(path.parts) > 1 or (0 < len(word) < 255 and path.is_file())):
+        return None
+    try:
+        text = read_text(path)
+        is_log = path.suffix.lower() not in (".yaml", ".yml")
+        return (is_log and _logged(path.stem, text)) or suites.parse_suite(path.stem, text)
+    except InvalidArguments as error:
+        raise InvalidArguments(f"{word}: {error}") from None
+
+
+def _logged(suite: str, text: str) -> list[Case]:
+    """The distinct problems of a log. Other programs' lines, and lines cut short, are passed over."""
+    cases: list[Case] = []
+    for line in dict.fromkeys(_LOGGED_CASE.findall(text)):
+        try:
+            fields, _ = json.JSONDecoder().raw_decode(line)
+        except (ValueError, RecursionError):
+            continue
+        cases += suites.expand(suite, fields)
+    return cases
+
+
+READERS: list[Reader] = [_built_in, _inline, _file]

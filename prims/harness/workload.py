@@ -1,0 +1,83 @@
+"""`Workload`: the input sets of one timed problem, which all contenders share."""
+
+import functools
+from typing import Any
+
+import numpy
+
+from prims import ops
+from prims.dispatch.primitive import Primitive
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.dispatch.program import SCRATCHPAD
+from prims.harness.floor import bytes_moved
+from prims.memory import HOST, DType, Memory, MemoryDesc, dtypes
+from prims.memory.libraries import default_library
+from prims.runtime.engine import Engine
+from prims.tuning.timer import Contender, input_set_count
+
+_POOL_SIZE = 2_097_143  # a prime, so that no two rows or tiles of a tensor line up
+
+
+class Workload:
+    """Every layout of an argument holds the same values, so contenders that resolve `any` differently agree."""
+
+    def __init__(self, pd: PrimitiveDesc, engine: Engine) -> None:
+        self._parameters, self._engine = pd.parameters, engine
+        self._memories: dict[tuple[str, MemoryDesc], list[Memory]] = {}
+        self._random = numpy.random.default_rng(0)
+        self.set_count = input_set_count(bytes_moved(pd.op, pd.attr), engine)
+
+    def sets(self, name: str, desc: MemoryDesc) -> list[Memory]:
+        """The argument's memory in each set, in the layout `desc`."""
+        if (name, desc) not in self._memories:
+            self._memories[name, desc] = self._make(name, desc)
+        return self._memories[name, desc]
+
+    def contender(self, pd: PrimitiveDesc) -> Contender:
+        primitive, scratchpad = Primitive(pd), {}
+        if pd.scratchpad_bytes:
+            scratchpad[SCRATCHPAD] = Memory.empty(MemoryDesc((pd.scratchpad_bytes,), dtypes.u8), self._engine)
+        memories = {name: self.sets(name, parameter.desc) for name, parameter in pd.parameters.items()}
+
+        def call(index: int, stream: int) -> None:
+            primitive.execute(stream=stream, **{name: sets[index] for name, sets in memories.items()}, **scratchpad)
+
+        return Contender([functools.partial(call, index) for index in range(self.set_count)])
+
+    def _make(self, name: str, desc: MemoryDesc) -> list[Memory]:
+        parameter = self._parameters[name]
+        if parameter.is_output and not parameter.accumulates:
+            return [Memory.empty(desc, self._engine) for _ in range(self.set_count)]
+        original = parameter.desc
+        if original.padded_dims != original.dims:  # random bytes would not leave the padding zero
+            original = MemoryDesc(original.dims, original.dtype)
+        if desc != original:
+            return [ops.reorder(memory, desc) for memory in self.sets(name, original)]
+        pool = _pool(desc.dtype, parameter.is_quantization, self._engine.device)
+        return [self._filled(desc, pool) for _ in range(self.set_count)]
+
+    def _filled(self, desc: MemoryDesc, pool: Any) -> Memory:
+        """Copies the pool, round and round from a random start. That runs at copy speed and compiles nothing."""
+        memory = Memory.empty(desc, self._engine)
+        start, done = int(self._random.integers(pool.size // desc.dtype.itemsize)) * desc.dtype.itemsize, 0
+        while count := min(pool.size - start, memory.buffer.size - done):
+            memory.buffer[done : done + count] = pool[start : start + count]
+            start, done = 0, done + count
+        return memory
+
+
+@functools.cache
+def _pool(dtype: DType, is_quantization: bool, device: int) -> Any:
+    """The bytes of normally distributed values, on the device. Scales are near 1, and zero points near 0."""
+    values = numpy.random.default_rng(0).standard_normal(_POOL_SIZE, numpy.float32)
+    if dtype.is_float:
+        values = numpy.exp(values / 4) if is_quantization else values
+    elif dtype.is_integer:
+        half = 2 ** (min(dtype.bits, 8) - 1)
+        values = numpy.rint(values if is_quantization else values * half / 4).clip(-half, half - 1)
+        values += half * dtype.name.startswith("u")
+    else:
+        values = values > 0
+    memory = Memory.allocate(MemoryDesc(values.shape, dtype), default_library(HOST), HOST)
+    memory.assign(values.astype(dtype.numpy))
+    return memory.to(device).buffer

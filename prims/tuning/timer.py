@@ -1,0 +1,147 @@
+"""Timing several contenders in one interleaved race, so that clock and temperature drift fall on all of them alike.
+
+On a GPU each contender is a graph of launches that rotate through its input sets, so neither host time nor a warm L2
+cache counts. The other engines run the same calls against the host's clock.
+"""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from prims.memory.libraries import import_cupy
+from prims.runtime.engine import Engine
+
+MAX_INPUT_SETS = 32
+
+_SHORTEST_REPLAY_US = 2_000  # starting a graph costs a few microseconds, which this makes negligible
+_LONGEST_ROTATION_US = 10_000  # in that time a GPU reads every set a hundred times over, so the cache is no help
+_MAX_LAUNCHES = 2048
+_BUDGET_US = 400_000  # of timed replays, for each contender
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 15
+
+Replay = Callable[[], object]
+
+
+class Contender:
+    """The same work on each of several input sets. A call takes a stream handle, and only enqueues."""
+
+    def __init__(self, calls: Sequence[Callable[[int], object]]) -> None:
+        self.calls = calls
+
+    def run(self, launches: int, stream: int) -> None:
+        for call in itertools.islice(itertools.cycle(self.calls), launches):
+            call(stream)
+
+    def capture(self, launches: int, stream: Any) -> Replay:
+        """A function that enqueues `run`, as one graph, on the CuPy stream `stream`."""
+        stream.begin_capture()
+        try:
+            self.run(launches, stream.ptr)
+        finally:
+            graph = stream.end_capture()
+        return functools.partial(graph.launch, stream)
+
+
+def input_set_count(set_bytes: int, engine: Engine) -> int:
+    """How many sets of this size it takes to cover more than twice the L2 cache."""
+    if engine.kind != "gpu":
+        return 1
+    return min(MAX_INPUT_SETS, 2 * _l2_bytes(engine.device) // max(set_bytes, 1) + 1)
+
+
+def race(contenders: Sequence[Contender], engine: Engine) -> list[float]:
+    """The median time of one call of each contender, in microseconds."""
+    engine.synchronize()  # the inputs were made on another stream
+    if engine.kind != "gpu":
+        return _race(contenders, _HostClock())
+    with import_cupy().cuda.Device(engine.device), _stream(engine.device) as stream:
+        return _race(contenders, _GraphClock(stream))
+
+
+class _HostClock:
+    stream_handle = 0
+
+    def record(self, contender: Contender, launches: int) -> Replay:
+        return functools.partial(contender.run, launches, 0)
+
+    def time(self, replays: Sequence[Replay]) -> list[float]:
+        """The microseconds that each replay takes. The first is only a lead-in, and gives no figure."""
+        marks = []
+        for replay in replays:
+            replay()
+            marks.append(time.perf_counter())
+        return [(end - start) * 1e6 for start, end in itertools.pairwise(marks)]
+
+
+class _GraphClock:
+    def __init__(self, stream: Any) -> None:
+        self._cuda, self._stream, self.stream_handle = import_cupy().cuda, stream, stream.ptr
+
+    def record(self, contender: Contender, launches: int) -> Replay:
+        return contender.capture(launches, self._stream)
+
+    def time(self, replays: Sequence[Replay]) -> list[float]:
+        """Everything is enqueued before the one wait. The lead-in keeps the GPU busy while the host gets ahead."""
+        marks = [self._cuda.Event() for _ in replays]
+        for replay, mark in zip(replays, marks, strict=True):
+            replay()
+            mark.record(self._stream)
+        self._stream.synchronize()
+        return [self._cuda.get_elapsed_time(start, end) * 1e3 for start, end in itertools.pairwise(marks)]
+
+
+class _Entry(NamedTuple):
+    replay: Replay
+    launches: int
+    us: float  # of one replay, roughly
+
+
+def _race(contenders: Sequence[Contender], clock: _HostClock | _GraphClock) -> list[float]:
+    entries = [_enter(contender, clock) for contender in contenders]
+    if not entries:
+        return []
+    rounds = [max(_MIN_ROUNDS, min(_MAX_ROUNDS, int(_BUDGET_US / entry.us))) for entry in entries]
+    order = []
+    for turn in range(max(rounds)):  # each round starts one further on, so that nobody always runs first
+        rotated = [(turn + offset) % len(entries) for offset in range(len(entries))]
+        order += [index for index in rotated if turn < rounds[index]]
+
+    lead_in = min(entries, key=lambda entry: entry.us)
+    samples: list[list[float]] = [[] for _ in entries]
+    for index, us in zip(order, clock.time([lead_in.replay, *(entries[i].replay for i in order)]), strict=True):
+        samples[index].append(us / entries[index].launches)
+    return [statistics.median(sample) for sample in samples]
+
+
+def _enter(contender: Contender, clock: _HostClock | _GraphClock) -> _Entry:
+    """Records longer and longer runs until one is long enough. The estimate from a single launch is too high."""
+    contender.run(1, clock.stream_handle)  # whatever tunes itself or allocates on first use does so outside a capture
+    launches = 1
+    for _ in range(3):
+        replay = clock.record(contender, launches)
+        entry = _Entry(replay, launches, max(clock.time([replay, replay])[0], 1e-3))
+        launches = _launch_count(entry.us / launches, len(contender.calls))
+        if launches <= entry.launches:
+            break
+    return entry
+
+
+def _launch_count(call_us: float, sets: int) -> int:
+    if call_us * sets > _LONGEST_ROTATION_US:
+        return max(1, int(_LONGEST_ROTATION_US / call_us))
+    return sets * max(1, min(math.ceil(_SHORTEST_REPLAY_US / (call_us * sets)), _MAX_LAUNCHES // sets))
+
+
+@functools.cache
+def _stream(device: int) -> Any:
+    """One for all races, because libraries such as cuBLAS keep a workspace for every stream that they see."""
+    return import_cupy().cuda.Stream(non_blocking=True)
+
+
+@functools.cache
+def _l2_bytes(device: int) -> int:
+    return import_cupy().cuda.runtime.getDeviceProperties(device)["l2CacheSize"]
