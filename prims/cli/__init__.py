@@ -1,0 +1,53 @@
+"""The `prims` command."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from prims.cli.arguments import parse
+from prims.errors import Error
+
+PASSED, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            return _run(argv)
+    except SystemExit as request:  # --help and --version
+        return int(request.code or 0)
+    except Error as error:
+        _say("error", error)
+        return BAD_USAGE
+    except KeyboardInterrupt:
+        _say("interrupted", "with --json FILE, the same command and --resume go on from here")
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    arguments = parse(argv)
+    if arguments.command == "info":
+        from prims.cli.info import show_info
+
+        show_info(arguments.json)
+        return PASSED
+    from prims.cli.commands import run_command
+
+    statuses = {result.status for result in run_command(arguments)}
+    if statuses == {"invalid"}:
+        _say("error", "no case is a valid problem")
+        return BAD_USAGE
+    return FAILED if "failed" in statuses else PASSED
+
+
+def _say(level: str, message: object) -> None:
+    print(f"prims: {level}: {' '.join(str(message).split())}", file=sys.stderr)

@@ -1,8 +1,8 @@
 """Compiling many kernels at once, and finding the problems that reach them all."""
 
 import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from prims.dispatch import registry
 from prims.dispatch.primitive_desc import PrimitiveDesc
@@ -11,40 +11,21 @@ from prims.harness import suites
 from prims.harness.case import Case, summary
 from prims.harness.problems import with_distinct_names
 from prims.kinds.cases import to_case
-from prims.runtime.compilers import Binary, compile_kernel
-from prims.runtime.source import KernelSource
+from prims.runtime.compilers import compile_kernel
 from prims.runtime.target import Target
 
 
-class Compilations(ThreadPoolExecutor):
-    """Compiles each distinct source once, into the disk cache, on every core."""
-
-    def __init__(self, target: Target) -> None:
-        super().__init__(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
-        self._target = target
-        self._started: dict[KernelSource, Future[Binary]] = {}
-
-    def start(self, pd: PrimitiveDesc) -> list[tuple[str, Future[Binary]]]:
-        """The entry point and the coming binary of each launch."""
-        launches = [(launch.entry, kernel_source(launch)) for launch in pd.plan.launches()]
-        for _, source in launches:
-            if source not in self._started:
-                self._started[source] = self.submit(compile_kernel, source, self._target)
-        return [(entry, self._started[source]) for entry, source in launches]
-
-    @property
-    def futures(self) -> list[Future[Binary]]:
-        return list(self._started.values())
-
-    def __exit__(self, *error: object) -> None:
-        self.shutdown(cancel_futures=error[0] is not None)
-
-
-def compile_ahead(pds: Iterable[PrimitiveDesc], target: Target) -> None:
-    """Fills the disk cache, so that making each `Primitive` is quick. An error is left for that step to report."""
-    with Compilations(target) as compilations:
-        for pd in pds:
-            compilations.start(pd)
+def compile_ahead(
+    pds: Iterable[PrimitiveDesc], target: Target, on_progress: Callable[[int, int], None] = lambda done, total: None
+) -> None:
+    """Compiles each distinct source into the disk cache, on every core. An error is left for its user to report."""
+    sources = {kernel_source(launch): None for pd in pds for launch in pd.plan.launches()}
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+    try:
+        for done, _ in enumerate(as_completed([pool.submit(compile_kernel, source, target) for source in sources]), 1):
+            on_progress(done, len(sources))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def covering_cases(target: Target) -> list[Case]:

@@ -1,0 +1,80 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import prims
+from prims.errors import InvalidArguments
+
+_COMMANDS = {
+    "info": "show the engines, versions, caches, plugins and each kind's list",
+    "explain": "show who accepts each problem, who declines it and why",
+    "check": "compare with the reference, element by element",
+    "bench": "check, then time beside the peer and the floor",
+    "compile": "compile every kernel instance with no GPU, and report registers and spills",
+}
+_PROBLEM = "a built-in suite such as gemm, a YAML suite, a PRIMS_VERBOSE log, or one case as '{kind: ...}'"
+_EPILOG = """examples:
+  prims explain gemm_llm --target sm_90a
+  prims check conv_sample --sample 5 --all-impls
+  prims bench conv_sample gemm --filter f16 --json results.json
+
+exit status: 0, or 1 if a case failed, or 2 for bad usage"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidArguments(f"{message}. See `{self.prog} --help`")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="prims", description=prims.__doc__, epilog=_EPILOG, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--version", action="version", version=f"prims {prims.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        _add_options(name, commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command == "info" or any(word.startswith("-") for word in rest):
+        return parser.parse_args(argv)
+    arguments.problems += rest  # argparse leaves the problems that follow an option
+    return arguments
+
+
+def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
+    def option(flag: str, commands: str, **settings: Any) -> None:
+        if command in commands.split():
+            parser.add_argument(flag, **settings)
+
+    parser.set_defaults(engine=None, target=None, all_impls=False, no_peer=False, plot=None)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    if command == "info":
+        return
+    if command == "compile":
+        parser.add_argument("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM}; the default covers them all")
+    else:
+        parser.add_argument("problems", nargs="+", metavar="PROBLEM", help=_PROBLEM)
+    option("--engine", "explain check bench", help="gpu, gpu:1, cpu, emulator or emulator:ARCH; default: gpu, else cpu")
+    option("--target", "explain compile", help="a GPU that need not be there, such as sm_90a or gfx942")
+    option(
+        "--all-impls", "check bench", action="store_true", help="every instance of every implementation that accepts"
+    )
+    option("--no-peer", "bench", action="store_true", help="time only prims")
+    option("--plot", "bench", type=Path, metavar="FILE", help="draw the times, as .png, .svg or .pdf")
+    for flag, text in (
+        ("--impl", "admit only these implementations, such as 'hopper:*'"),
+        ("--skip", "exclude these implementations"),
+        ("--filter", "keep the cases whose names contain this; * and ? are wildcards"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar="PATTERN", help=text)
+    parser.add_argument("--sample", type=_count, metavar="N", help="take a seeded sample of N cases")
+    parser.add_argument("--resume", action="store_true", help="keep the cases that the --json file has already")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive count")
+    return int(text)

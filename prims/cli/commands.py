@@ -1,0 +1,110 @@
+"""The commands that work through a list of cases."""
+
+import contextlib
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from prims.cli.display import Display
+from prims.dispatch import registry
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.dispatch.selection import patterns
+from prims.errors import InvalidArguments, unknown
+from prims.harness import jobs, plot, results, runner
+from prims.harness.case import Case
+from prims.harness.compilation import compile_ahead, covering_cases
+from prims.harness.problems import read_problems, select
+from prims.harness.results import Result
+from prims.runtime.compilers import compile_kernel
+from prims.runtime.engine import Engine
+from prims.runtime.source import KernelSource
+from prims.runtime.target import Target
+
+_JOBS = {"explain": jobs.explain, "check": jobs.check, "bench": jobs.bench, "compile": jobs.compile_kernels}
+_SAVE_SECONDS = 1.0  # the whole file is rewritten, so many quick cases share a save
+
+
+def run_command(arguments: Namespace) -> list[Result]:
+    """Whatever is wrong with the command line raises before the first case runs."""
+    command, path = arguments.command, arguments.json
+    cases = read_problems(arguments.problems)
+    if arguments.resume and path is None:
+        raise InvalidArguments("--resume needs the --json FILE to go on from")
+    if path is not None:
+        results.require_writable(path)
+        if path.exists() and any(os.path.exists(word) and path.samefile(word) for word in arguments.problems):
+            raise InvalidArguments(f"--json {path} would overwrite a PROBLEM: choose another file")
+    if arguments.plot is not None:
+        plot.require_drawable(arguments.plot)
+    options = _options(arguments)
+    where = options.where
+    target, device = (where.target, where.description) if isinstance(where, Engine) else (where, str(where))
+    cases = select(cases or covering_cases(target), arguments.filter, arguments.sample)
+    settings = {"impl": list(options.impl), "skip": list(options.skip), "all_impls": options.all_impls}
+    header = {"device": device, "command": command, "options": settings | {"peer": options.peer}}
+
+    finished: dict[tuple, list[Result]] = {}
+    for result in results.load(path, header) if arguments.resume and path.exists() else ():
+        finished.setdefault(result.key, []).append(result)
+    keys = [Result.of(case, None, "").key for case in cases]
+    waiting = [case for case, key in zip(cases, keys, strict=True) if key not in finished]
+
+    def save() -> float:
+        if path is not None:
+            results.save(path, header, [result for group in finished.values() for result in group])
+        return time.monotonic()
+
+    with Display(command, device, cases) as display:
+        if command != "explain":
+            compile_ahead(_choices(waiting, options), target, display.show_compiling)
+        saved = time.monotonic()
+        with contextlib.closing(runner.run(_JOBS[command], waiting, options)) as outcomes:
+            try:
+                for case, key in zip(cases, keys, strict=True):
+                    display.show_start(case)
+                    if key not in finished:
+                        finished[key] = next(outcomes)
+                    display.show_results(finished[key])
+                    saved = save() if time.monotonic() - saved > _SAVE_SECONDS else saved
+            finally:
+                save()
+    found = [result for key in keys for result in finished[key]]
+    display.show_summary(found)
+    if arguments.plot is not None:
+        plot.draw(arguments.plot, device, found)
+    return found
+
+
+def _options(arguments: Namespace) -> jobs.Options:
+    impl, skip = (patterns(name, ",".join(getattr(arguments, name))) for name in ("impl", "skip"))
+    names = sorted({candidate.name for entries in registry.all_lists().values() for candidate in entries})
+    for pattern in impl:
+        if not any(fnmatchcase(name, pattern.partition("/")[0]) for name in names):
+            raise unknown("implementation", pattern, names)
+    all_impls = arguments.all_impls or arguments.command == "compile"
+    return jobs.Options(_where(arguments), impl, skip, all_impls, peer=not arguments.no_peer)
+
+
+def _where(arguments: Namespace) -> Engine | Target:
+    if arguments.target is not None and arguments.engine is not None:
+        raise InvalidArguments("give --engine or --target, not both")
+    if arguments.command == "compile":
+        if arguments.target is None and Engine.why_no_gpu():
+            raise InvalidArguments("there is no GPU to compile for: name one, as in --target sm_90a")
+        target = Engine("gpu").target if arguments.target is None else Target.named(arguments.target)
+        compile_kernel(KernelSource(""), target)  # a missing compiler is one error, not a failure of every case
+        return target
+    if arguments.target is not None:
+        return Target.named(arguments.target)
+    if arguments.engine is None and (reason := Engine.why_no_gpu()):
+        print(f"prims: using the CPU engine. {reason}", file=sys.stderr)
+    return Engine(arguments.engine)
+
+
+def _choices(cases: Sequence[Case], options: jobs.Options) -> Iterator[PrimitiveDesc]:
+    for case in cases:
+        with contextlib.suppress(Exception):  # it comes up again as the case's result
+            yield from options.choices(case)

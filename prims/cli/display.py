@@ -1,0 +1,117 @@
+"""What a run shows: each result on stdout as it comes, and a progress bar on stderr if that is a terminal."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from prims.harness.case import Case
+from prims.harness.results import STATUSES, Result, means
+
+_STYLES = {"passed": "green", "failed": "bold red", "invalid": "red", "unsupported": "yellow"}
+_WIDEST_NAME = 64  # a longer name shifts only its own line
+
+
+class Display:
+    def __init__(self, command: str, device: str, cases: Sequence[Case]) -> None:
+        self._command, self._device, self._total = command, device, len(cases)
+        self._width = min(_WIDEST_NAME, max(len(case.name) for case in cases))
+        self._suite: str | None = None
+        self._started = 0
+        self._console = Console(soft_wrap=True)
+        columns = (
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._progress = Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._progress.add_task("dispatching", total=None)
+
+    def __enter__(self) -> Self:
+        if not self._progress.disable:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def show_compiling(self, done: int, total: int) -> None:
+        self._progress.update(self._task, description="compiling kernels", completed=done, total=total)
+
+    def show_start(self, case: Case) -> None:
+        self._progress.update(self._task, description=_printable(case.name), completed=self._started, total=self._total)
+        self._started += 1
+
+    def show_results(self, results: Sequence[Result]) -> None:
+        for result in results:
+            if self._command == "compile" and result.status == "passed":
+                continue  # the summary has one line for each instance instead
+            if result.suite != self._suite:
+                self._suite = result.suite
+                self._print((f"{result.suite} on {self._device}", "bold"))
+                if self._command == "bench":
+                    self._print(
+                        f"  {'':{self._width}}  {'':11}{'us':>11}{'peer us':>11}{'speed-up':>10}{'floor us':>10}"
+                    )
+            status = (f"{result.status:11}", _STYLES[result.status])
+            self._print(f"  {result.case:{self._width}}  ", status, self._figures(result))
+            for line in (result.reason or result.details.get("explanation", "")).splitlines():
+                self._print(f"      {line}")
+
+    def show_summary(self, results: Sequence[Result]) -> None:
+        if self._command == "compile":
+            self._show_resources(results)
+        if found := means(results):
+            self._print(("Speed-up: the geometric mean of the peer's time over ours", "bold"))
+            labels = [f"  {mean.form}" if mean.form else mean.suite for mean in found]
+            for label, mean in zip(labels, found, strict=True):
+                best = f"; {mean.best:.3f} with the best instances" if mean.best > mean.default else ""
+                cases = f"{mean.compared} of {mean.cases} cases{best}"
+                self._print(f"  {label:{max(map(len, labels))}}  {mean.default:7.3f}  ({cases})")
+        counts = Counter(result.status for result in results)
+        self._print((", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status]), "bold"))
+
+    def _figures(self, result: Result) -> str:
+        if result.us is None:
+            return f"  {result.impl}" if result.impl else ""
+        figures = ((result.us, 11, 1), (result.peer_us, 11, 1), (result.speed_up, 10, 3), (result.floor_us, 10, 1))
+        text = "".join(f"{'-':>{width}}" if x is None else f"{x:{width}.{digits}f}" for x, width, digits in figures)
+        return f"{text}  {result.impl}  (peer: {result.peer})"
+
+    def _show_resources(self, results: Sequence[Result]) -> None:
+        kernels = defaultdict(list)
+        for result in results:
+            for kernel in result.details.get("kernels", ()):
+                kernels[f"{result.impl}  {kernel['entry']}"].append(kernel)
+        width, fields = max(map(len, kernels), default=0), ("registers", "spill_bytes", "stack_bytes", "shared_bytes")
+        self._print((f"The most that each kernel takes on {self._device}", "bold"))
+        self._print(f"  {'':{width}}{'problems':>10}" + "".join(f"{field.replace('_', ' '):>14}" for field in fields))
+        for name, group in sorted(kernels.items()):
+            most = {field: max(kernel[field] for kernel in group) for field in fields}
+            line = f"  {name:{width}}{len(group):10}" + "".join(f"{value:14}" for value in most.values())
+            self._print((line, "yellow" if most["spill_bytes"] else ""))
+
+    def _print(self, *parts: str | tuple[str, str]) -> None:
+        """Text never goes through rich's markup, since a name may hold brackets."""
+        styled = [(part, "") if isinstance(part, str) else part for part in parts]
+        line = Text.assemble(*[(_printable(text), style) for text, style in styled])
+        line.rstrip()
+        shares_terminal = self._progress.live.is_started and sys.stdout.isatty()
+        (self._progress.console if shares_terminal else self._console).print(line, soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,87 @@
+"""`prims info`: what this installation can do on this machine."""
+
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import prims
+from prims.dispatch import registry
+from prims.errors import EngineError
+from prims.harness import results, suites
+from prims.runtime import disk_cache
+from prims.runtime.engine import Engine
+
+_PACKAGES = ("numpy", "ml-dtypes", "cupy", "cuda-bindings", "nvidia-cuda-nvrtc", "torch", "ziglang")
+
+
+def show_info(path: Path | None) -> None:
+    if path is not None:
+        results.require_writable(path)
+    sections = {
+        "engines": _engines(),
+        "versions": _versions(),
+        "caches": _caches(),
+        "plugins": {p.name: f"{p.origin}, broken: {p.error}" if p.error else p.origin for p in registry.entry_points()},
+        "lists": _lists(),
+        "suites": {name: f"{len(suites.built_in(name))} cases" for name in suites.BUILT_IN},
+    }
+    for title, rows in sections.items():
+        print(title.capitalize() + ("" if rows else ": none"))
+        for name, value in rows.items():
+            print(f"  {name:{max(map(len, rows))}}  {', '.join(value) if isinstance(value, list) else value}")
+    if path is not None:
+        document = {"version": results.VERSION, "device": Engine().description, **sections}
+        results.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
+
+
+def _engines() -> dict[str, Any]:
+    found = {}
+    if reason := Engine.why_no_gpu():
+        found["gpu"] = f"not available: {reason}"
+    else:
+        from prims.memory.libraries import import_cupy
+
+        for index in range(import_cupy().cuda.runtime.getDeviceCount()):
+            found |= _engine(f"gpu:{index}")
+    return found | _engine("cpu") | _engine("emulator")
+
+
+def _engine(name: str) -> dict[str, str]:
+    try:
+        engine = Engine(name)
+    except EngineError as error:
+        return {name: f"not available: {error}"}
+    target = engine.target
+    hardware = f", {target.arch}, {target.sm_count} multiprocessors" if engine.kind == "gpu" else ""
+    return {name: engine.description + hardware + (" (the default)" if engine is Engine() else "")}
+
+
+def _versions() -> dict[str, Any]:
+    found = {"prims": prims.__version__, "python": platform.python_version()}
+    for distribution in metadata.distributions():
+        name = (distribution.name or "").lower().replace("_", "-")
+        if name in _PACKAGES or name.startswith(("cupy-", "nvidia-cuda-nvrtc-")):
+            found.setdefault(name, distribution.version)
+    return found
+
+
+def _caches() -> dict[str, Any]:
+    usage = disk_cache.usage()
+    return {
+        "disk": f"{usage.folder}: {usage.entries} kernels, {usage.bytes / 1e6:.1f} MB",
+        "primitive": f"up to {prims.primitive_cache.capacity} entries in each process",
+    }
+
+
+def _lists() -> dict[str, Any]:
+    """A kind has one row, or one for each pass where their lists differ."""
+    kinds: dict[str, dict[str, list[str]]] = {}
+    for (kind, prop), entries in registry.all_lists().items():
+        kinds.setdefault(kind, {})["forward" if prop.startswith("forward") else prop] = [c.name for c in entries]
+    rows = {}
+    for kind, passes in kinds.items():
+        is_shared = len({tuple(names) for names in passes.values()}) == 1
+        rows |= {kind if is_shared else f"{kind} {prop}": names for prop, names in passes.items()}
+    return rows

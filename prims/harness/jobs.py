@@ -1,0 +1,95 @@
+"""What `explain`, `check`, `bench` and `compile` do with one case."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from prims import testing
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.dispatch.program import kernel_source
+from prims.errors import Error, InvalidArguments, Unimplemented
+from prims.harness.case import Case
+from prims.harness.measurement import allowed_difference, measure
+from prims.harness.results import Result
+from prims.runtime.compilers import compile_kernel
+from prims.runtime.engine import Engine
+from prims.runtime.target import Target
+
+
+class Options(NamedTuple):
+    where: Engine | Target
+    impl: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    all_impls: bool = False
+    peer: bool = True
+
+    def choices(self, case: Case) -> list[PrimitiveDesc]:
+        """The dispatcher's choice, or with `all_impls` every instance that accepts, that one first."""
+        pd = case.describe(self.where, self.impl, self.skip)
+        return list(pd.alternatives()) if self.all_impls else [pd]
+
+
+Job = Callable[[Case, list[PrimitiveDesc], Options], Iterator[Result]]
+"""Yields a result for each `PrimitiveDesc`. A failure comes at once, before anything more runs on the device."""
+
+
+def explain(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
+    for pd in pds:
+        candidates = [{"name": v.name, "status": v.status, "reason": v.reason} for v in pd.verdicts()]
+        yield Result.of(case, pd.instance_name, "passed", candidates=candidates, explanation=pd.explain())
+
+
+def check(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
+    for pd in pds:
+        try:
+            report = testing.check(pd)
+            reason = "" if report.passed else report.message
+        except Exception as error:
+            reason = describe_error(error)
+        yield Result.of(case, pd.instance_name, "failed" if reason else "passed", reason)
+
+
+def bench(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
+    correct = []
+    for pd, result in zip(pds, check(case, pds, options), strict=True):
+        if result.status == "passed":
+            correct.append((pd, result))
+        else:
+            yield result
+    if not correct:
+        return
+    assert isinstance(options.where, Engine)
+    times = measure(case, options.where, [pd for pd, _ in correct], peer=options.peer)
+    for index, (pd, result) in enumerate(correct):
+        result.us, result.floor_us = times.us[index], times.floor_us
+        result.peer, result.peer_us = times.peer, times.peer_us
+        result.details["peers"] = times.peers
+        if times.differences and not times.differences[index] <= allowed_difference(pd):
+            result.status = "failed"
+            result.reason = (
+                f"it passed the check, but its result is {times.differences[index]:.2g} from the peer's by norm, and "
+                f"the limit is {allowed_difference(pd):g}: they do not compute the same thing"
+            )
+        yield result
+
+
+def compile_kernels(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
+    for pd in pds:
+        kernels = []
+        try:
+            for launch in pd.plan.launches():
+                resources = compile_kernel(kernel_source(launch), pd.target).resources(launch.entry)
+                kernels.append({"entry": launch.entry, **resources._asdict()})
+        except Error as error:
+            yield Result.of(case, pd.instance_name, "failed", describe_error(error))
+        else:
+            yield Result.of(case, pd.instance_name, "passed", kernels=kernels)
+
+
+def not_dispatched(case: Case, error: Exception) -> Result:
+    """The result of a case for which there is no `PrimitiveDesc`."""
+    status = {InvalidArguments: "invalid", Unimplemented: "unsupported"}.get(type(error), "failed")
+    return Result.of(case, None, status, describe_error(error))
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,131 @@
+"""The result of a case, and the JSON file that holds a run's results."""
+
+import dataclasses
+import json
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prims.errors import InvalidArguments
+from prims.harness.case import Case
+from prims.harness.problems import read_text
+
+VERSION = 1
+STATUSES = ("passed", "failed", "invalid", "unsupported")
+
+
+@dataclasses.dataclass
+class Result:
+    """What became of one case on one implementation. The fields are the keys of the JSON."""
+
+    suite: str
+    case: str
+    impl: str | None
+    status: str
+    reason: str = ""
+    us: float | None = None
+    peer: str | None = None
+    peer_us: float | None = None
+    floor_us: float | None = None
+    form: str = ""
+    problem: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)  # whatever else the command found out
+
+    @staticmethod
+    def of(case: Case, impl: str | None, status: str, reason: str = "", **details: Any) -> "Result":
+        problem = json.loads(json.dumps(case.fields), parse_constant=str)  # JSON has no NaN, and "NaN" replays alike
+        return Result(case.suite, case.name, impl, status, reason, form=case.form, problem=problem, details=details)
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """Equal for the results of one case, as long as its problem is unchanged."""
+        return self.suite, self.case, json.dumps(self.problem, sort_keys=True)
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.peer_us / self.us if self.status == "passed" and self.us and self.peer_us else None
+
+
+class Mean(NamedTuple):
+    """The geometric mean of the peer's time over ours, for a suite or for one form in it."""
+
+    suite: str
+    form: str  # empty for the whole suite
+    compared: int  # the cases that passed and have a peer
+    cases: int
+    default: float  # for the dispatcher's choice
+    best: float  # for the fastest implementation that was timed
+
+
+def means(results: Iterable[Result]) -> list[Mean]:
+    groups: dict[tuple[str, str], dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        for form in dict.fromkeys(("", result.form)):
+            groups[result.suite, form][result.case].append(result)
+    found = []
+    for (suite, form), cases in groups.items():
+        compared = [[r.speed_up or 0.0 for r in impls] for impls in cases.values() if impls[0].speed_up]
+        if compared and (not form or len(cases) < len(groups[suite, ""])):
+            default, best = (statistics.geometric_mean(map(pick, compared)) for pick in (lambda s: s[0], max))
+            found.append(Mean(suite, form, len(compared), len(cases), default, best))
+    return found
+
+
+def save(path: Path, header: Mapping[str, Any], results: Sequence[Result]) -> None:
+    document = {"version": VERSION, **header, "cases": [vars(result) for result in results]}
+    write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
+
+
+def load(path: Path, header: Mapping[str, Any]) -> list[Result]:
+    """The results of an earlier run, which must have had the same `header`."""
+    try:
+        document = json.loads(read_text(path))
+        if document["version"] != VERSION:
+            raise InvalidArguments(f"it has version {document['version']!r}, but this prims reads version {VERSION}")
+        results = [Result(**fields) for fields in document["cases"]]
+        for name, value in header.items():
+            if document[name] != value:
+                raise InvalidArguments(f"its {name} is {document[name]!r}, but this run's is {value!r}")
+        if not all(map(_is_sound, results)):
+            raise ValueError
+    except InvalidArguments as error:
+        raise InvalidArguments(f"cannot resume from {path}: {error}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InvalidArguments(f"cannot resume from {path}: it is not a result file of prims") from None
+    return results
+
+
+def require_writable(path: Path) -> None:
+    """Fails now, not after a long run."""
+    folder = path.resolve().parent
+    if path.exists() and not path.is_file():
+        raise InvalidArguments(f"cannot write {path}: it is not a regular file")
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InvalidArguments(f"cannot write {path}: {folder} is not a writable folder")
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader finds the old file or the new one, however the run ends."""
+    path = path.resolve()
+    draft = path.with_name(f".prims-{os.urandom(6).hex()}.draft")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError as error:
+        raise InvalidArguments(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_sound(result: Result) -> bool:
+    texts = (result.suite, result.case, result.reason, result.form, result.impl or "", result.peer or "")
+    times = (result.us, result.peer_us, result.floor_us)
+    return (
+        result.status in STATUSES
+        and isinstance(result.details, dict)
+        and all(isinstance(text, str) for text in texts)
+        and all(us is None or (isinstance(us, int | float) and us >= 0) for us in times)
+    )
