@@ -37,10 +37,12 @@ class EpilogueWriter:
         self._loads: list[str] = []
         self._steps: list[str] = []
         self._headers = ["common/epilogue.cuh"]
+        self._axes: frozenset[int] = frozenset()
 
     def operand(self, piece: Piece) -> str:
         """Adds a tensor to read, and returns the expression for its current element."""
         name = self._member(piece.type, "operand", piece.value)
+        self._axes |= piece.axes
         self._loads.append(f"const auto {name}_run = {name}.load_run<Real, N>(at, count);")
         return f"{name}_run[i]"
 
@@ -58,7 +60,7 @@ class EpilogueWriter:
         loads = "".join([load + "\n        " for load in self._loads])
         body = _LOOP.format(loads=loads, steps="\n            ".join(self._steps)) if self._steps else "return values;"
         text = _TEMPLATE.format(real=type_name(self._real), members="\n    ".join(self._members), body=body)
-        return Piece(text, Struct(self._values), tuple(self._headers))
+        return Piece(text, Struct(self._values), tuple(self._headers), self._axes)
 
     def _member(self, type: str, role: str, value: Value) -> str:
         name = f"{role}{len(self._members)}"

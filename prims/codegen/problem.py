@@ -48,7 +48,8 @@ class Problem:
             return values
         axes = {axis: axis + rank - desc.ndim for axis in range(desc.ndim)}
         parts = [values, *(self._quantization(name, form, axes, rank, runs) if form else ABSENT for form in forms)]
-        return Piece(f"Quantized<{', '.join(part.type for part in parts)}>", Struct([part.value for part in parts]))
+        types = ", ".join(part.type for part in parts)
+        return Piece(f"Quantized<{types}>", Struct([part.value for part in parts]), axes=values.axes)
 
     def epilogue(self, output: str | None = None, runs: Runs | None = None) -> Piece:
         """Everything between an operation's own value and `output`, which defaults to the result."""
@@ -56,13 +57,13 @@ class Problem:
         desc = self.descs[name]
         writer = EpilogueWriter(op.real_dtype(), accessor.tensor(name, desc, runs, is_output=True))
 
-        # A second output, such as diff_bias, sums one factor alone, and takes neither bias nor post-ops.
-        if isinstance(op, Product) and name == op.result:
-            for factor in op.factors:
+        # A second output, such as diff_bias, sums the second factor alone, and takes neither bias nor post-ops.
+        if isinstance(op, Product):
+            for factor in op.factors if name == op.result else op.factors[1:]:
                 if factor in attr.scales and not self.scales_on_load(factor):
                     scale = self._quantization(factor, attr.scales[factor], op.carried_axes(factor), desc.ndim, runs)
                     writer.step(f"x * {writer.operand(scale)}")
-            if "bias" in op.tensors():
+            if "bias" in op.tensors() and name == op.result:
                 bias = accessor.tensor("bias", op.bias_view(self.descs["bias"]), runs)
                 writer.step(f"x + {writer.operand(bias)}")
 

@@ -1,0 +1,108 @@
+"""`Tile`: one configuration of the Hopper main loop, and every number that follows from it."""
+
+import functools
+from typing import NamedTuple
+
+from prims import codegen
+from prims.dispatch.registry import read_table
+
+TILE_K = 64
+ROW_BYTES = 2 * TILE_K
+MOST_STAGES = 16
+_BARRIER_BYTES = 16  # for each stage
+
+
+class Tile(NamedTuple):
+    """The fields are those that "hopper/tiling.cuh" describes."""
+
+    m: int
+    n: int
+    consumers: int = 2
+    ping_pong: bool = False
+    swapped: bool = False
+    share: str = ""  # "m" or "n": the side whose operand a pair of blocks loads together
+    split: bool = False
+    stages: int = MOST_STAGES  # at most; shared memory usually allows fewer
+
+    @property
+    def name(self) -> str:
+        flags = {"solo": self.consumers == 1, "pingpong": self.ping_pong, "swapped": self.swapped}
+        flags |= {f"share{self.share}": bool(self.share), f"stages{self.stages}": self.stages != MOST_STAGES}
+        return "_".join([f"{self.m}x{self.n}", *[word for word, is_set in flags.items() if is_set]])
+
+    @property
+    def rows(self) -> int:
+        return self.n if self.swapped else self.m
+
+    @property
+    def columns(self) -> int:
+        return self.m if self.swapped else self.n
+
+    @property
+    def shares_rows(self) -> bool:
+        return self.share == ("n" if self.swapped else "m")
+
+    @property
+    def shares_columns(self) -> bool:
+        return self.share == ("m" if self.swapped else "n")
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.m * self.n // (128 if self.ping_pong else 128 * self.consumers)
+
+    @property
+    def threads(self) -> int:
+        """Two consumers and a producer warp can have 168 registers each. More takes a producer warpgroup's share."""
+        needs_more = self.consumers == 2 and self.sums_per_thread > 96
+        return 128 * self.consumers + (128 if needs_more else 32)
+
+
+class Storage(NamedTuple):
+    """How a kernel divides its shared memory."""
+
+    stages: int
+    panel: int
+    buffers: int
+    shared_bytes: int
+
+
+@functools.cache
+def tiles() -> tuple[Tile, ...]:
+    return tuple(Tile(**row) for row in read_table("hopper/tiles.yaml"))
+
+
+@functools.cache
+def storage(tile: Tile, is_bulk: bool, available: int) -> Storage:
+    """The ring gets as many stages as leave the writer its minimum, and the writer gets the rest."""
+    stage_bytes = (tile.m + tile.n) * ROW_BYTES + _BARRIER_BYTES
+    if tile.split:
+        panel, buffer_bytes, least, most = tile.n, 0, 0, 0
+    elif is_bulk:  # an unswapped panel's width is that of a swizzle
+        panel = next(width for width in (64, 48, 32, 16) if tile.n % width == 0 and (tile.swapped or width != 48))
+        buffer_bytes, least = tile.consumers * 64 * panel * 2, 2
+        most = tile.sums_per_thread * 2 // panel + 1
+    else:
+        panel = 32 if tile.n % 32 == 0 else 16
+        buffer_bytes, least, most = tile.consumers * 4 * (panel * 68 if tile.swapped else 64 * (panel + 8)), 1, 1
+    stages = min(tile.stages, (available - least * buffer_bytes) // stage_bytes)
+    buffers = min(most, (available - stages * stage_bytes) // max(buffer_bytes, 1))
+    return Storage(stages, panel, buffers, stages * stage_bytes + buffers * buffer_bytes)
+
+
+@functools.cache
+def constants(tile: Tile, memory: Storage) -> dict[str, codegen.Constant]:
+    return {
+        "kTileM": tile.m,
+        "kTileN": tile.n,
+        "kSwapped": tile.swapped,
+        "kConsumers": tile.consumers,
+        "kPingPong": tile.ping_pong,
+        "kShareM": tile.share == "m",
+        "kShareN": tile.share == "n",
+        "kSplit": tile.split,
+        "kThreads": tile.threads,
+        "kStages": memory.stages,
+        "kPanel": memory.panel,
+        "kBuffers": memory.buffers,
+        "kSharedBytes": memory.shared_bytes,
+    }

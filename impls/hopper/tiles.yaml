@@ -1,0 +1,5 @@
+- {m: 128, n: 256, share: n}
+- {m: 256, n: 160, share: m, swapped: true}
+- {m: 128, n: 128, ping_pong: true}
+- {m: 128, n: 96, swapped: true}
+- {m: 64, n: 64, consumers: 1, split: true}

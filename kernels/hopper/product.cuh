@@ -1,0 +1,139 @@
+// The main loop of every product on Hopper: one thread loads tiles with the copy engine, and one or two warpgroups
+// multiply them with wgmma. They meet only at the ring, so the next tile loads while this one is being written.
+//
+// Generated, beyond what tiling.cuh and writers.cuh list:
+//     kBulk          the epilogue suits BulkWriter
+//     kThreads       the consumers, then the producer's warp or warpgroup
+//     kSharedBytes
+#pragma once
+
+#include "hopper/loaders.cuh"
+#include "hopper/ring.cuh"
+#include "hopper/writers.cuh"
+
+namespace prims::hopper {
+
+using StageRing = Ring<kStages, kStageBytes, kPair>;
+
+// Registers move between whole warpgroups, so the producer has one only if the consumers need its share.
+constexpr bool kMovesRegisters = kThreads == (kConsumers + 1) * kGroupThreads;
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+static_assert(!kMovesRegisters || (kProducerRegisters + kConsumers * kConsumerRegisters) * kGroupThreads <= 65536);
+
+template <class Rows, class Columns>
+PRIMS_INLINE void produce(const Rows& rows, const Columns& columns, const Schedule& schedule, StageRing ring) {
+    constexpr int kRowsAt = kSwapped ? kTileM * kRowBytes : 0, kColumnsAt = kSwapped ? 0 : kTileM * kRowBytes;
+    const u32 steps = schedule.step_count();
+    for (u32 unit = schedule.first_unit(); unit < schedule.units; unit += schedule.clusters()) {
+        const Tile tile = schedule.tile(unit);
+        auto row_cursor = rows.seek(tile.row, tile.batch, schedule.first_step(), schedule.rank());
+        auto column_cursor = columns.seek(tile.column, tile.batch, schedule.first_step(), schedule.rank());
+
+        if (unit == schedule.first_unit()) {
+            // L2 is coherent, so it may be warmed while the previous kernel could still be writing these tensors.
+            auto row_ahead = row_cursor;
+            auto column_ahead = column_cursor;
+            for (u32 step = 0; step < minimum(steps, schedule.warm_steps); ++step) {
+                rows.template load<kToCache>(row_ahead, 0, 0);
+                columns.template load<kToCache>(column_ahead, 0, 0);
+            }
+            wait_for_previous_kernel();
+        }
+        for (u32 step = 0; step < steps; ++step, ring.advance()) {
+            const Barrier full = ring.acquire();
+            rows.template load<kToBlock>(row_cursor, ring.data() + kRowsAt, full.address);
+            columns.template load<kToBlock>(column_cursor, ring.data() + kColumnsAt, full.address);
+        }
+    }
+    ring.drain();
+}
+
+// Issues all of a tile's products, and returns the stage that the last of them are still reading.
+template <class A, class B>
+PRIMS_INLINE int multiply(Sums& sums, StageRing& ring, u32 steps, int first_m) {
+    int previous = 0;
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step) {
+        const u32 a = ring.data() + first_m * kRowBytes, b = ring.data() + kTileM * kRowBytes;
+        ring.wait();
+        wgmma_begin();
+#pragma unroll
+        for (int k = 0; k < kTileK; k += 16) {
+#pragma unroll
+            for (int slab = 0; slab < kSlabs; ++slab)
+                wgmma<Input, kTileN, A::kTransposed, B::kTransposed>(
+                    sums[slab], A::descriptor(a, slab * 64, k), B::descriptor(b, 0, k), step > 0 || k > 0);
+        }
+        wgmma_commit();
+        wgmma_wait<1>();  // this step stays in flight, so the tensor cores never drain
+        if (step > 0) ring.release(previous);
+        previous = ring.stage();
+        ring.advance();
+    }
+    return previous;
+}
+
+template <class A, class B, class Writer>
+PRIMS_INLINE void consume(Writer writer, const Schedule& schedule, StageRing ring) {
+    const int group = writer.self.group;
+    const u32 steps = schedule.step_count(), clusters = schedule.clusters();
+    u32 unit = schedule.first_unit();
+    if (kPingPong && group == 1) unit += clusters, ring.skip(steps);
+    wait_for_previous_kernel();
+
+    for (; unit < schedule.units; unit += kPingPong ? 2 * clusters : clusters) {
+        // Taking turns also keeps a warpgroup from waiting on a barrier whose parity is still a whole lap behind.
+        const Tile tile = schedule.tile(unit);
+        if (kPingPong && unit >= clusters) named_sync(kTurnBarrier + group, 2 * kGroupThreads);
+        Sums sums;
+        const int last_stage = multiply<A, B>(sums, ring, steps, writer.self.first_m());
+        if (kPingPong && unit + clusters < schedule.units) named_arrive(kTurnBarrier + (group ^ 1), 2 * kGroupThreads);
+        if (kPingPong) ring.skip(steps);
+
+        wgmma_wait<0>();
+        ring.release(last_stage);
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) hold(sums[slab]);
+        writer.write(sums, tile);
+    }
+    writer.close();
+}
+
+template <class Rows, class Columns, class Result, class Epilogue>
+PRIMS_INLINE void product(const Rows& rows, const Columns& columns, const Result& result, const Epilogue& epilogue,
+                          const Schedule& schedule) {
+    using A = typename conditional<kSwapped, Columns, Rows>::Layout;
+    using B = typename conditional<kSwapped, Rows, Columns>::Layout;
+    using Writer = conditional<kSplit, SplitWriter<Result, Epilogue>,
+                               conditional<kBulk, BulkWriter<Result, Epilogue>, StagedWriter<Result, Epilogue>>>;
+
+    // Shared memory: the stages, the writer's buffers, the barriers. Swizzled tiles need 1024-byte alignment.
+    extern __shared__ __align__(1024) u8 shared[];
+    constexpr int kWriterAt = kStages * kStageBytes, kBarriersAt = kWriterAt + Writer::kBytes;
+    static_assert(kBarriersAt + StageRing::kBarrierBytes == kSharedBytes);
+    const u32 base = __cvta_generic_to_shared(shared);
+    const StageRing ring(base, base + kBarriersAt);
+
+    constexpr int kProducerWarp = 4 * kConsumers;
+    const int warp = warp_index();
+    let_next_kernel_start();
+    if (warp == 0) ring.init(4 * kGroupsPerTile);
+    if (warp == kProducerWarp && elect_one()) {
+        prefetch_map(rows.map);
+        prefetch_map(columns.map);
+        if constexpr (kBulk) prefetch_map(result.map);
+    }
+    sync_block();
+    if constexpr (kPair > 1) meet_cluster();
+
+    if (warp >= kProducerWarp) {
+        if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
+        if (warp == kProducerWarp && elect_one()) produce(rows, columns, schedule, ring);
+    } else {
+        if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
+        const Consumer self = {warp / 4, warp % 4, lane_id()};
+        consume<A, B>(Writer{{result, epilogue, schedule, self, base + kWriterAt}}, schedule, ring);
+    }
+}
+
+}  // namespace prims::hopper

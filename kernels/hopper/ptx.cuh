@@ -1,0 +1,173 @@
+// Hopper's synchronization and copy instructions, one thin function each. Shared memory is addressed by u32.
+#pragma once
+
+#include "common/tensor.cuh"
+
+namespace prims::hopper {
+
+constexpr int kGroupThreads = 128;  // a warpgroup
+
+// Threads and registers
+
+// Broadcasting from lane 0 tells the compiler that the value can live in a uniform register.
+PRIMS_INLINE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }
+
+// True in one lane of a converged warp, the same one each time.
+PRIMS_INLINE bool elect_one() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+template <int kCount> PRIMS_INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+template <int kCount> PRIMS_INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+
+PRIMS_INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+PRIMS_INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Early start: a kernel may run while its predecessor in the stream does, as long as it leaves global memory alone.
+
+PRIMS_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+PRIMS_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Clusters
+
+// Waits for every thread of the cluster that has not exited, and orders their accesses to shared memory.
+PRIMS_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same rendezvous, but it orders nothing, so it does not wait for earlier stores to land.
+PRIMS_INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+PRIMS_INLINE u32 in_block(u32 address, u32 rank) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
+
+// N floats from this block's shared memory, or from the place that `in_block` names.
+template <int N>
+PRIMS_INLINE Array<f32, N> load_shared(u32 address) {
+    Array<f32, N> x;
+#pragma unroll
+    for (int i = 0; i < N; i += N % 4 ? 1 : 4) {
+        if constexpr (N % 4)
+            asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(x[i]) : "r"(address + 4 * i));
+        else
+            asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                         : "=f"(x[i]), "=f"(x[i + 1]), "=f"(x[i + 2]), "=f"(x[i + 3]) : "r"(address + 4 * i));
+    }
+    return x;
+}
+
+PRIMS_INLINE void store_shared(u32 address, f32 x) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(x)); }
+PRIMS_INLINE void store_shared(u32 address, f32 x, f32 y) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y));
+}
+
+// Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTranspose>
+PRIMS_INLINE void store_matrices(u32 address, const Array<u32, 4>& m) {
+    if constexpr (kTranspose)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]));
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     ::"r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]));
+}
+
+// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, have come.
+struct Barrier {
+    u32 address;
+
+    PRIMS_INLINE void init(u32 arrivals) const {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    }
+    PRIMS_INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+    PRIMS_INLINE void arrive_in_block(u32 rank) const {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+    }
+    PRIMS_INLINE void arrive_expecting(u32 bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    }
+    // Returns once the phase of this parity has ended. A new barrier counts as having ended a phase of parity 1.
+    PRIMS_INLINE void wait(u32 parity) const {
+        asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+                     ::"r"(address), "r"(parity) : "memory");
+    }
+};
+
+PRIMS_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// The copy engine (TMA)
+
+struct alignas(64) TensorMap { u8 bytes[128]; };
+
+template <int kRank> using Coordinates = Array<int, kRank>;  // innermost axis first
+
+PRIMS_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+PRIMS_INLINE void fence_for_copy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+PRIMS_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's latest kPending groups of stores have read their shared memory.
+template <int kPending>
+PRIMS_INLINE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory"); }
+
+// The instructions differ by rank only in their lists of coordinates and offsets, so they share one list of operands.
+#define PRIMS_TMA(text)                                                                                             \
+    asm volatile(text ::"r"(shared), "l"(&map), "r"(barrier), "h"(u16(3)), "r"(at[0]), "r"(at[1]),                  \
+                 "r"(at[2 % kRank]), "r"(at[3 % kRank]), "r"(at[4 % kRank]), "h"(u16(tap[0])), "h"(u16(tap[1])),    \
+                 "h"(u16(tap[2])) : "memory")
+#define PRIMS_TMA_LOAD(rank, mode, box, offsets)                                                                    \
+    if constexpr (kHow == kToCache)                                                                                 \
+        PRIMS_TMA("cp.async.bulk.prefetch.tensor." rank ".L2.global" mode " " box offsets ";");                     \
+    else if constexpr (kHow == kToBlock)                                                                            \
+        PRIMS_TMA("cp.async.bulk.tensor." rank ".shared::cluster.global" mode                                       \
+                  ".mbarrier::complete_tx::bytes [%0], " box ", [%2]" offsets ";");                                 \
+    else                                                                                                            \
+        PRIMS_TMA("cp.async.bulk.tensor." rank ".shared::cluster.global" mode                                       \
+                  ".mbarrier::complete_tx::bytes.multicast::cluster [%0], " box ", [%2]" offsets ", %3;")
+#define PRIMS_BOX_2 "[%1, {%4, %5}]"
+#define PRIMS_BOX_3 "[%1, {%4, %5, %6}]"
+#define PRIMS_BOX_4 "[%1, {%4, %5, %6, %7}]"
+#define PRIMS_BOX_5 "[%1, {%4, %5, %6, %7, %8}]"
+
+enum Delivery {
+    kToCache,  // only as far as L2
+    kToBlock,  // to `shared`, counting its bytes on `barrier`
+    kToPair,   // likewise, in both blocks of the cluster
+};
+
+// Loads the box whose first element is `at`. Whatever lies outside the tensor arrives as zeros.
+template <Delivery kHow, int kRank>
+PRIMS_INLINE void load_box(u32 shared, const TensorMap& map, const Coordinates<kRank>& at, u32 barrier) {
+    const Coordinates<3> tap = {};
+    if constexpr (kRank == 2) { PRIMS_TMA_LOAD("2d", "", PRIMS_BOX_2, ""); }
+    if constexpr (kRank == 3) { PRIMS_TMA_LOAD("3d", "", PRIMS_BOX_3, ""); }
+    if constexpr (kRank == 4) { PRIMS_TMA_LOAD("4d", "", PRIMS_BOX_4, ""); }
+    if constexpr (kRank == 5) { PRIMS_TMA_LOAD("5d", "", PRIMS_BOX_5, ""); }
+}
+
+// Loads one filter tap's input for consecutive output pixels. `at` is the corner of the first pixel's window, and
+// `tap` the offset inside every window. The engine wraps at the ends of rows and images, and pads with zeros.
+template <Delivery kHow, int kRank>
+PRIMS_INLINE void load_pixels(u32 shared, const TensorMap& map, const Coordinates<kRank>& at, const Coordinates<3>& tap,
+                              u32 barrier) {
+    if constexpr (kRank == 3) { PRIMS_TMA_LOAD("3d", ".im2col", PRIMS_BOX_3, ", {%9}"); }
+    if constexpr (kRank == 4) { PRIMS_TMA_LOAD("4d", ".im2col", PRIMS_BOX_4, ", {%9, %10}"); }
+    if constexpr (kRank == 5) { PRIMS_TMA_LOAD("5d", ".im2col", PRIMS_BOX_5, ", {%9, %10, %11}"); }
+}
+
+// Stores a box, less whatever lies outside the tensor.
+template <int kRank>
+PRIMS_INLINE void store_box(const TensorMap& map, const Coordinates<kRank>& at, u32 shared) {
+    const Coordinates<3> tap = {};
+    const u32 barrier = 0;
+    if constexpr (kRank == 2) PRIMS_TMA("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group " PRIMS_BOX_2 ", [%0];");
+    if constexpr (kRank == 3) PRIMS_TMA("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group " PRIMS_BOX_3 ", [%0];");
+    if constexpr (kRank == 4) PRIMS_TMA("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group " PRIMS_BOX_4 ", [%0];");
+    if constexpr (kRank == 5) PRIMS_TMA("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group " PRIMS_BOX_5 ", [%0];");
+}
+
+}  // namespace prims::hopper

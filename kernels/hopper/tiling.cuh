@@ -1,0 +1,90 @@
+// How a product is cut into tiles, and who computes which.
+//
+// The result is a batch of matrices whose *columns* are adjacent in memory: N of a row-major matmul, the channels of
+// a convolution. wgmma has a side that comes in 64s (M) and one that comes in any multiple of 16 (N). The rows take M
+// unless kSwapped; swapping lets a few rows, or an awkward number of them, have the flexible side.
+//
+// Generated, from impls/hopper/tile.py:
+//     Input              f16 or bf16
+//     kTileM, kTileN     a tile, in wgmma's terms
+//     kSwapped
+//     kConsumers         warpgroups that multiply
+//     kPingPong          they take whole tiles in turn, so that one's epilogue hides behind the other's main loop;
+//                        otherwise they share each tile along M
+//     kShareM, kShareN   two blocks form a cluster, and each loads half of that side's operand for both
+//     kSplit             the blocks of a cluster share one tile along K
+//     kStages            of the ring
+#pragma once
+
+#include "hopper/ptx.cuh"
+
+namespace prims::hopper {
+
+constexpr int kTileK = 64, kRowBytes = kTileK * sizeof(Input);  // one span of the 128-byte swizzle
+constexpr int kTileRows = kSwapped ? kTileN : kTileM, kTileColumns = kSwapped ? kTileM : kTileN;
+constexpr bool kShareRows = kSwapped ? kShareN : kShareM, kShareColumns = kSwapped ? kShareM : kShareN;
+constexpr int kPair = kShareM || kShareN ? 2 : 1;
+constexpr int kStageBytes = (kTileM + kTileN) * kRowBytes;
+
+constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumers;
+constexpr int kSlabs = kTileM / 64 / kGroupsPerTile;  // a warpgroup's share of a tile, in slabs of 64 x kTileN
+using Sums = Array<Array<f32, kTileN / 2>, kSlabs>;
+
+static_assert(kSlabs * 64 * kGroupsPerTile == kTileM);
+static_assert(kShareM + kShareN + kSplit <= 1 && !(kSplit && kPingPong), "a cluster has one purpose");
+static_assert(!kPingPong || kConsumers == 2);
+
+struct Tile {
+    int batch, row, column;  // its first element
+};
+
+// Blocks are persistent: cluster c of C computes the units c, c + C, c + 2C... A unit is a tile, or a pair of tiles
+// that share an operand. With kSplit there are as many clusters as units.
+struct Schedule {
+    int rows, columns;
+    u32 row_units, column_units, units;
+    u32 band;    // row units in a band
+    u32 steps;   // of kTileK along the sum
+    u32 splits;  // blocks that share those steps
+    u32 warm_steps;  // how many of them are fetched into L2 while the previous kernel ends
+
+    PRIMS_INLINE u32 cluster_size() const { return kSplit ? splits : kPair; }
+    PRIMS_INLINE u32 rank() const { return blockIdx.x % cluster_size(); }
+    PRIMS_INLINE u32 first_unit() const { return blockIdx.x / cluster_size(); }
+    PRIMS_INLINE u32 clusters() const { return gridDim.x / cluster_size(); }
+
+    PRIMS_INLINE u32 first_step() const { return kSplit ? steps * rank() / splits : 0; }
+    PRIMS_INLINE u32 step_count() const { return kSplit ? steps * (rank() + 1) / splits - first_step() : steps; }
+
+    // Units are numbered down a band of rows and then across, so that those in flight together cover a near square
+    // and share their operands in L2. Every other band runs backwards, to start on the columns that are still there.
+    PRIMS_INLINE Tile tile(u32 unit) const {
+        const u32 batch = unit / (row_units * column_units), in_matrix = unit % (row_units * column_units);
+        const u32 band_index = in_matrix / (band * column_units), in_band = in_matrix % (band * column_units);
+        const u32 height = minimum(band, row_units - band_index * band), across = in_band / height;
+        u32 row = band_index * band + in_band % height, column = band_index % 2 ? column_units - 1 - across : across;
+        if (kShareColumns) row = 2 * row + rank();
+        if (kShareRows) column = 2 * column + rank();
+        return {int(batch), int(row * kTileRows), int(column * kTileColumns)};
+    }
+};
+
+// Up to three batch axes, innermost first, which follow a matrix's own two among a tensor map's coordinates.
+template <int kRank>
+struct Batch {
+    Array<u32, kRank> sizes;
+
+    // Bit i of kMask is clear if the tensor is broadcast along axis i.
+    template <u32 kMask = ~0u>
+    PRIMS_INLINE Coordinates<2 + kRank> locate(int x, int y, u32 batch) const {
+        Coordinates<2 + kRank> at = {x, y};
+#pragma unroll
+        for (int i = 0; i < kRank; ++i) {
+            at[2 + i] = kMask >> i & 1 ? (i + 1 < kRank ? batch % sizes[i] : batch) : 0;
+            batch /= sizes[i];
+        }
+        return at;
+    }
+};
+
+}  // namespace prims::hopper

@@ -1,0 +1,100 @@
+// The warpgroup matrix instruction: D (64 x N, in registers) += A (64 x 16) * B (16 x N), both in shared memory.
+//
+// Thread t holds rows 16 * (t / 32) + t % 32 / 4 and eight below that. Its accumulators 4j to 4j + 3 are columns
+// 8j + 2 * (t % 4) and the next, first of the upper row and then of the lower.
+#pragma once
+
+#include "common/tensor.cuh"
+
+namespace prims::hopper {
+
+// Where an operand lies. `leading` and `stride` are the byte distances between its swizzle atoms.
+PRIMS_INLINE u64 matrix_descriptor(u32 address, u32 leading, u32 stride, int swizzle_bytes) {
+    const u32 mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
+    return u64(stride >> 4 | mode << 30) << 32 | ((address & 0x3ffff) >> 4 | leading >> 4 << 16);
+}
+
+PRIMS_INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+PRIMS_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the latest kPending committed groups.
+template <int kPending>
+PRIMS_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
+
+// The compiler does not know that wgmma writes late. This keeps it from moving a read of `d` above a wait.
+template <int kCount>
+PRIMS_INLINE void hold(Array<f32, kCount>& d) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d.items[i])::"memory");
+}
+
+// Inline PTX has no arrays, so each width has its own list of registers.
+#define PRIMS_EIGHT(i) \
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define PRIMS_OPERANDS_16 PRIMS_EIGHT(0)
+#define PRIMS_OPERANDS_32 PRIMS_OPERANDS_16, PRIMS_EIGHT(8)
+#define PRIMS_OPERANDS_48 PRIMS_OPERANDS_32, PRIMS_EIGHT(16)
+#define PRIMS_OPERANDS_64 PRIMS_OPERANDS_48, PRIMS_EIGHT(24)
+#define PRIMS_OPERANDS_80 PRIMS_OPERANDS_64, PRIMS_EIGHT(32)
+#define PRIMS_OPERANDS_96 PRIMS_OPERANDS_80, PRIMS_EIGHT(40)
+#define PRIMS_OPERANDS_112 PRIMS_OPERANDS_96, PRIMS_EIGHT(48)
+#define PRIMS_OPERANDS_128 PRIMS_OPERANDS_112, PRIMS_EIGHT(56)
+#define PRIMS_OPERANDS_144 PRIMS_OPERANDS_128, PRIMS_EIGHT(64)
+#define PRIMS_OPERANDS_160 PRIMS_OPERANDS_144, PRIMS_EIGHT(72)
+#define PRIMS_OPERANDS_176 PRIMS_OPERANDS_160, PRIMS_EIGHT(80)
+#define PRIMS_OPERANDS_192 PRIMS_OPERANDS_176, PRIMS_EIGHT(88)
+#define PRIMS_OPERANDS_208 PRIMS_OPERANDS_192, PRIMS_EIGHT(96)
+#define PRIMS_OPERANDS_224 PRIMS_OPERANDS_208, PRIMS_EIGHT(104)
+#define PRIMS_OPERANDS_240 PRIMS_OPERANDS_224, PRIMS_EIGHT(112)
+#define PRIMS_OPERANDS_256 PRIMS_OPERANDS_240, PRIMS_EIGHT(120)
+
+#define PRIMS_REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PRIMS_REGISTERS_32 PRIMS_REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PRIMS_REGISTERS_48 PRIMS_REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define PRIMS_REGISTERS_64 PRIMS_REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define PRIMS_REGISTERS_80 PRIMS_REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define PRIMS_REGISTERS_96 PRIMS_REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define PRIMS_REGISTERS_112 PRIMS_REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define PRIMS_REGISTERS_128 PRIMS_REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define PRIMS_REGISTERS_144 PRIMS_REGISTERS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define PRIMS_REGISTERS_160 PRIMS_REGISTERS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define PRIMS_REGISTERS_176 PRIMS_REGISTERS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define PRIMS_REGISTERS_192 PRIMS_REGISTERS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define PRIMS_REGISTERS_208 PRIMS_REGISTERS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define PRIMS_REGISTERS_224 PRIMS_REGISTERS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define PRIMS_REGISTERS_240 PRIMS_REGISTERS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define PRIMS_REGISTERS_256 PRIMS_REGISTERS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define PRIMS_WGMMA(n, type, matrices, adds, majors)                                                   \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n    \
+                 "k16.f32." type "." type " {" PRIMS_REGISTERS_##n "}, " matrices ", p, 1, 1, " majors \
+                 "; }" : PRIMS_OPERANDS_##n                                                            \
+                 : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(kTransposeA)), "n"(int(kTransposeB)))
+#define PRIMS_WGMMA_WIDTH(n, ...)                                              \
+    if constexpr (N == n && is_same<T, f16>) PRIMS_WGMMA(n, "f16", __VA_ARGS__); \
+    if constexpr (N == n && is_same<T, bf16>) PRIMS_WGMMA(n, "bf16", __VA_ARGS__);
+
+// Without `accumulate` it overwrites D, so nothing has to be zeroed. A transposed operand has K outermost.
+template <class T, int N, bool kTransposeA, bool kTransposeB>
+PRIMS_INLINE void wgmma(Array<f32, N / 2>& sums, u64 a, u64 b, bool accumulate) {
+    static_assert(N % 16 == 0 && N <= 256 && kBits<T> == 16);
+    auto& d = sums.items;
+    PRIMS_WGMMA_WIDTH(16, "%8, %9", "%10", "%11, %12")
+    PRIMS_WGMMA_WIDTH(32, "%16, %17", "%18", "%19, %20")
+    PRIMS_WGMMA_WIDTH(48, "%24, %25", "%26", "%27, %28")
+    PRIMS_WGMMA_WIDTH(64, "%32, %33", "%34", "%35, %36")
+    PRIMS_WGMMA_WIDTH(80, "%40, %41", "%42", "%43, %44")
+    PRIMS_WGMMA_WIDTH(96, "%48, %49", "%50", "%51, %52")
+    PRIMS_WGMMA_WIDTH(112, "%56, %57", "%58", "%59, %60")
+    PRIMS_WGMMA_WIDTH(128, "%64, %65", "%66", "%67, %68")
+    PRIMS_WGMMA_WIDTH(144, "%72, %73", "%74", "%75, %76")
+    PRIMS_WGMMA_WIDTH(160, "%80, %81", "%82", "%83, %84")
+    PRIMS_WGMMA_WIDTH(176, "%88, %89", "%90", "%91, %92")
+    PRIMS_WGMMA_WIDTH(192, "%96, %97", "%98", "%99, %100")
+    PRIMS_WGMMA_WIDTH(208, "%104, %105", "%106", "%107, %108")
+    PRIMS_WGMMA_WIDTH(224, "%112, %113", "%114", "%115, %116")
+    PRIMS_WGMMA_WIDTH(240, "%120, %121", "%122", "%123, %124")
+    PRIMS_WGMMA_WIDTH(256, "%128, %129", "%130", "%131, %132")
+}
+
+}  // namespace prims::hopper

@@ -1,0 +1,226 @@
+// Writers: how a warpgroup's sums get through the epilogue and into memory. There are three, from fastest to most
+// general, with one interface:
+//
+//     write(sums, tile)   called by every consumer thread
+//     close()             before it exits
+//
+// `Result` says where an element goes: index(batch, row, column) for the epilogue, and box(...) for its tensor map.
+//
+// Generated:
+//     kPanel      a panel is 64 x kPanel sums, the piece that passes through shared memory at a time
+//     kBuffers    panels that each warpgroup has room for
+//     kRun        neighbouring columns that the epilogue takes at a time
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "hopper/tiling.cuh"
+
+namespace prims::hopper {
+
+constexpr int kPanelsPerSlab = kTileN / kPanel;
+static_assert(kPanelsPerSlab * kPanel == kTileN && kPanel % 16 == 0);
+
+// Named barriers. 0 is the block's own.
+constexpr int kGroupBarrier = 1, kTurnBarrier = 3, kConsumersBarrier = 5;  // the first two have one for each warpgroup
+
+// A consumer thread's place.
+struct Consumer {
+    int group, warp, lane;  // warp within the group
+
+    PRIMS_INLINE int thread() const { return warp * 32 + lane; }
+    PRIMS_INLINE int first_m() const { return kPingPong ? 0 : group * kSlabs * 64; }  // of the group, in its tile
+    PRIMS_INLINE int m() const { return warp * 16 + lane / 4; }                       // of its first sum, in a slab
+    PRIMS_INLINE int n() const { return lane % 4 * 2; }
+    PRIMS_INLINE void sync_group() const { named_sync(kGroupBarrier + group, kGroupThreads); }
+};
+
+PRIMS_INLINE Tile moved(Tile tile, int m, int n) {
+    return {tile.batch, tile.row + (kSwapped ? n : m), tile.column + (kSwapped ? m : n)};
+}
+
+template <class Result, class Epilogue>
+struct WriterBase {
+    const Result& result;
+    const Epilogue& epilogue;
+    const Schedule& schedule;
+    Consumer self;
+    u32 shared;
+};
+
+// Finishes the sums in registers and hands 16-bit panels to the copy engine, which clips the edges and lets the
+// warpgroup move on at once. For epilogues that vary along the columns alone, and are short enough to unroll.
+template <class Result, class Epilogue>
+struct BulkWriter : WriterBase<Result, Epilogue> {
+    using Output = typename decltype(Epilogue::output)::Element;
+    static constexpr int kPitch = (kSwapped ? 64 : kPanel) * sizeof(Output);  // also the width of the swizzle
+    static constexpr int kPanelBytes = 64 * kPanel * sizeof(Output), kBytes = kConsumers * kBuffers * kPanelBytes;
+    static_assert(kRun == (kSwapped ? 1 : 2) && kBuffers >= 2 && (kPitch == 32 || kPitch == 64 || kPitch == 128));
+
+    int buffer = 0;
+
+    PRIMS_INLINE void write(const Sums& sums, Tile tile) {
+        const Consumer& self = this->self;
+#pragma unroll
+        for (int p = 0; p < kSlabs * kPanelsPerSlab; ++p) {
+            const int slab = p / kPanelsPerSlab, first_n = p % kPanelsPerSlab * kPanel;
+            const Tile corner = moved(tile, self.first_m() + slab * 64, first_n);
+            const u32 panel = this->shared + (self.group * kBuffers + buffer) * kPanelBytes;
+#pragma unroll
+            for (int n = 0; n < kPanel; n += 16) {
+                Array<u32, 4> pairs;
+#pragma unroll
+                for (int i = 0; i < 4; ++i) {
+                    const int sum = (first_n + n) / 2 + 2 * i;
+                    const Tile at = moved(corner, self.m() + i % 2 * 8, n + self.n() + i / 2 * 8);
+                    pairs[i] = finish_pair(sums[slab][sum], sums[slab][sum + 1], at.column);
+                }
+                store_matrices<kSwapped>(panel + matrix_row(n), pairs);
+            }
+            fence_for_copy();
+            // One barrier both publishes this panel and frees the buffer that the next one will take.
+            if (self.thread() == 0) wait_for_store_reads<kBuffers - 2>();
+            self.sync_group();
+            if (self.thread() == 0) {
+                store_box(this->result.map, this->result.box(corner.batch, corner.row, corner.column), panel);
+                commit_stores();
+            }
+            buffer = buffer + 1 == kBuffers ? 0 : buffer + 1;
+        }
+    }
+
+    PRIMS_INLINE void close() const {
+        if (this->self.thread() == 0) wait_for_store_reads<0>();
+    }
+
+private:
+    // Two sums that are neighbours along wgmma's N. Columns past the edge borrow the last one's operands.
+    PRIMS_INLINE u32 finish_pair(f32 first, f32 second, int column) const {
+        const auto at = this->result.index(0, 0, minimum(column, this->schedule.columns - kRun));
+        if constexpr (kSwapped) {
+            const auto finish_one = [&](f32 sum) { return this->epilogue.apply(Array<f32, 1>{sum}, at, 1)[0]; };
+            return pack2<Output>(finish_one(first), finish_one(second));
+        } else {
+            const auto pair = this->epilogue.apply(Array<f32, 2>{first, second}, at, 2);
+            return pack2<Output>(pair[0], pair[1]);
+        }
+    }
+
+    // The swizzled offset of the 16 bytes that this lane addresses, in the 16 x 16 piece that starts at `n`.
+    PRIMS_INLINE u32 matrix_row(int n) const {
+        const int lane = this->self.lane, m = this->self.warp * 16 + lane / 8 % 2 * 8;
+        n += lane / 16 * 8;
+        const u32 offset = ((kSwapped ? n : m) + lane % 8) * kPitch + (kSwapped ? m : n) * sizeof(Output);
+        return offset ^ (offset >> 7 & (kPitch / 16 - 1)) << 4;
+    }
+};
+
+// kM x kN raw sums in shared memory, stored by rows of the result so that threads can take runs of columns.
+template <int kM, int kN>
+struct Stash {
+    static constexpr int kRows = kSwapped ? kN : kM, kColumns = kSwapped ? kM : kN;
+    static constexpr int kPitch = 4 * (kColumns + (kSwapped ? 4 : 8));  // the padding spreads `put` over all banks
+    static constexpr int kBytes = kRows * kPitch, kRunsPerRow = kColumns / kRun, kRuns = kRows * kRunsPerRow;
+
+    u32 address;
+
+    // This thread's share of kN columns of a slab, from `first_n` on.
+    PRIMS_INLINE void put(const Array<f32, kTileN / 2>& slab, int first_n, int first_m, const Consumer& self) const {
+#pragma unroll
+        for (int i = 0; i < kN / 2; i += 2) {
+            const int m = first_m + self.m() + i / 2 % 2 * 8, n = self.n() + i / 4 * 8, sum = first_n / 2 + i;
+            if constexpr (kSwapped) {
+                store_shared(address + n * kPitch + 4 * m, slab[sum]);
+                store_shared(address + (n + 1) * kPitch + 4 * m, slab[sum + 1]);
+            } else {
+                store_shared(address + m * kPitch + 4 * n, slab[sum], slab[sum + 1]);
+            }
+        }
+    }
+
+    // Finishes the runs first, first + stride..., whose sums `read(address)` fetches. It takes kAtOnce of them through
+    // the epilogue before it stores any, so that their loads overlap; runs past an edge repeat the nearest that exists.
+    template <int kAtOnce, class Writer, class Read>
+    PRIMS_INLINE void drain(const Writer& writer, Tile corner, int first, int stride, Read read) const {
+        const int rows = writer.schedule.rows, columns = writer.schedule.columns;
+        const int end = minimum(kRows, rows - corner.row) * kRunsPerRow;
+#pragma unroll 1
+        for (; first < end; first += kAtOnce * stride) {
+            using At = decltype(writer.result.index(0, 0, 0));
+            Array<decltype(writer.epilogue.apply(read(0), At{}, 0)), kAtOnce> finished;
+            Array<At, kAtOnce> at;
+            Array<int, kAtOnce> count;
+#pragma unroll
+            for (int i = 0; i < kAtOnce; ++i) {
+                const u32 run = minimum(first + i * stride, end - 1), row = run / kRunsPerRow;
+                const int offset = run % kRunsPerRow * kRun, wanted = corner.column + offset;
+                const int column = minimum(wanted, (columns - 1) / kRun * kRun), whole = minimum(kRun, columns - column);
+                at[i] = writer.result.index(corner.batch, corner.row + row, column);
+                finished[i] = writer.epilogue.apply(read(address + row * kPitch + 4 * offset), at[i], whole);
+                count[i] = first + i * stride < end && wanted < columns ? whole : 0;
+            }
+#pragma unroll
+            for (int i = 0; i < kAtOnce; ++i)
+                if (count[i]) writer.epilogue.output.store_run(at[i], finished[i], count[i]);
+        }
+    }
+};
+
+// Passes the sums through shared memory, so that any epilogue reads and writes any layout with coalesced vectors.
+template <class Result, class Epilogue>
+struct StagedWriter : WriterBase<Result, Epilogue> {
+    using Panel = Stash<64, kPanel>;
+    static constexpr int kBytes = kConsumers * Panel::kBytes;
+    static constexpr int kAtOnce = kSlabs * kTileN > 256 ? 1 : Panel::kRuns < 4 * kGroupThreads ? 2 : 4;  // by registers
+
+    PRIMS_INLINE void write(const Sums& sums, Tile tile) const {
+        const Consumer& self = this->self;
+        const Panel panel = {this->shared + self.group * Panel::kBytes};
+#pragma unroll 1  // one copy of the epilogue; registers cannot be indexed, so only `put` is repeated
+        for (int p = 0; p < kSlabs * kPanelsPerSlab; ++p) {
+            self.sync_group();
+#pragma unroll
+            for (int q = 0; q < kSlabs * kPanelsPerSlab; ++q)
+                if (q == p) panel.put(sums[q / kPanelsPerSlab], q % kPanelsPerSlab * kPanel, 0, self);
+            self.sync_group();
+            const Tile corner = moved(tile, self.first_m() + p / kPanelsPerSlab * 64, p % kPanelsPerSlab * kPanel);
+            panel.template drain<kAtOnce>(*this, corner, self.thread(), kGroupThreads, [](u32 at) { return load_shared<kRun>(at); });
+        }
+    }
+
+    PRIMS_INLINE void close() const {}
+};
+
+// Each block of the cluster has a part of every sum. It lays them over its ring, which has done its work, and then
+// finishes a share of the tile from all the blocks' shared memory. The order is fixed, so every run gives the same bits.
+template <class Result, class Epilogue>
+struct SplitWriter : WriterBase<Result, Epilogue> {
+    using Partials = Stash<kTileM, kTileN>;
+    static constexpr int kBytes = 0, kMostSplits = 8, kThreads = kConsumers * kGroupThreads;
+    static_assert(!kSplit || Partials::kBytes <= kStages * kStageBytes);
+
+    PRIMS_INLINE void write(const Sums& sums, Tile tile) const {
+        const Consumer& self = this->self;
+        const Partials partials = {this->shared - kStages * kStageBytes};
+        named_sync(kConsumersBarrier, kThreads);
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) partials.put(sums[slab], 0, self.first_m() + slab * 64, self);
+        sync_cluster();
+
+        const int splits = this->schedule.splits;
+        const int first = this->schedule.rank() * kThreads + self.group * kGroupThreads + self.thread();
+        partials.template drain<1>(*this, tile, first, splits * kThreads, [splits](u32 address) {
+            Array<Array<f32, kRun>, kMostSplits> parts = {};
+#pragma unroll
+            for (int rank = 0; rank < kMostSplits; ++rank)
+                if (rank < splits) parts[rank] = load_shared<kRun>(in_block(address, rank));
+#pragma unroll
+            for (int i = kRun; i < kMostSplits * kRun; ++i) parts[0][i % kRun] += parts[i / kRun][i % kRun];
+            return parts[0];
+        });
+    }
+
+    // Shared memory must outlive its readers.
+    PRIMS_INLINE void close() const { meet_cluster(); }
+};
+
+}  // namespace prims::hopper
