@@ -1,0 +1,79 @@
+"""The catch-all convolution, in all three passes."""
+
+import math
+from collections.abc import Mapping
+
+import numpy
+
+import prims
+from prims import codegen
+from prims.codegen.accessor import longs
+
+from .catch_all import BLOCK, BLOCKS_PER_SM, CatchAll, launch_per_output, sum_type
+
+_TERMS_PER_THREAD = 16  # a shorter share of a sum would cost less than combining it does
+
+
+class Convolution(CatchAll):
+    name = "generic:conv"
+    kind = "convolution"
+
+    def init(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+        problem = codegen.Problem(op, attr)
+        first, second = map(problem.input, op.factors)
+        if op.prop == "backward_weights":
+            inputs = {"Src": first, "DiffDst": second, "Geometry": _geometry(op)}
+            steps = [_sum_over_positions("conv_weights", problem, "diff_weights", inputs, target)]
+            if op.diff_bias is not None:
+                steps.append(_sum_over_positions("conv_bias", problem, "diff_bias", {"DiffDst": second}, target))
+            return prims.Plan(steps, problem.descs)
+
+        output = problem.descs[op.result]
+        parameters = {
+            "Input": first,
+            "Weights": second,
+            "Epilogue": problem.epilogue(),
+            "Outputs": codegen.space(output),
+            "Geometry": _geometry(op),
+        }
+        launch = launch_per_output(
+            "generic/conv_data.cu",
+            "conv_data",
+            output,
+            target,
+            parameters,
+            Sum=sum_type(problem),
+            kForward=op.is_forward,
+        )
+        return prims.Plan([launch], problem.descs)
+
+
+def _sum_over_positions(
+    entry: str, problem: codegen.Problem, output: str, inputs: Mapping[str, codegen.Piece], target: prims.Target
+) -> prims.Launch:
+    """A launch in which a team of threads, up to a whole block, sums each output over one channel of diff_dst."""
+    images, _, *sizes = problem.descs["diff_dst"].dims
+    positions = prims.MemoryDesc((images, 1, *sizes), "u8")
+    team = min(BLOCK, 1 << (positions.size // _TERMS_PER_THREAD // 2).bit_length())
+    threads = math.prod(problem.descs[output].padded_dims) * team
+    parameters: dict[str, codegen.Parameter] = {
+        **inputs,
+        "Epilogue": problem.epilogue(output),
+        "Outputs": codegen.space(problem.descs[output]),
+        "Positions": codegen.space(positions),
+        "team": numpy.int32(team),
+    }
+    blocks = min(-(-threads // BLOCK), BLOCKS_PER_SM * target.sm_count)
+    return codegen.launch(f"generic/{entry}.cu", entry, blocks, BLOCK, parameters, {"Sum": sum_type(problem)})
+
+
+def _geometry(op: prims.Convolution) -> codegen.Piece:
+    """The `ConvGeometry` of "generic/conv.cuh"."""
+    steps = [-gap if op.flip else gap for gap in op.dilation]
+    shifts = [
+        (taps - 1) * gap * op.flip - low for taps, gap, (low, _) in zip(op.filter, op.dilation, op.padding, strict=True)
+    ]
+    channels = op.src.dims[1] // op.groups, op.dst.dims[1] // op.groups
+    fields = longs([*channels, *op.src.dims[2:], *op.dst.dims[2:], *op.filter, *op.stride, *steps, *shifts])
+    type = f"ConvGeometry<{op.spatial_rank}, {str(op.has_group_axis).lower()}>"
+    return codegen.Piece(type, fields, ("generic/conv.cuh",))

@@ -1,0 +1,79 @@
+// The geometry of a convolution, for the catch-all kernels. All of it arrives with the launch.
+#pragma once
+
+#include "common/space.cuh"
+
+namespace prims {
+
+template <int kAxes, bool kHasGroupAxis>
+struct ConvGeometry {
+    using At = Index<2 + kAxes>;  // in an activation: image, channel, position
+    using WeightsAt = Index<2 + kHasGroupAxis + kAxes>;
+    using Spatial = Index<kAxes>;
+
+    // A weight, whichever form the tensor has.
+    struct Weight {
+        i64 group, output, input;  // the channels count from the start of the group
+        Spatial tap;
+    };
+
+    i64 group_inputs, group_outputs;  // channels in one group
+    Spatial src_sizes, dst_sizes, filter;
+    // Tap k of output o reads input o * stride + k * step + shift. A flipped filter has a negative step.
+    Spatial stride, step, shift;
+
+    PRIMS_INLINE i64 src_channel(const Weight& weight) const { return weight.group * group_inputs + weight.input; }
+    PRIMS_INLINE i64 dst_channel(const Weight& weight) const { return weight.group * group_outputs + weight.output; }
+
+    PRIMS_INLINE WeightsAt index_of(const Weight& weight) const {
+        WeightsAt at = {weight.group};
+        at[kHasGroupAxis] = kHasGroupAxis ? weight.output : dst_channel(weight);
+        at[kHasGroupAxis + 1] = weight.input;
+#pragma unroll
+        for (int axis = 0; axis < kAxes; ++axis) at[kHasGroupAxis + 2 + axis] = weight.tap[axis];
+        return at;
+    }
+
+    PRIMS_INLINE Weight weight_at(const WeightsAt& at) const {
+        const i64 channel = kHasGroupAxis ? at[0] * group_outputs + at[1] : at[0];
+        Weight weight = {channel / group_outputs, channel % group_outputs, at[kHasGroupAxis + 1], {}};
+#pragma unroll
+        for (int axis = 0; axis < kAxes; ++axis) weight.tap[axis] = at[kHasGroupAxis + 2 + axis];
+        return weight;
+    }
+
+    // Steps to the next tap, and says whether there was one.
+    PRIMS_INLINE bool advance(Spatial& tap) const {
+#pragma unroll
+        for (int axis = kAxes - 1; axis >= 0; --axis) {
+            if (++tap[axis] < filter[axis]) return true;
+            tap[axis] = 0;
+        }
+        return false;
+    }
+
+    // Moves a position in dst to the one in src that `tap` reads. False if that is padding.
+    PRIMS_INLINE bool to_src(At& at, const Spatial& tap) const {
+        bool exists = true;
+#pragma unroll
+        for (int axis = 0; axis < kAxes; ++axis) {
+            at[2 + axis] = at[2 + axis] * stride[axis] + tap[axis] * step[axis] + shift[axis];
+            exists &= u64(at[2 + axis]) < u64(src_sizes[axis]);
+        }
+        return exists;
+    }
+
+    // Moves a position in src to the one in dst whose `tap` reads it. False if there is none.
+    PRIMS_INLINE bool to_dst(At& at, const Spatial& tap) const {
+        bool exists = true;
+#pragma unroll
+        for (int axis = 0; axis < kAxes; ++axis) {
+            const i64 distance = at[2 + axis] - tap[axis] * step[axis] - shift[axis];
+            at[2 + axis] = distance / stride[axis];
+            exists &= distance % stride[axis] == 0 && u64(at[2 + axis]) < u64(dst_sizes[axis]);
+        }
+        return exists;
+    }
+};
+
+}  // namespace prims
