@@ -1,5 +1,7 @@
 """The catch-all binary."""
 
+from collections.abc import Iterator
+
 import prims
 from prims import codegen
 
@@ -18,3 +20,8 @@ class Binary(CatchAll):
         entry, defines = ("binary_select", {}) if op.alg == "select" else ("binary_op", {"ALGORITHM": op.alg})
         launch = launch_per_output("generic/binary.cu", entry, dst, target, parameters)
         return prims.Plan([launch._replace(defines=defines)], problem.descs)
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        values, condition = prims.MemoryDesc((64, 64), "f16"), prims.MemoryDesc((64,), "bool")
+        yield prims.Binary(values, values, "add"), prims.Attr()
+        yield prims.Binary(values, values, "select", src2=condition), prims.Attr()

@@ -41,7 +41,7 @@ class Sum(CatchAll):
 
         partial = prims.MemoryDesc(dst.dims, real, Tag(dst.axis_order))
         in_scratchpad = codegen.tensor(prims.Scratch(), partial)
-        launches = []
+        launches: list[prims.Launch] = []
         while True:
             last, left_over = _launch(terms, real, epilogue, dst, target)
             if not left_over:

@@ -10,9 +10,12 @@ softmax_forward(Src src, Epilogue epilogue, i64 padded_length, Rows rows, i64 le
     for_each_row(rows, length, group_size, [&](const Row<Rows::At>& row) {
         const auto x = [&](i64 i) { return src.load<Real>(along<kAxis>(row, i)); };
         const Real largest = row.reduce(reduce::Max(), x);
-        const Real total = row.reduce(reduce::Add(), [&](i64 i) { return math::exp(x(i) - largest); });
+        // The min changes no value. It keeps a scale's product from fusing with the subtraction, which would leave the
+        // largest element its rounding error in place of 0, and for a huge one the exponential of that overflows.
+        const auto shifted = [&](i64 i) { return math::min(x(i), largest) - largest; };
+        const Real total = row.reduce(reduce::Add(), [&](i64 i) { return math::exp(shifted(i)); });
         finish_row<kAxis>(row, padded_length, epilogue, [&](i64 i) {
-            return kLog ? x(i) - largest - math::log(total) : math::exp(x(i) - largest) / total;
+            return kLog ? shifted(i) - math::log(total) : math::exp(shifted(i)) / total;
         });
     });
 }
