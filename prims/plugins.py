@@ -1,5 +1,8 @@
 """Loading entry points, so that a broken package costs one warning and nothing more."""
 
+import contextlib
+import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,7 +22,7 @@ class Plugin(NamedTuple):
 
 def load(group: str, check: Callable[[Any], None]) -> list[Plugin]:
     """Loads a group's entry points. `check` raises for a value that the group cannot use."""
-    if not settings.plugins_enabled():
+    if not settings.plugins_enabled() or not _may_be_declared(group):
         return []
     from importlib.metadata import entry_points
 
@@ -34,3 +37,23 @@ def load(group: str, check: Callable[[Any], None]) -> list[Plugin]:
             message = f"skipping the prims plugin {entry.name!r} ({entry.value}): {found[-1].error}"
             warnings.warn(message, PluginWarning, stacklevel=2)
     return found
+
+
+def _may_be_declared(group: str) -> bool:
+    """False only if no package on `sys.path` declares the group.
+
+    `importlib.metadata` parses every package's entry points, which takes longer than the rest of a first call.
+    """
+    for folder in sys.path:
+        try:
+            names = os.listdir(folder or ".")
+        except OSError:
+            if os.path.isfile(folder):  # a zip archive
+                return True
+            continue
+        for name in names:
+            if name.lower().endswith((".dist-info", "egg-info")):
+                with contextlib.suppress(OSError), open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
+                    if group.encode() in file.read():
+                        return True
+    return False

@@ -1,5 +1,6 @@
 """Checking the arrays of an execution against a primitive's parameters."""
 
+import functools
 import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -18,7 +19,12 @@ PROBES[type(None)] = lambda _: (0, None)
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real | numpy.generic)
+    return _is_number_type(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_number_type(kind: type) -> bool:
+    return issubclass(kind, (numbers.Real, numpy.generic))
 
 
 def probe_all(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Hashable, ...]] | None:

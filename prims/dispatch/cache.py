@@ -16,7 +16,8 @@ class PrimitiveCache:
     """
 
     def __init__(self, capacity: int) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Hashable, Any]] = OrderedDict()
+        self._entries: dict[Hashable, tuple[object, Any]] = {}
+        self._keys: OrderedDict[object, Hashable] = OrderedDict()  # oldest first, by a ticket that is quick to hash
         self._capacity, self._lock = capacity, threading.Lock()
 
     @property
@@ -31,27 +32,31 @@ class PrimitiveCache:
             self._evict()
 
     def get(self, key: Hashable) -> Any:
-        with self._lock:
-            if (entry := self._entries.get(key)) is None:
-                return None
-            self._entries.move_to_end(entry[0])  # the stored key, which is found again without a comparison
-            return entry[1]
+        """The entry, or None. This is on the path of every `prims.ops` call, so it takes no lock."""
+        try:
+            ticket, value = self._entries[key]
+            self._keys.move_to_end(ticket)
+        except KeyError:
+            return None
+        return value
 
     def put(self, key: Hashable, value: Any) -> None:
         with self._lock:
-            self._entries[key] = key, value
+            ticket = self._entries[key][0] if key in self._entries else object()
+            self._keys[ticket], self._entries[key] = key, (ticket, value)
             self._evict()
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._keys.clear()
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def _evict(self) -> None:
         while len(self._entries) > self._capacity:
-            self._entries.popitem(last=False)
+            del self._entries[self._keys.popitem(last=False)[1]]
 
 
 primitive_cache = PrimitiveCache(settings.cache_capacity())

@@ -6,8 +6,8 @@ addresses also skip the overlap test and the patching of parameters.
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prims import log
 from prims.dispatch.arguments import as_argument, check_array, check_number, is_number, same_layout
@@ -21,9 +21,13 @@ from prims.runtime.backend import Region
 if TYPE_CHECKING:
     from prims.dispatch.primitive import Primitive
 
-_KEPT_BINDINGS = 64
+T = TypeVar("T")
+
+_KEPT = 64
 
 Binding = tuple[list[Work], Sequence[Region]]
+Replay = tuple[list[Work], Sequence[Region], list[str], Callable[[int], int]]
+"""A binding, the names of the outputs, and how to find the current stream."""
 
 
 class Invocation:
@@ -75,6 +79,12 @@ class Invocation:
             log.execute.debug("%s %s host %.1f us case: %s", pd.target, pd.instance_name, elapsed, pd.case_line())
         return {name: values[index] for name, index in self._outputs}
 
+    def replay(self, addresses: tuple) -> Replay | None:
+        """All that `run` would do for these addresses, if it has seen them and has nothing to allocate."""
+        if (binding := self._bindings.get(addresses)) is None:
+            return None
+        return *binding, [name for name, _ in self._outputs], self._library.current_stream
+
     def _check(self, given: Mapping[str, Any]) -> dict[str, Memory]:
         memories = {}
         for name, value in given.items():
@@ -116,6 +126,8 @@ class Invocation:
 
     def _bind(self, values: Sequence[Any], key: tuple, stream: int) -> Binding:
         addresses = {name: key[index] for name, index in self._index.items()}
+        if 0 in addresses.values() and (absent := [name for name in self._reach if not addresses[name]]):
+            raise InvalidArguments(f"{absent[0]} has no memory: its address is null")
         for a, b, low, high in self._conflicts:
             if low < addresses[b] - addresses[a] < high:
                 self._check_overlap(a, b, addresses)
@@ -142,9 +154,7 @@ class Invocation:
         if memories:  # they must outlive the steps, and the cache must not keep them alive
             work.append((_keep_alive, memories))
         else:
-            if len(self._bindings) >= _KEPT_BINDINGS:
-                self._bindings = {}
-            self._bindings[key] = binding
+            remember(self._bindings, key, binding)
         return binding
 
     def _check_overlap(self, output: str, other: str, addresses: Mapping[str, int]) -> None:
@@ -162,6 +172,14 @@ class Invocation:
             Region(name, addresses[name] + low, addresses[name] + high, name in self._written)
             for name, (low, high) in reach.items()
         ]
+
+
+def remember(memo: dict[Any, T], key: tuple, value: T) -> T:
+    """Adds to a small memo, which starts afresh when it is full. Safe from any thread without a lock."""
+    if len(memo) >= _KEPT:
+        memo.clear()
+    memo[key] = value
+    return value
 
 
 def _keep_alive(memories: object, stream: int, regions: object) -> None:

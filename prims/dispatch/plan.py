@@ -124,13 +124,13 @@ class Plan(NamedTuple):
         return needs
 
 
-def leaves(values: Sequence[Value]) -> Iterator[Value]:
-    """`values`, with each struct replaced by its members."""
-    for value in values:
+def leaves(values: Sequence[Value]) -> list[Value]:
+    """`values`, with each struct replaced by its members, in no special order."""
+    found = list(values)
+    for value in found:  # it grows as we go
         if isinstance(value, Struct):
-            yield from leaves(value.members)
-        else:
-            yield value
+            found += value.members
+    return [value for value in found if not isinstance(value, Struct)]
 
 
 def _alignments(step: Step) -> Iterator[tuple[str, int]]:

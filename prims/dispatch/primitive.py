@@ -10,15 +10,15 @@ from prims import log
 from prims.dispatch import registry
 from prims.dispatch.arguments import as_argument, is_number, probe_all
 from prims.dispatch.cache import primitive_cache
-from prims.dispatch.invocation import Invocation
+from prims.dispatch.invocation import Invocation, Replay, remember
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.program import SCRATCHPAD, Program
 from prims.errors import InvalidArguments, PerformanceWarning
 from prims.memory import Memory, foreign
 from prims.memory.libraries import library_of, stream_handle
+from prims.memory.memory import PROBES
 from prims.runtime.engine import Engine
 
-_KEPT_INVOCATIONS = 32
 _LARGE_PROBLEM = 2**26  # operations
 
 _warned: set[tuple[str, str]] = set()
@@ -37,9 +37,10 @@ class Primitive:
             raise InvalidArguments(
                 f"this PrimitiveDesc was made for the target {pd.target}: to run, it needs an Engine"
             )
-        self.pd, self.engine = pd, pd.engine
+        self.pd, self.engine, self._device = pd, pd.engine, pd.engine.device
         self._programs = [_program(pd, pd.engine)]  # the plan's own, then fallbacks for misaligned pointers
         self._invocations: dict[tuple, Invocation] = {}
+        self._replays: dict[tuple, Replay] = {}
 
     @property
     def impl_name(self) -> str:
@@ -54,16 +55,18 @@ class Primitive:
         """
         if stream is not None:
             stream = stream_handle(stream)
-        values = tuple(arguments.values())
-        if not values or (probed := probe_all(values)) is None:
-            return self._execute_foreign(arguments, stream)
-        addresses, tokens = probed
-        key = (tokens, *arguments)
-        if (invocation := self._invocations.get(key)) is None:
-            if len(self._invocations) >= _KEPT_INVOCATIONS:
-                self._invocations = {}
-            invocation = self._invocations[key] = Invocation(self, arguments)
-        return invocation.run(values, addresses, stream)
+        try:
+            seen: Any = (*arguments, *[PROBES[type(value)](value) for value in arguments.values()])
+        except (KeyError, RuntimeError):  # `probe_all` sorts out which kind of value that was
+            seen = None
+        if (replay := self._replays.get(seen)) is None or log.execute.isEnabledFor(logging.DEBUG):
+            return self._execute_anew(arguments, seen, stream)
+        work, regions, outputs, current_stream = replay
+        if stream is None:
+            stream = current_stream(self._device)
+        for step, payload in work:
+            step(payload, stream, regions)
+        return {name: arguments[name] for name in outputs}
 
     def program_for(self, addresses: Mapping[str, int]) -> Program:
         """The first program that these pointers are aligned for. If there is none, dispatch runs again."""
@@ -80,6 +83,19 @@ class Primitive:
                 )
         self._programs = [*self._programs, fallback := _program(self.pd.for_addresses(addresses), self.engine)]
         return fallback
+
+    def _execute_anew(self, arguments: dict[str, Any], seen: Any, stream: int | None) -> dict[str, Any]:
+        values = tuple(arguments.values())
+        probed = zip(*seen[len(values) :]) if seen else values and probe_all(values)  # noqa: B905 (pairs)
+        if not probed:
+            return self._execute_foreign(arguments, stream)
+        addresses, tokens = probed
+        key = (tokens, *arguments)
+        if (invocation := self._invocations.get(key)) is None:
+            invocation = remember(self._invocations, key, Invocation(self, arguments))
+        elif seen and (replay := invocation.replay(addresses)):  # the second sight of these arrays
+            remember(self._replays, seen, replay)
+        return invocation.run(values, addresses, stream)
 
     def _execute_foreign(self, arguments: dict[str, Any], stream: int | None) -> dict[str, Any]:
         if isinstance(arguments.get("srcs"), list | tuple):

@@ -1,7 +1,7 @@
 """`Program`: a plan with its kernels loaded and its parameter images laid out, waiting only for addresses."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,6 +17,7 @@ from prims.runtime.source import KernelSource
 
 SCRATCHPAD = "scratchpad"
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_NUMPY_VALUES = (numpy.generic, numpy.ndarray)
 _pack_address, _pack_number = struct.Struct("=Q").pack_into, struct.Struct("=d").pack_into
 
 Work = tuple[Callable[[Any, int, Any], None], Any]
@@ -95,7 +96,9 @@ class BoundLaunch:
         image, align = self._image, _alignment(value)
         image += bytes(-len(image) % align)
         position = len(image)
-        if isinstance(value, Struct):
+        if isinstance(value, _NUMPY_VALUES):
+            image += value.tobytes()
+        elif isinstance(value, Struct):
             for member in value.members:
                 self._append(member)
             image += bytes(-len(image) % align if value.members else 1)
@@ -105,11 +108,9 @@ class BoundLaunch:
         elif isinstance(value, Number):
             self._numbers.append((position, self._places[value.name].name))
             image += bytes(8)
-        elif isinstance(value, Arg | Scratch):
+        else:
             self._pointers.append((position, *_locate(value, self._places)))
             image += bytes(8)
-        else:
-            image += value.tobytes()
         return position
 
 
@@ -147,13 +148,13 @@ def _locate(base: Arg | Scratch, places: Mapping[str, Place]) -> Place:
 
 
 def _alignment(value: Value) -> int:
-    if isinstance(value, numpy.generic | numpy.ndarray):
+    if isinstance(value, _NUMPY_VALUES):
         return value.dtype.alignment
     if isinstance(value, Struct):
-        return max([_alignment(member) for member in value.members], default=1)
+        return max(map(_alignment, value.members), default=1)
     return tensor_map.ALIGNMENT if isinstance(value, TensorMap) else 8
 
 
-def _three(size: int | Sequence[int]) -> tuple[int, int, int]:
-    x, y, z = (*size, 1, 1)[:3] if isinstance(size, Sequence) else (size, 1, 1)
+def _three(size: Any) -> tuple[int, int, int]:
+    x, y, z = (*size, 1, 1)[:3] if isinstance(size, (tuple, list)) else (size, 1, 1)
     return int(x), int(y), int(z)

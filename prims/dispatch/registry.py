@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import json
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -12,6 +13,7 @@ from prims import plugins
 from prims.dispatch.cache import primitive_cache
 from prims.dispatch.impl import Impl
 from prims.errors import InvalidArguments
+from prims.runtime import disk_cache
 from prims.runtime.engine import KINDS as ENGINE_KINDS
 
 ImplClass = TypeVar("ImplClass", bound=type[Impl])
@@ -85,13 +87,21 @@ def entry_points() -> list[plugins.Plugin]:
 
 @functools.cache
 def read_table(name: str) -> Any:
-    """A YAML file of `prims.impls`, by its path there."""
-    import yaml
+    """A YAML file of `prims.impls`, by its path there.
 
+    Importing a YAML parser would take a third of a warm start, so the disk cache keeps each table as JSON.
+    """
     spec = importlib.util.find_spec("prims.impls")
     assert spec and spec.origin, "prims is not installed: run `pip install .` in its checkout"
     with open(os.path.join(os.path.dirname(spec.origin), name), encoding="utf-8") as file:
-        return yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        text = file.read()
+    key = disk_cache.make_key("table", text)
+    if (parsed := disk_cache.load(key)) is None:
+        import yaml
+
+        parsed = json.dumps(yaml.safe_load(text)).encode()
+        disk_cache.store(key, parsed)
+    return json.loads(parsed)
 
 
 def _lists() -> dict[str, Any]:
@@ -127,6 +137,9 @@ def _check(cls: Any) -> None:
         raise TypeError(f"{cls.__name__}.name must be text such as 'acme:relu', not {name!r}")
     if kind not in BUILT_IN and kind not in kind_names():
         raise TypeError(f"{cls.__name__}.kind is {kind!r}, but the kinds are {', '.join(kind_names())}")
+    lists = _lists().get(kind, [])
+    if any(name in names for names in (lists.values() if isinstance(lists, dict) else [lists])):
+        raise TypeError(f"{cls.__name__}.name is {name!r}, which is a built-in implementation's")
     if isinstance(cls.engines, str) or not set(cls.engines) <= set(ENGINE_KINDS):
         raise TypeError(f"{cls.__name__}.engines must be a tuple drawn from {ENGINE_KINDS}, not {cls.engines!r}")
     if cls.before and cls.after:

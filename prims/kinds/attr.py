@@ -8,6 +8,7 @@ from prims.kinds.algorithms import choice
 from prims.kinds.frozen import Frozen, FrozenMap, flag, integer
 from prims.kinds.post_ops import Binary, PostOp, Prelu
 from prims.memory import DType, DTypeLike, MemoryDesc, as_dtype
+from prims.memory.derived import derived
 from prims.memory.desc import integers
 
 MAX_POST_OPS = 32
@@ -25,8 +26,9 @@ class Quantization(Frozen):
     dtype: DType
 
     def __init__(self, axes: Iterable[int] = (), groups: Iterable[int] | None = None, dtype: DTypeLike = None) -> None:
-        axes = integers("axes", (axes,) if isinstance(axes, int) else axes)
-        groups = (1,) * len(axes) if groups is None else integers("groups", groups)
+        axes = integers("axes", axes if isinstance(axes, Iterable) else (axes,))
+        groups = (1,) * len(axes) if groups is None else groups
+        groups = integers("groups", groups if isinstance(groups, Iterable) else (groups,))
         if len(groups) != len(axes) or min(groups, default=1) < 1:
             raise InvalidArguments(f"groups {groups} must give one positive block size for each of axes {axes}")
         default = as_dtype(self.DEFAULT_DTYPE)
@@ -48,6 +50,10 @@ class Quantization(Frozen):
                 )
             groups[axis] = group
         return dict(sorted(groups.items()))
+
+    def varying_axes(self, name: str, tensor: MemoryDesc) -> dict[int, int]:
+        """`groups_by_axis` without the axes that have only one group."""
+        return {axis: size for axis, size in self.groups_by_axis(name, tensor).items() if tensor.dims[axis] != size}
 
     def values_desc(self, name: str, tensor: MemoryDesc) -> MemoryDesc:
         """The row-major array of values that `execute` takes."""
@@ -105,7 +111,7 @@ class Attr(Frozen):
             max_scratchpad=None if max_scratchpad is None else integer("max_scratchpad", max_scratchpad, least=0),
         )
 
-    @property
+    @derived
     def demands(self) -> list[str]:
         """The fields that are set and that an implementation must declare in its `attrs`."""
         names = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
@@ -133,7 +139,7 @@ class Attr(Frozen):
 
 
 def _named_post_ops(post_ops: Any) -> tuple[PostOp, ...]:
-    chain = tuple(post_ops) if isinstance(post_ops, Iterable) else (post_ops,)
+    chain = tuple(post_ops) if isinstance(post_ops, Iterable) and not isinstance(post_ops, str) else (post_ops,)
     if len(chain) > MAX_POST_OPS:
         raise InvalidArguments(f"post_ops has {len(chain)} entries, but the most is {MAX_POST_OPS}")
     named, taken = [], set[str | None]()

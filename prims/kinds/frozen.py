@@ -6,10 +6,12 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 from prims.errors import InvalidArguments
+from prims.memory import DType, MemoryDesc
+from prims.memory.derived import derived
 
 V = TypeVar("V")
 
-_EXACT = frozenset({int, bool, str, type(None)})
+_EXACT = frozenset({int, bool, str, type(None), DType, MemoryDesc})
 
 
 class Frozen:
@@ -31,18 +33,16 @@ class Frozen:
     def _set(self, **fields: Any) -> None:
         self.__dict__.update(fields)
 
+    @derived
     def _identity(self) -> tuple[int, tuple]:
-        state = self.__dict__
-        if "_cached_identity" not in state:
-            key = (type(self), *[exact_key(state[name]) for name in self.FIELDS])
-            state["_cached_identity"] = hash(key), key
-        return state["_cached_identity"]
+        key = (type(self), exact_key([self.__dict__[name] for name in self.FIELDS]))
+        return hash(key), key
 
     def __eq__(self, other: object) -> bool:
-        return self._identity() == other._identity() if isinstance(other, Frozen) else NotImplemented
+        return self._identity == other._identity if isinstance(other, Frozen) else NotImplemented
 
     def __hash__(self) -> int:
-        return self._identity()[0]
+        return self._identity[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.FIELDS}
@@ -63,6 +63,9 @@ class FrozenMap(Mapping[str, V]):
 
     def __getitem__(self, key: str) -> V:
         return self._items[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -90,16 +93,19 @@ def exact_key(value: Any) -> Hashable:
 
 def real(name: str, value: Any) -> float:
     """`value` as a Python float, or an error that names the argument."""
-    if not isinstance(value, numbers.Real) and not (
+    if not isinstance(value, (float, int, numbers.Real)) and not (
         getattr(value, "shape", None) == () and hasattr(value, "__float__")
     ):
         raise InvalidArguments(f"{name} must be a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidArguments(f"{name} is beyond the range of a float") from None
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
     """`value` as a Python integer, or an error that names the argument."""
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise InvalidArguments(f"{name} must be an integer, not {value!r}")
     if least is not None and value < least:
         raise InvalidArguments(f"{name} must be at least {least}, not {value}")
@@ -108,6 +114,6 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 
 def flag(name: str, value: Any) -> bool:
     """`value` as a Python bool, or an error that names the argument."""
-    if isinstance(value, str) or value not in (True, False):
+    if getattr(value, "ndim", 0) or value not in (True, False):
         raise InvalidArguments(f"{name} must be True or False, not {value!r}")
     return bool(value)

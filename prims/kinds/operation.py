@@ -9,6 +9,7 @@ from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice
 from prims.kinds.frozen import Frozen, integer
 from prims.memory import DType, DTypeLike, MemoryDesc, as_dtype, dtypes
+from prims.memory.derived import derived
 
 if TYPE_CHECKING:
     from prims.kinds.attr import Attr
@@ -41,7 +42,7 @@ class Operation(Frozen):
     def is_forward(self) -> bool:
         return self.prop in FORWARD
 
-    @property
+    @derived
     def result(self) -> str:
         """The name of the main output."""
         return next(argument.name for argument in self.table() if argument.is_output)
@@ -57,6 +58,10 @@ class Operation(Frozen):
 
     def tensors(self) -> dict[str, MemoryDesc]:
         """The descriptor of each argument in `table()`."""
+        return self._tensors.copy()
+
+    @derived
+    def _tensors(self) -> dict[str, MemoryDesc]:
         return {row.name: getattr(self, row.name) for row in self.table()}
 
     def with_tensors(self, descs: Mapping[str, MemoryDesc]) -> Self:
@@ -82,6 +87,10 @@ class Operation(Frozen):
         A scale that varies along no other axis can be applied after the sum.
         """
         return {}
+
+    def scales_on_load(self, name: str, attr: "Attr") -> bool:
+        """Whether an input has a scale that cannot wait for the epilogue, as one that varies along a sum cannot."""
+        return name in attr.scales
 
     def real_dtype(self) -> DType:
         """The type of the floating-point arithmetic: f32, or f64 where f32 could not hold a tensor's values."""
@@ -124,6 +133,17 @@ class Product(Operation):
         """`bias` at the rank of dst, so that it broadcasts."""
         return bias.expand_rank(self.tensors()["dst"].ndim)
 
+    def scales_on_load(self, name: str, attr: "Attr") -> bool:
+        if name not in attr.scales or name not in self.factors:
+            return name in attr.scales
+        return not attr.scales[name].varying_axes(name, self.tensors()[name]).keys() <= self.carried_axes(name).keys()
+
+    def replace(self, **changes: Any) -> Self:
+        copy = super().replace(**changes)
+        if self.dst_dtype is None and not changes.keys() & {"dst", "dst_dtype"}:
+            copy._set(dst_dtype=None)  # the inferred dst was passed on, but nobody has asked for its type
+        return copy
+
     def for_attr(self, attr: "Attr") -> Self:
         if self.dst_dtype is None and attr.scales:
             return self.with_tensors({"dst": self.tensors()["dst"].with_dtype(dtypes.f32)})
@@ -139,6 +159,9 @@ def tensor(name: str, desc: Any) -> MemoryDesc:
     """`desc`, which must be a descriptor."""
     if not isinstance(desc, MemoryDesc):
         hint = ". prims.ops takes arrays directly" if hasattr(desc, "shape") else ""
+        hint = (
+            f" ({desc!r}). In a suite a tensor is written as '8x64x56x56:f16:nhwc'" if isinstance(desc, str) else hint
+        )
         raise InvalidArguments(f"{name} must be a prims.MemoryDesc, not a {type(desc).__name__}{hint}")
     return desc
 

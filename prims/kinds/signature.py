@@ -1,5 +1,6 @@
 """The arguments of `execute`: a kind's own table, plus those that the attributes add."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from prims.kinds.operation import Operation, require_broadcasts
 from prims.kinds.post_ops import Sum
 from prims.memory import MemoryDesc
 
-_KEYWORDS = ("stream", "scratchpad", "srcs", "out", "dtype", "attr", "engine", "impl")
+_KEYWORDS = ("self", "stream", "scratchpad", "srcs", "out", "dtype", "attr", "engine", "impl")
 
 
 class Parameter(NamedTuple):
@@ -22,7 +23,8 @@ class Parameter(NamedTuple):
     is_quantization: bool = False  # scales or zero points: size-1 dims are optional, and one value may be a number
 
 
-def signature(op: Operation, attr: Attr) -> dict[str, Parameter]:
+@functools.lru_cache(maxsize=16)  # dispatch and each implementation ask in turn
+def signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
     """Every argument of the primitive, by name. Raises `InvalidArguments` where `attr` does not fit `op`."""
     tensors, result, table = op.tensors(), op.result, op.table()
     sums = [post_op for post_op in attr.post_ops if isinstance(post_op, Sum)]

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from prims.errors import InvalidArguments
+from prims.memory.derived import derived
 from prims.memory.dtypes import DType, DTypeLike, as_dtype
 from prims.memory.tags import MAX_RANK, Block, Tag, parse_tag
+
+_ROW_MAJOR = [Tag(tuple(range(rank))) for rank in range(MAX_RANK + 1)]
 
 
 class MemoryDesc:
@@ -16,8 +19,6 @@ class MemoryDesc:
     `format` is a tag, or "any" to let an implementation choose; the default is row-major. `strides` gives a plain
     layout directly. Strides and `offset` count elements, and the stride of a blocked axis steps one whole block.
     """
-
-    __slots__ = ("_hash", "_key", "_order", "blocks", "dims", "dtype", "is_any", "offset", "outer_dims", "strides")
 
     dims: tuple[int, ...]
     dtype: DType
@@ -40,21 +41,21 @@ class MemoryDesc:
         offset: int = 0,
     ) -> None:
         dims = integers("dims", dims)
-        (offset,) = integers("offset", (offset,))
+        offset = offset if type(offset) is int else integers("offset", (offset,))[0]
         if len(dims) > MAX_RANK:
             raise InvalidArguments(f"dims {dims} has {len(dims)} axes, but the most is {MAX_RANK}")
         if offset < 0 or (dims and min(dims) < 0):
             raise InvalidArguments(f"dims {dims} and offset {offset} must not be negative")
-        if not (format is None or isinstance(format, str | Tag)):
+        if not (format is None or isinstance(format, (str, Tag))):
             raise InvalidArguments(f"format must be a tag such as 'nhwc', not {format!r}")
 
         is_any = isinstance(format, str) and format.strip().lower() == "any"
         if is_any and (offset or strides is not None):
             raise InvalidArguments("format 'any' cannot have strides or an offset")
         if is_any or format is None:
-            tag = Tag(tuple(range(len(dims))))
+            tag = _ROW_MAJOR[len(dims)]
         else:
-            tag = parse_tag(format if isinstance(format, str) else str(format), len(dims))
+            tag = parse_tag(format, len(dims))
         outer_dims = dims
         if tag.blocks:
             outer_dims = tuple(-(-size // _block_size(tag.blocks, axis)) for axis, size in enumerate(dims))
@@ -72,9 +73,8 @@ class MemoryDesc:
         dtype = as_dtype(dtype)
         used_strides = tuple([s if n > 1 else 0 for s, n in zip(strides, outer_dims, strict=True)])
         key = (dims, dtype.name, is_any) if 0 in dims else (dims, dtype.name, is_any, used_strides, tag.blocks, offset)
-        values = (hash(key), key, order, tag.blocks, dims, dtype, is_any, offset, outer_dims, strides)
-        for name, value in zip(self.__slots__, values, strict=True):
-            object.__setattr__(self, name, value)
+        self.__dict__.update(dims=dims, dtype=dtype, strides=strides, blocks=tag.blocks, outer_dims=outer_dims)
+        self.__dict__.update(offset=offset, is_any=is_any, _order=order, _key=key, _hash=hash(key))
 
     # Queries
 
@@ -82,7 +82,7 @@ class MemoryDesc:
     def ndim(self) -> int:
         return len(self.dims)
 
-    @property
+    @derived
     def size(self) -> int:
         """The number of logical elements."""
         return math.prod(self.dims)
@@ -90,9 +90,9 @@ class MemoryDesc:
     @property
     def tile_size(self) -> int:
         """The number of elements in one tile of inner blocks."""
-        return math.prod([block.size for block in self.blocks])
+        return math.prod([block.size for block in self.blocks]) if self.blocks else 1
 
-    @property
+    @derived
     def padded_dims(self) -> tuple[int, ...]:
         """`dims`, each rounded up to its blocks. The positions that this adds hold zeros."""
         return tuple(n * self.block_size(axis) for axis, n in enumerate(self.outer_dims)) if self.blocks else self.dims
@@ -102,7 +102,7 @@ class MemoryDesc:
         """Strides alone describe it: no blocks, and not `any`."""
         return not (self.blocks or self.is_any)
 
-    @property
+    @derived
     def is_dense(self) -> bool:
         """Its elements fill one run of memory, in some order, with no gap, repeat or padding."""
         return not self.is_any and self.padded_dims == self.dims and self._is_packed()
@@ -112,7 +112,7 @@ class MemoryDesc:
         """The size of a buffer that holds it, offset, gaps and padding included. 0 for `any`."""
         return 0 if self.is_any or 0 in self.dims else -(-(self.offset + self.reach[1]) * self.dtype.bits // 8)
 
-    @property
+    @derived
     def reach(self) -> tuple[int, int]:
         """The half-open range of elements that it touches, counted from the element at index 0."""
         if 0 in self.dims:
@@ -125,14 +125,14 @@ class MemoryDesc:
                 high += (n - 1) * stride
         return low, high
 
-    @property
+    @derived
     def byte_reach(self) -> tuple[int, int]:
         """`reach` in bytes, counted from the byte that holds the element at index 0."""
         (low, high), bits = self.reach, self.dtype.bits
         start = self.offset * bits % 8 if high else 0
         return (start + low * bits) // 8, -(-(start + high * bits) // 8)
 
-    @property
+    @derived
     def may_overlap_itself(self) -> bool:
         """Two indices might share an element, as under a stride of 0. Such a tensor cannot be an output."""
         span = self.tile_size
@@ -142,16 +142,17 @@ class MemoryDesc:
             span += (n - 1) * stride
         return False
 
-    @property
+    @derived
     def axis_order(self) -> tuple[int, ...]:
         """The axes from outermost to innermost. Equal descriptors give equal orders.
 
         An axis whose stride says nothing (size 1, or broadcast) goes beside its logical neighbour, so that a tensor
         which is both channels-first and channels-last counts as channels-first.
         """
-        ordered = [a for a in range(self.ndim) if self.outer_dims[a] > 1 and self.strides[a] and 0 not in self.dims]
-        order = sorted(ordered, key=lambda axis: -abs(self.strides[axis]))
-        for axis in range(self.ndim):
+        axes, strides = range(len(self.dims)), self.strides
+        ordered = [] if 0 in self.dims else [axis for axis in axes if self.outer_dims[axis] > 1 and strides[axis]]
+        order = sorted(ordered, key=lambda axis: -abs(strides[axis]))
+        for axis in axes:
             if axis in ordered:
                 continue
             later = [other for other in ordered if other > axis]
@@ -250,16 +251,17 @@ class MemoryDesc:
     @staticmethod
     def parse(text: str) -> "MemoryDesc":
         """Reads what `str` writes: `8x64x56x56:f16:nhwc`, `3x8:u8:strides=1024,1:offset=4`, `scalar:f32`."""
-        shape, _, rest = text.strip().partition(":")
+        shape, _, rest = str(text).strip().partition(":")
         dtype, *extras = rest.split(":")
         options = {key or "format": value for key, _, value in (extra.rpartition("=") for extra in extras)}
+        is_repeated = len(options) < len(extras)
         try:
             dims = () if shape == "scalar" else [int(size) for size in shape.split("x")]
             strides = [int(stride) for stride in options.pop("strides").split(",")] if "strides" in options else None
             offset = int(options.pop("offset", 0))
         except ValueError:
             dims = None
-        if dims is None or not dtype or options.keys() - {"format"}:
+        if dims is None or not dtype or is_repeated or options.keys() - {"format"}:
             raise InvalidArguments(f"{text!r} is not a tensor: write dims, type and tag, as in '8x64x56x56:f16:nhwc'")
         return MemoryDesc(dims, dtype, options.get("format"), strides=strides, offset=offset)
 

@@ -70,6 +70,14 @@ def as_dtype(value: DTypeLike) -> DType:
     """The `DType` that `value` stands for."""
     if isinstance(value, DType):
         return value
+    try:
+        return _lookup(value)
+    except (TypeError, ValueError):  # unhashable
+        return _lookup(repr(value))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _lookup(value: DTypeLike) -> DType:
     name = _name_of(value)
     if name in _BY_NAME:
         return _BY_NAME[name]
@@ -85,7 +93,7 @@ def _name_of(value: DTypeLike) -> str:
         return str(value).removeprefix("torch.")
     try:
         dtype = numpy.dtype(value)
-    except TypeError:
+    except (TypeError, ValueError):
         return repr(value)
     if value is None:  # NumPy takes None for float64
         return "None"

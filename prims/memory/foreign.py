@@ -96,6 +96,8 @@ def _from_dlpack(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
         capsule = array.__dlpack__(**options, max_version=(1, 1))
     except TypeError:  # a producer from before DLPack 1.0
         capsule = array.__dlpack__(**options)
+    except BufferError as error:
+        raise InvalidArguments(f"the array cannot be shared through DLPack: {error}") from None
 
     # The capsule is left unconsumed, so that its own destructor releases the array.
     name, writable = _capsule_name(capsule), True
@@ -124,5 +126,6 @@ def _from_cuda_interface(interface: dict[str, Any], stream: int | None) -> Array
             event = cuda.Event(disable_timing=True)
             cuda.runtime.eventRecord(event.ptr, producer)
             cuda.runtime.streamWaitEvent(stream, event.ptr)
-    desc = desc_from_byte_strides(interface["shape"], interface.get("strides"), numpy.dtype(interface["typestr"]))
+    strides = None if interface.get("strides") is None else tuple(interface["strides"])
+    desc = desc_from_byte_strides(tuple(interface["shape"]), strides, numpy.dtype(interface["typestr"]))
     return ArrayInfo(desc, address, device, not read_only)

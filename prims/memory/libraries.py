@@ -92,9 +92,11 @@ class NumPy(Library):
 
     @staticmethod
     def probe(array: Any) -> tuple[int, Hashable]:
-        return array.ctypes.data, (array.shape, array.strides, array.dtype, array.flags.writeable, NumPy)
+        return array.ctypes.data, (array.shape, array.strides, array.dtype, array.flags.writeable, type(array))
 
     def inspect(self, array: Any) -> ArrayInfo:
+        if hasattr(array, "mask"):
+            raise InvalidArguments("the array has a mask, which prims would ignore: pass its .filled() or .data")
         desc = desc_from_byte_strides(array.shape, array.strides, array.dtype)
         return ArrayInfo(desc, array.ctypes.data, HOST, array.flags.writeable)
 
@@ -169,15 +171,14 @@ class PyTorch(Library):
 
     @staticmethod
     def probe(array: Any) -> tuple[int, Hashable]:
-        return array.data_ptr(), (array.shape, array.stride(), array.dtype, array.device, array.is_neg())
+        return array.data_ptr(), (array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg())
 
     def inspect(self, array: Any) -> ArrayInfo:
-        if array.device.type not in ("cpu", "cuda") or array.layout != self.torch.strided:
+        if not (array.is_cuda or array.is_cpu) or array.layout != self.torch.strided:
             raise InvalidArguments(f"a {array.layout} tensor on {array.device} is not a dense CPU or GPU array")
         if array.is_neg():
             raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() on it")
-        desc = MemoryDesc(array.shape, array.dtype, strides=array.stride())
-        return ArrayInfo(desc, array.data_ptr(), array.device.index if array.is_cuda else HOST)
+        return ArrayInfo(_strided(array.shape, array.dtype, array.stride()), array.data_ptr(), array.get_device())
 
     def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
         where = "cpu" if device == HOST else device
@@ -220,15 +221,26 @@ def _instance(cls: type[Library]) -> Library:
 
 
 def library_of(value: object) -> Library | None:
-    """The library that `value` is an array of. Imports nothing: an array's library is already loaded."""
-    for module, class_name, cls in (
-        ("numpy", "ndarray", NumPy),
-        ("cupy", "ndarray", CuPy),
-        ("torch", "Tensor", PyTorch),
-    ):
-        if isinstance(value, getattr(sys.modules.get(module), class_name, ())):
+    """The library that `value` is an array of."""
+    return _library_of_type(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of_type(kind: type) -> Library | None:
+    # This imports nothing: an array's library is already loaded.
+    for module, name, cls in (("numpy", "ndarray", NumPy), ("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch)):
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             return _instance(cls)
     return None
+
+
+def as_bits(array: Any) -> Any:
+    """For an array whose bytes alone matter: a view under a type that prims has, if it is of a wide integer type."""
+    name = str(getattr(array, "dtype", "")).removeprefix("torch.")
+    if name not in ("int16", "uint16", "uint32", "int64", "uint64") or not (library := library_of(array)):
+        return array
+    floating = "float" + name[-2:]
+    return array.view(getattr(library.torch, floating) if isinstance(library, PyTorch) else floating)
 
 
 def default_library(device: int) -> Library:
@@ -265,6 +277,12 @@ def device_name(device: int) -> str:
     return "the host" if device == HOST else f"gpu:{device}"
 
 
+@functools.lru_cache(maxsize=1024)
+def _strided(dims: Dims, dtype: Any, strides: Dims) -> MemoryDesc:
+    return MemoryDesc(dims, dtype, strides=strides)
+
+
+@functools.lru_cache(maxsize=1024)
 def desc_from_byte_strides(shape: Dims, strides: Dims | None, dtype: Any) -> MemoryDesc:
     """The descriptor of an array that counts its strides in bytes. None means row-major."""
     element = as_dtype(dtype)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from prims.errors import InvalidArguments
 from prims.memory import dtypes, foreign, host
 from prims.memory.desc import MemoryDesc
-from prims.memory.libraries import HOST, ArrayInfo, Library, default_library, device_name, library_of
+from prims.memory.libraries import HOST, ArrayInfo, Library, as_bits, default_library, device_name, library_of
 
 
 class _HasDevice(Protocol):
@@ -34,7 +34,9 @@ class Memory:
     def __init__(self, desc: MemoryDesc, buffer: Any) -> None:
         _require_concrete(desc)
         is_bytes = isinstance(buffer, bytes | bytearray | memoryview)
-        whole = Memory.of(numpy.frombuffer(buffer, numpy.uint8) if is_bytes else buffer)
+        if is_bytes and not memoryview(buffer).c_contiguous:
+            raise InvalidArguments("a buffer must be contiguous, but this memoryview is not")
+        whole = Memory.of(numpy.frombuffer(buffer, numpy.uint8) if is_bytes else as_bits(buffer))
         if whole.desc.reach != (0, whole.desc.size) or whole.desc.may_overlap_itself:
             raise InvalidArguments(f"a buffer must be contiguous, but this one is {whole.desc}")
         available = whole.desc.byte_reach[1]
@@ -58,6 +60,8 @@ class Memory:
     @staticmethod
     def empty(desc: MemoryDesc, engine: _HasDevice) -> "Memory":
         """Allocates on `engine`. The values are arbitrary, and any padding is zero."""
+        if not isinstance(getattr(engine, "device", None), int):
+            raise InvalidArguments(f"engine must be a prims.Engine, such as prims.Engine('cpu'), not {engine!r}")
         memory = Memory.allocate(desc, default_library(engine.device), engine.device)
         if desc.padded_dims != desc.dims:
             with memory.library.on_stream(engine.device, None):

@@ -1,6 +1,7 @@
 """Reshaping a layout without moving data."""
 
 import math
+from itertools import takewhile
 
 from prims.errors import InvalidArguments
 from prims.memory.tags import Block
@@ -24,14 +25,22 @@ def reshape_layout(
     blocked axis stands alone, and may be split only where its blocks stay whole in the last new axis.
     """
     block_of = {axis: math.prod(b.size for b in blocks if b.axis == axis) for axis, _ in blocks}
-    old = [axis for axis, n in enumerate(dims) if n > 1 or axis in block_of]
+    old = list(range(len(dims)))
     new = list(range(len(new_dims)))
     new_strides, moved = [0] * len(new_dims), {}
     while old:
         merged, split = [old.pop(0)], list[int]()
+        if dims[merged[0]] == 1 and merged[0] not in block_of:
+            # It takes a new axis of size 1 if the blocked ones can spare it, so that their blocks stay in place.
+            needed = sum(axis in block_of for axis in takewhile(lambda axis: dims[axis] == 1, old))
+            if len(list(takewhile(lambda axis: new_dims[axis] == 1, new))) > needed:
+                new.pop(0)
+            continue
         while not split or math.prod(dims[a] for a in merged) != math.prod(new_dims[a] for a in split):
             if split and math.prod(dims[a] for a in merged) < math.prod(new_dims[a] for a in split):
                 inner = old.pop(0)
+                if dims[inner] == 1 and inner not in block_of:
+                    continue
                 if merged[-1] in block_of or inner in block_of or strides[merged[-1]] != strides[inner] * dims[inner]:
                     return None
                 merged.append(inner)

@@ -47,8 +47,9 @@ def channels_last(rank: int) -> Tag:
 
 
 @functools.lru_cache(maxsize=1024)
-def parse_tag(text: str, rank: int | None = None) -> Tag:
-    """Parses a tag for a tensor of `rank` dims, or of whatever rank the tag has."""
+def parse_tag(tag: str | Tag, rank: int | None = None) -> Tag:
+    """Parses a tag, or checks a parsed one, for a tensor of `rank` dims or of whatever rank the tag has."""
+    text = str(tag)
     word = text.strip().lower().replace("-", "_")
     if rank is not None and word in ("channels_last", "nxc"):
         return channels_last(rank)

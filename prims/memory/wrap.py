@@ -1,12 +1,14 @@
 """`as_memory`: naming the layout of an array whose axes are in physical order."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from prims.errors import InvalidArguments
 from prims.memory.desc import MemoryDesc, integers
 from prims.memory.dtypes import DTypeLike, as_dtype
+from prims.memory.libraries import as_bits
 from prims.memory.memory import Memory
 from prims.memory.tags import ALPHABETS, Block, Tag, parse_tag
 
@@ -18,7 +20,7 @@ def as_memory(array: Any, tag: str, *, dims: Iterable[int] | None = None, dtype:
     into the channel axis. `dims` gives the logical size where blocks are padded. `dtype` reinterprets the bits, as
     for fp8 kept in u8; under a 4-bit type, each byte of the last axis is two elements.
     """
-    source = Memory.of(array)
+    source = Memory.of(array if dtype is None else as_bits(array))
     shape, strides = list(source.desc.dims), list(source.desc.strides)
     element = source.desc.dtype if dtype is None else as_dtype(dtype)
     if not isinstance(tag, str) or source.desc.blocks:
@@ -34,7 +36,11 @@ def as_memory(array: Any, tag: str, *, dims: Iterable[int] | None = None, dtype:
         parsed, shape, strides = _merge_groups(letters, shape, strides)
     else:
         parsed = parse_tag(tag, None if any(map(str.isdigit, tag)) else len(shape))
-        _require_rank(tag, len(parsed.order) + len(parsed.blocks), shape)
+        sizes = [int(size) for size in re.findall("[0-9]+", tag)]
+        _require_rank(tag, len(parsed.order) + len(sizes), shape)
+        for axis, size in reversed(list(enumerate(sizes, len(parsed.order)))):
+            if size == shape[axis] == 1:  # a block of one is no block
+                del shape[axis], strides[axis]
     return source.reinterpret(_describe(parsed, shape, strides, dims, element))
 
 
@@ -70,6 +76,8 @@ def _describe(tag: Tag, shape: list[int], strides: list[int], dims: Iterable[int
     outer_dims = tuple(shape[i] for i in position)
     padded = tuple(n * math.prod(b.size for b in tag.blocks if b.axis == axis) for axis, n in enumerate(outer_dims))
     dims = padded if dims is None else integers("dims", dims)
+    if dtype.bits == 4 and not tag.blocks and len(dims) == rank and dims[tag.order[-1]] == shape[-1] - 1:
+        outer_dims = tuple(n - (axis == tag.order[-1]) for axis, n in enumerate(outer_dims))  # half a byte is spare
     if len(dims) != rank or MemoryDesc(dims, dtype, tag).outer_dims != outer_dims:
         raise InvalidArguments(f"dims {dims} in format {tag} do not fill an array of shape {tuple(shape)}")
     strided = MemoryDesc(dims, dtype, tag if tag.blocks else None, strides=[strides[i] for i in position])
