@@ -28,6 +28,10 @@ class EngineError(Error):
     """The machine cannot do what was asked: no CuPy, no driver, no compiler, no memory, or a failed launch."""
 
 
+class KernelFault(EngineError):
+    """The emulator stopped a kernel: an access out of bounds or misaligned, or a barrier that cannot complete."""
+
+
 class PerformanceWarning(UserWarning):
     """A large problem runs on a catch-all kernel."""
 

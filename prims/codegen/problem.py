@@ -27,12 +27,8 @@ class Problem:
         self.descs = resolve_layouts(op, attr, preferred)
 
     def scales_on_load(self, name: str) -> bool:
-        """Whether an input has a scale that cannot wait for the epilogue, as one that varies along a sum cannot."""
-        if name not in self.attr.scales:
-            return False
-        if not (isinstance(self.op, Product) and name in self.op.factors):
-            return True
-        return not self._varying_axes(name, self.attr.scales[name]).keys() <= self.op.carried_axes(name).keys()
+        """Whether `input(name)` applies a scale."""
+        return self.op.scales_on_load(name, self.attr)
 
     def input(self, name: str, rank: int | None = None, runs: Runs | None = None) -> Piece:
         """The accessor of an input, which applies its zero point, and its scale unless the epilogue does.
@@ -111,14 +107,9 @@ class Problem:
         if values.size == 1:
             return accessor.single(argument, values)
         dims, strides, groups = [1] * rank, [0] * rank, {}
-        varying = self._varying_axes(name, form)
+        varying = form.varying_axes(name, self.descs[name])
         for position, axis in enumerate(form.groups_by_axis(name, self.descs[name])):
             if axis in varying:
                 dims[axes[axis]], strides[axes[axis]] = values.dims[position], values.strides[position]
                 groups[axes[axis]] = varying[axis]
         return accessor.tensor(argument, MemoryDesc(dims, values.dtype, strides=strides), runs, groups)
-
-    def _varying_axes(self, name: str, form: Quantization) -> dict[int, int]:
-        """The group size of each axis that has more than one group."""
-        desc = self.descs[name]
-        return {axis: size for axis, size in form.groups_by_axis(name, desc).items() if desc.dims[axis] != size}

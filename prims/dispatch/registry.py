@@ -1,11 +1,12 @@
 """Each kind's ordered list: the built-in names of `lists.yaml`, with plugins placed among them."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
@@ -46,6 +47,24 @@ def unregister(cls: type[Impl]) -> None:
         raise InvalidArguments(f"{cls.name} was not added with prims.register")
     del _registered[cls.kind, cls.name]
     _forget_choices()
+
+
+@contextlib.contextmanager
+def registered(cls: type[Impl]) -> Iterator[None]:
+    """`register` for the length of a `with` block, after which any plugin that it displaced is back."""
+    before = dict(_registered)
+    register(cls)
+    try:
+        yield
+    finally:
+        unregister(cls)
+        if displaced := before.get((cls.kind, cls.name)):
+            register(displaced)
+
+
+def is_built_in(cls: type[Impl]) -> bool:
+    name = getattr(cls, "name", "")
+    return name in _built_in_names(getattr(cls, "kind", "")) and type(_built_in(name)) is cls
 
 
 @functools.cache
@@ -108,6 +127,11 @@ def _lists() -> dict[str, Any]:
     return read_table("lists.yaml")
 
 
+def _built_in_names(kind: str) -> set[str]:
+    lists = _lists().get(kind, [])
+    return {name for names in (lists.values() if isinstance(lists, dict) else [lists]) for name in names}
+
+
 @functools.cache
 def _built_in(name: str) -> Impl:
     """The implementation "family:what" lives in the module `prims.impls.family.what`."""
@@ -137,8 +161,7 @@ def _check(cls: Any) -> None:
         raise TypeError(f"{cls.__name__}.name must be text such as 'acme:relu', not {name!r}")
     if kind not in BUILT_IN and kind not in kind_names():
         raise TypeError(f"{cls.__name__}.kind is {kind!r}, but the kinds are {', '.join(kind_names())}")
-    lists = _lists().get(kind, [])
-    if any(name in names for names in (lists.values() if isinstance(lists, dict) else [lists])):
+    if name in _built_in_names(kind):
         raise TypeError(f"{cls.__name__}.name is {name!r}, which is a built-in implementation's")
     if isinstance(cls.engines, str) or not set(cls.engines) <= set(ENGINE_KINDS):
         raise TypeError(f"{cls.__name__}.engines must be a tuple drawn from {ENGINE_KINDS}, not {cls.engines!r}")

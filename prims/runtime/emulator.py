@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Sequence
 
-from prims.errors import EngineError, unknown
+from prims.errors import EngineError, KernelFault, unknown
 from prims.memory import HOST
 from prims.runtime.backend import Launcher, LaunchShape, Region
 from prims.runtime.compilers import Binary, compile_kernel, host
@@ -126,7 +126,7 @@ class EmulatedKernel:
             with _runtime_lock:
                 finished = self._run(ctypes.byref(request))
             if not finished:
-                raise EngineError(f"kernel {self._name!r} on {self._target}: {_describe(request.fault, regions)}")
+                raise KernelFault(f"kernel {self._name!r} on {self._target}: {_describe(request.fault, regions)}")
 
         return launch
 

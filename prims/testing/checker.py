@@ -1,0 +1,178 @@
+"""Comparing a primitive with its reference, element by element."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy
+from numpy.typing import ArrayLike, NDArray
+
+from prims.dispatch.primitive import Primitive
+from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.errors import InvalidArguments, unknown
+from prims.kinds.attr import Attr
+from prims.kinds.operation import Operation
+from prims.memory.rounding import convert
+from prims.runtime.engine import Engine
+from prims.testing.data import as_stored, draw_inputs
+from prims.testing.expected import Expectations, Expected
+from prims.testing.guards import Fault, execute_guarded, first_index
+from prims.testing.rule import Rule, rule_for
+from prims.testing.sampling import everything, gather
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The outcome of a check. It is true if that passed."""
+
+    passed: bool
+    message: str
+    sampled: bool = False  # only some of the values were compared
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+class Checker:
+    """A problem's inputs and expected outputs, worked out once for any number of its implementations."""
+
+    def __init__(self, pd: PrimitiveDesc, *, seed: int = 0, inputs: Mapping[str, ArrayLike] | None = None) -> None:
+        self._problem, rule, rng = (pd.op, pd.attr), rule_for(pd.op, pd.attr), numpy.random.default_rng(seed)
+        if inputs is None:
+            self._passes = [_Pass(rule, draw_inputs(pd, dataset, rng), rng) for dataset in rule.datasets()]
+        else:
+            self._passes = [_Pass(rule, _typed_inputs(pd, inputs), rng)]
+
+    def check(self, pd: PrimitiveDesc, *, in_place: str | None = None) -> Report:
+        """Runs `pd`, which is the same problem on any engine and implementation, and judges its outputs.
+
+        `in_place` names one of `aliases(pd)`, to pass the same memory as that input and as the output.
+        """
+        if in_place is not None and in_place not in aliases(pd):
+            raise unknown("input that can be checked in place", in_place, aliases(pd))
+        if (pd.op, pd.attr) != self._problem:
+            raise InvalidArguments(f"this Checker is for {self._problem[0]}, not for {pd.op} with {pd.attr}")
+        primitive, sampled = Primitive(pd), self._passes[0].is_sampled
+        for index, each in enumerate(self._passes):
+            try:
+                complaint = each.judge(execute_guarded(primitive, each.inputs, in_place))
+            except Fault as fault:
+                complaint = str(fault)
+            if complaint:
+                return Report(False, complaint + (f" (on data set {index + 1})" if index else ""), sampled)
+        compared = sum(expected.estimate.value.size for expected in self._passes[0].expected)
+        return Report(True, f"{'a sample of' if sampled else 'all'} {compared:,} values within tolerance", sampled)
+
+
+def aliases(pd: PrimitiveDesc) -> list[str]:
+    """The inputs that may be an output as well, where that output's old value is not read."""
+    outputs = {name: p.desc for name, p in pd.parameters.items() if p.is_output and not p.accumulates}
+    return [name for name, p in pd.parameters.items() if p.may_alias and outputs.get(p.may_alias) == p.desc]
+
+
+def make_inputs(pd: PrimitiveDesc, seed: int = 0) -> dict[str, NDArray]:
+    """Logical values for every input and accumulated output: those of the first pass of `check`."""
+    return draw_inputs(pd, rule_for(pd.op, pd.attr).datasets()[0], numpy.random.default_rng(seed))
+
+
+def check(pd: PrimitiveDesc, *, seed: int = 0, inputs: Mapping[str, ArrayLike] | None = None) -> Report:
+    """Runs `pd` on its engine, inside guards, and compares it with the reference: on `inputs`, or on random data."""
+    return Checker(pd, seed=seed, inputs=inputs).check(pd)
+
+
+def assert_correct(
+    op: Operation,
+    engine: Engine | str,
+    attr: Attr | None = None,
+    *,
+    impl: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+    every_instance: bool = True,
+    seed: int = 0,
+    inputs: Mapping[str, ArrayLike] | None = None,
+) -> list[str]:
+    """Checks every implementation that accepts the problem, each in every instance or only in its default one.
+
+    Returns the names that it checked. Raises `AssertionError`, which lists every failure.
+    """
+    __tracebackhide__ = True
+    first = PrimitiveDesc(op, engine, attr, impl=impl, skip=skip)
+    checker, reports, seen = Checker(first, seed=seed, inputs=inputs), {}, set()
+    for pd in first.alternatives():
+        if every_instance or pd.impl_name not in seen:
+            seen.add(pd.impl_name)
+            reports[pd.instance_name] = checker.check(pd)
+    if failures := [f"{name} on {first.engine}: {report.message}" for name, report in reports.items() if not report]:
+        raise AssertionError("\n".join([*failures, f"case: {first.case_line()}"]))
+    return list(reports)
+
+
+def run(pd: PrimitiveDesc, /, **inputs: Any) -> dict[str, NDArray]:
+    """The outputs for these logical inputs, which are converted and broadcast to their arguments' types and dims.
+
+    The guards are those of `check`, and a violation raises `AssertionError`.
+    """
+    return execute_guarded(Primitive(pd), _typed_inputs(pd, inputs))
+
+
+class _Pass:
+    """One set of inputs."""
+
+    def __init__(self, rule: Rule, inputs: Mapping[str, NDArray], rng: numpy.random.Generator) -> None:
+        self.inputs, self._rule, self._rng, self._expectations = inputs, rule, rng, Expectations(rule, inputs)
+        self._result = rule.descs[rule.op.result]
+        self.is_sampled = self._result.size > 0 and rule.cost(rule.op) > 1
+
+    @functools.cached_property
+    def expected(self) -> list[Expected]:
+        samples = self._rule.samples(self._rng) if self.is_sampled else [everything(self._result.dims)]
+        return [expected for picks in samples for expected in self._expectations.at(picks)]
+
+    def judge(self, outputs: Mapping[str, NDArray]) -> str | None:
+        """What is wrong with `outputs`, if anything."""
+        parts = self.expected
+        if self.is_sampled and self._result.dtype.is_float:
+            # Reading a guard or poison makes NaN, so one anywhere joins the sample.
+            with numpy.errstate(invalid="ignore"):
+                is_finite = numpy.isfinite(outputs[self._rule.op.result])
+            if not is_finite.all():
+                parts = parts + self._expectations.at([range(at, at + 1) for at in first_index(~is_finite)])
+        return next(filter(None, (_mismatch(expected, outputs[expected.name]) for expected in parts)), None)
+
+
+def _mismatch(expected: Expected, output: NDArray) -> str | None:
+    """Describes the element that is furthest outside its tolerance."""
+    (value, error), low, high = expected.estimate, expected.low, expected.high
+    with numpy.errstate(all="ignore"):
+        got = gather(output, expected.picks).astype(numpy.float64)
+        is_right = ((low <= got) & (got <= high)) | (numpy.isnan(got) & numpy.isnan(low)) | ~numpy.isfinite(error)
+        if is_right.all():
+            return None
+        excess = numpy.nan_to_num(numpy.maximum(low - got, got - high) / (error + 1e-300), nan=numpy.inf)
+    at = numpy.unravel_index(numpy.where(is_right, -1, excess).argmax(), got.shape)
+    index = [int(indices[position]) for indices, position in zip(expected.picks, at, strict=True)]
+    low, high = (numpy.broadcast_to(bound, got.shape)[at] for bound in (low, high))
+    allowed = f"from {low:.9g} to {high:.9g}" if low < high else f"{low:.10g}"
+    return (
+        f"{expected.name}{index} is {got[at]:.10g}, expected {value[at]:.10g} with tolerance {error[at]:.3g}, "
+        f"so {allowed} once stored; {numpy.count_nonzero(~is_right):,} of {got.size:,} values compared are wrong"
+    )
+
+
+def _typed_inputs(pd: PrimitiveDesc, given: Mapping[str, ArrayLike]) -> dict[str, NDArray]:
+    wanted = {name: p.desc for name, p in pd.parameters.items() if p.accumulates or not p.is_output}
+    for name in given.keys() - wanted.keys():
+        raise unknown("input", name, wanted)
+    inputs = {}
+    for name, desc in wanted.items():
+        if name not in given:
+            raise InvalidArguments(f"{name} is missing: pass values for {desc}")
+        values = convert(given[name], desc.dtype)
+        if pd.parameters[name].is_quantization and values.size == desc.size:
+            values = values.reshape(desc.dims)
+        try:
+            inputs[name] = as_stored(numpy.broadcast_to(values, desc.dims), desc)
+        except ValueError:
+            raise InvalidArguments(f"{name} has shape {values.shape}, which does not broadcast to {desc}") from None
+    return inputs

@@ -1,0 +1,121 @@
+"""What a problem's outputs must be: a rule's estimate of the operation, carried through the epilogue."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from prims.kinds import post_ops
+from prims.kinds.attr import Quantization
+from prims.kinds.operation import Product
+from prims.memory import MemoryDesc, dtypes, host
+from prims.memory.rounding import nearest
+from prims.testing.estimate import Estimate
+from prims.testing.oracle import wide
+from prims.testing.rule import Rule
+from prims.testing.sampling import Picks, broadcast_picks, gather
+
+
+class Expected(NamedTuple):
+    """Some elements of an output, and the stored values between which each must lie."""
+
+    name: str
+    picks: Picks
+    estimate: Estimate
+    low: NDArray
+    high: NDArray
+
+
+class Expectations:
+    """Works out outputs from `inputs`, of which it reads and widens only what those outputs depend on."""
+
+    def __init__(self, rule: Rule, inputs: Mapping[str, NDArray]) -> None:
+        self._rule, self._inputs, self._math = rule, inputs, rule.math
+        self._descs = {**rule.descs, **rule.attr.operands()}
+
+    def at(self, picks: Picks) -> list[Expected]:
+        """The result at `picks` at least, and what the same part of the problem gives of other outputs."""
+        part, found = self._rule.part(picks), []
+        with numpy.errstate(all="ignore"):
+            inputs = {
+                row.name: self._load(row.name, part.picks[row.name]) for row in part.op.table() if not row.is_output
+            }
+            for name, x in self._rule.estimate(part.op, inputs).items():
+                x = Estimate(numpy.asarray(x.value, numpy.float64), numpy.asarray(x.error))
+                value, error = self._epilogue(name, part.picks[name], x)
+                low, high = (nearest(bound, self._descs[name].dtype) for bound in (value - error, value + error))
+                if self._descs[name].dtype == dtypes.boolean:  # the one conversion that is not monotonic
+                    low, high = numpy.where(abs(value) <= error, 0.0, 1.0), numpy.maximum(low, high)
+                found.append(
+                    Expected(name, part.picks[name], Estimate(*numpy.broadcast_arrays(value, error)), low, high)
+                )
+        return found
+
+    def _epilogue(self, name: str, picks: Picks, x: Estimate) -> Estimate:
+        op, attr, math = self._rule.op, self._rule.attr, self._math
+        alpha, beta = op.blend
+        if isinstance(op, Product):
+            x = math.rounded(x)  # an integer sum becomes a real
+            if name == op.result and "bias" in self._descs:
+                bias = self._inputs["bias"].reshape(op.bias_view(wide(self._descs["bias"].dims)).dims)
+                x = math.binary("add", x, math.held(gather(bias, broadcast_picks(picks, bias.shape))))
+        if alpha != 1:
+            x = math.binary("mul", x, math.held(alpha))
+        if beta != 0:
+            x = self._add_old(x, gather(self._inputs[name], picks), beta)
+        for post_op in attr.post_ops if name == op.result else ():
+            x = self._post_op(post_op, name, picks, x)
+        if name in attr.scales:
+            x = math.binary("div", x, math.held(self._quantization(name, attr.scales[name], picks)))
+        if name in attr.zero_points:
+            x = math.binary("add", x, math.held(self._quantization(name, attr.zero_points[name], picks)))
+        return x
+
+    def _post_op(self, post_op: post_ops.PostOp, output: str, picks: Picks, x: Estimate) -> Estimate:
+        def operand(name: str) -> Estimate:
+            return self._load(name, broadcast_picks(picks, self._descs[name].dims))
+
+        if isinstance(post_op, post_ops.Eltwise):
+            return self._math.eltwise(post_op.alg, x, post_op.alpha, post_op.beta)
+        if isinstance(post_op, post_ops.Sum):
+            if post_op.scale == 0:
+                return x
+            old = gather(self._inputs[output], picks)
+            if post_op.dtype is not None:
+                desc = MemoryDesc(old.shape, self._descs[output].dtype)
+                host.write(raw := numpy.zeros(desc.nbytes, numpy.uint8), desc, old)
+                old = host.read(raw, desc.with_dtype(post_op.dtype))
+            return self._add_old(x, old, post_op.scale, post_op.zero_point)
+        other = operand(str(post_op.name))
+        if isinstance(post_op, post_ops.Prelu):
+            leaked = self._math.binary("mul", x, other)
+            chosen = self._math.select(x.value > 0, x, leaked)
+            either_sign = abs(x.value) <= x.error
+            return Estimate(chosen.value, numpy.where(either_sign, leaked.error + x.error, chosen.error))
+        if post_op.alg == "select":
+            return self._math.select(operand(f"{post_op.name}_condition").value, x, other)
+        return self._math.binary(post_op.alg, x, other)
+
+    def _add_old(self, x: Estimate, old: NDArray, scale: float, zero_point: int = 0) -> Estimate:
+        math = self._math
+        term = math.binary("sub", math.held(old), math.held(zero_point)) if zero_point else math.held(old)
+        return math.binary("add", x, math.binary("mul", term, math.held(scale)))
+
+    def _load(self, name: str, picks: Picks) -> Estimate:
+        """(stored value - zero point) * scale."""
+        attr, values = self._rule.attr, gather(self._inputs[name], picks).astype(numpy.float64)
+        if name in attr.zero_points:
+            values = values - self._quantization(name, attr.zero_points[name], picks)
+        if name in attr.scales:
+            values = values * self._quantization(name, attr.scales[name], picks)
+        x = Estimate(numpy.asarray(values))
+        is_converted = self._descs[name].dtype in (dtypes.s32, dtypes.f64) and self._math.real == dtypes.f32
+        return self._math.rounded(x) if is_converted or name in attr.scales or name in attr.zero_points else x
+
+    def _quantization(self, name: str, form: Quantization, picks: Picks) -> NDArray:
+        """The scales or zero points of the picked elements, shaped to broadcast against them."""
+        groups = form.groups_by_axis(name, self._descs[name])
+        blocks = [numpy.asarray(picks[axis], numpy.int64) // size for axis, size in groups.items()]
+        shape = [len(indices) if axis in groups else 1 for axis, indices in enumerate(picks)]
+        return gather(self._inputs[name + form.SUFFIX], blocks).astype(numpy.float64).reshape(shape)
