@@ -80,7 +80,7 @@ def _lists() -> dict[str, Any]:
     kinds: dict[str, dict[str, list[str]]] = {}
     for (kind, prop), entries in registry.all_lists().items():
         kinds.setdefault(kind, {})["forward" if prop.startswith("forward") else prop] = [c.name for c in entries]
-    rows = {}
+    rows: dict[str, list[str]] = {}
     for kind, passes in kinds.items():
         is_shared = len({tuple(names) for names in passes.values()}) == 1
         rows |= {kind if is_shared else f"{kind} {prop}": names for prop, names in passes.items()}

@@ -104,22 +104,24 @@ def _convolution(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
 
     yield _with_post_ops(Formula("cuDNN", forward if op.is_forward else backward, worth_compiling=False), attr)
 
-    *before, last = attr.post_ops or [None]
-    if op.is_forward and last == post_ops.Eltwise("relu") and torch.cuda.is_available():
-        if not before:
-            yield Formula(
-                "cuDNN fused",
-                lambda t: torch.cudnn_convolution_relu(t["src"], t["weights"], t.get("bias"), *window, op.groups),
-                worth_compiling=False,
-            )
-        elif len(before) == 1 and getattr(skip := before[0], "alg", "") == "add" and skip.desc.dims == op.dst.dims:
-            yield Formula(
-                "cuDNN fused",
-                lambda t: torch.cudnn_convolution_add_relu(
-                    t["src"], t["weights"], t[skip.name], 1, t.get("bias"), *window, op.groups
-                ),
-                worth_compiling=False,
-            )
+    if op.is_forward and attr.post_ops[-1:] == (post_ops.Eltwise("relu"),) and torch.cuda.is_available():
+        yield from _fused_by_cudnn(op, attr.post_ops[:-1], (*window, op.groups))
+
+
+def _fused_by_cudnn(op: Any, before_relu: tuple, window: tuple) -> Iterator[Formula]:
+    def relu(t: Tensors) -> Any:
+        return torch.cudnn_convolution_relu(t["src"], t["weights"], t.get("bias"), *window)
+
+    def add_relu(t: Tensors) -> Any:
+        return torch.cudnn_convolution_add_relu(
+            t["src"], t["weights"], t[before_relu[0].name], 1, t.get("bias"), *window
+        )
+
+    match before_relu:
+        case ():
+            yield Formula("cuDNN fused", relu, worth_compiling=False)
+        case (post_ops.Binary(alg="add", desc=desc),) if desc.dims == op.dst.dims:
+            yield Formula("cuDNN fused", add_relu, worth_compiling=False)
 
 
 def _plain(function: Callable[[Any], Callable[[Tensors], Any]]) -> Callable[[Any, Attr, Descs], Iterator[Formula]]:

@@ -39,9 +39,10 @@ def explain(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[
 
 
 def check(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
+    checker = testing.Checker(pds[0])
     for pd in pds:
         try:
-            report = testing.check(pd)
+            report = checker.check(pd)
             reason = "" if report.passed else report.message
         except Exception as error:
             reason = describe_error(error)
@@ -87,8 +88,8 @@ def compile_kernels(case: Case, pds: list[PrimitiveDesc], options: Options) -> I
 
 def not_dispatched(case: Case, error: Exception) -> Result:
     """The result of a case for which there is no `PrimitiveDesc`."""
-    status = {InvalidArguments: "invalid", Unimplemented: "unsupported"}.get(type(error), "failed")
-    return Result.of(case, None, status, describe_error(error))
+    statuses: dict[type, str] = {InvalidArguments: "invalid", Unimplemented: "unsupported"}
+    return Result.of(case, None, statuses.get(type(error), "failed"), describe_error(error))
 
 
 def describe_error(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy
+from numpy.typing import NDArray
 
 from prims import ops
 from prims.dispatch.primitive import Primitive
@@ -69,7 +70,7 @@ class Workload:
 @functools.cache
 def _pool(dtype: DType, is_quantization: bool, device: int) -> Any:
     """The bytes of normally distributed values, on the device. Scales are near 1, and zero points near 0."""
-    values = numpy.random.default_rng(0).standard_normal(_POOL_SIZE, numpy.float32)
+    values: NDArray = numpy.random.default_rng(0).standard_normal(_POOL_SIZE, numpy.float32)
     if dtype.is_float:
         values = numpy.exp(values / 4) if is_quantization else values
     elif dtype.is_integer:
