@@ -26,8 +26,8 @@ class Term(NamedTuple):
 class Sum(CatchAll):
     """One launch takes as many sources as a kernel's parameters can hold: about 70 of rank 4.
 
-    More need several, which pass a partial sum along in the scratchpad. dst cannot hold that: its type may be too
-    narrow, and the post-ops may need its old value.
+    More need several, which pass a partial sum along. dst holds it if it can. Where its type is too narrow, or a
+    post-op may need its old value, the scratchpad does.
     """
 
     name = "generic:sum"
@@ -39,16 +39,17 @@ class Sum(CatchAll):
         scales = convert(op.scales, real)
         terms = [_term(problem.input(name), scale) for name, scale in zip(op.sources(), scales, strict=True)]
 
-        partial = prims.MemoryDesc(dst.dims, real, Tag(dst.axis_order))
-        in_scratchpad = codegen.tensor(prims.Scratch(), partial)
+        in_dst = dst.dtype == real and not attr.post_ops
+        partial = dst if in_dst else prims.MemoryDesc(dst.dims, real, Tag(dst.axis_order))
+        accessor = codegen.tensor("dst" if in_dst else prims.Scratch(), partial, is_output=True)
         launches: list[prims.Launch] = []
         while True:
             last, left_over = _launch(terms, real, epilogue, dst, target)
             if not left_over:
-                return prims.Plan([*launches, last], problem.descs, partial.nbytes if launches else 0)
-            launch, left_over = _launch(terms, real, EpilogueWriter(real, in_scratchpad).finish(), partial, target)
+                return prims.Plan([*launches, last], problem.descs, partial.nbytes if launches and not in_dst else 0)
+            launch, left_over = _launch(terms, real, EpilogueWriter(real, accessor).finish(), partial, target)
             launches.append(launch)
-            terms = [_term(in_scratchpad, op.constant(1)), *left_over]
+            terms = [_term(accessor, op.constant(1)), *left_over]
 
 
 def _term(source: codegen.Piece, scale: numpy.generic) -> Term:

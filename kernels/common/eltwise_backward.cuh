@@ -1,5 +1,5 @@
-// The gradients of "common/eltwise.cuh". Each takes (dd, x, alpha, beta), where dd is the gradient of dst, and x is src,
-// or dst for the algorithms whose names say so.
+// The gradients of "common/eltwise.cuh". Each takes (dd, x, alpha, beta), where dd is the gradient of dst, and x is
+// src, or dst for the algorithms whose names say so.
 #pragma once
 
 #include "common/eltwise.cuh"
@@ -19,7 +19,8 @@ template <class T> PRIMS_INLINE T tanh_slope(T x) { return 4 * sigmoid_slope(2 *
 }  // namespace detail
 
 #define PRIMS_GRADIENT(name) \
-    template <class T> PRIMS_INLINE T name(T dd, [[maybe_unused]] T x, [[maybe_unused]] T alpha, [[maybe_unused]] T beta)
+    template <class T>       \
+    PRIMS_INLINE T name(T dd, [[maybe_unused]] T x, [[maybe_unused]] T alpha, [[maybe_unused]] T beta)
 
 PRIMS_GRADIENT(abs) { return x > 0 ? dd : x < 0 ? -dd : 0; }
 PRIMS_GRADIENT(clip) { return alpha < x && x <= beta ? dd : 0; }
@@ -41,7 +42,9 @@ PRIMS_GRADIENT(tanh) { return dd * detail::tanh_slope(x); }
 PRIMS_GRADIENT(hardsigmoid) { return -beta < alpha * x && alpha * x < 1 - beta ? dd * alpha : 0; }
 PRIMS_GRADIENT(hardswish) { return alpha * x <= -beta ? 0 : alpha * x >= 1 - beta ? dd : dd * (2 * alpha * x + beta); }
 
-PRIMS_GRADIENT(gelu_erf) { return dd * (detail::normal_cdf(x) + x * T(detail::kNormalPeak) * math::exp(T(-0.5) * x * x)); }
+PRIMS_GRADIENT(gelu_erf) {
+    return dd * (detail::normal_cdf(x) + x * T(detail::kNormalPeak) * math::exp(T(-0.5) * x * x));
+}
 
 PRIMS_GRADIENT(gelu_tanh) {
     x = detail::clamp(x, T(-30), T(30));  // beyond this the slope is 0 or 1 exactly, and the cube could overflow

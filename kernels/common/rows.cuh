@@ -28,9 +28,17 @@ struct Row {
     // Combines `load(position)` over the row, and gives every member the result. The whole block must call it.
     template <class Combine, class Load>
     PRIMS_INLINE auto reduce(Combine combine, Load load) const {
-        auto partial = Combine::template identity<decltype(load(i64(0)))>();
-        for_each(0, length, [&](i64 position) { partial = combine(partial, load(position)); });
-        return reduce::group(partial, combine, group_size);
+        // The rounding errors of a running sum grow with its length, so a thread starts anew every kStretch values.
+        constexpr i64 kStretch = 256;
+        const auto identity = Combine::template identity<decltype(load(i64(0)))>();
+        auto share = identity;
+        for (i64 begin = 0; begin < length; begin += kStretch * group_size) {
+            auto stretch = identity;
+            for_each(begin, minimum(begin + kStretch * group_size, length),
+                     [&](i64 position) { stretch = combine(stretch, load(position)); });
+            share = combine(share, stretch);
+        }
+        return reduce::group(share, combine, group_size);
     }
 };
 
@@ -57,8 +65,8 @@ PRIMS_INLINE At along(const Row<At>& row, i64 position) {
 template <int kAxis, class At, class Epilogue, class Compute>
 PRIMS_INLINE void finish_row(const Row<At>& row, i64 padded_length, const Epilogue& epilogue, Compute compute) {
     if (!row.exists) return;
-    row.for_each(0, row.length, [&](i64 position) { finish(epilogue, along<kAxis>(row, position), compute(position)); });
-    row.for_each(row.length, padded_length, [&](i64 position) { epilogue.output.store(along<kAxis>(row, position), 0); });
+    row.for_each(0, row.length, [&](i64 i) { finish(epilogue, along<kAxis>(row, i), compute(i)); });
+    row.for_each(row.length, padded_length, [&](i64 i) { epilogue.output.store(along<kAxis>(row, i), 0); });
 }
 
 }  // namespace prims

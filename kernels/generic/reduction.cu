@@ -5,7 +5,7 @@
 
 using Real = Epilogue::Real;
 
-extern "C" __global__ void __launch_bounds__(kLargestRowGroup)
+extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
 reduce_rows(Src src, Reduced reduced, Epilogue epilogue, Real p, Real eps, Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<Rows::At>& row) {
         const auto corner = Kept::corner<Src::At>(row.at);

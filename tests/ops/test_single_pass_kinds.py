@@ -312,6 +312,11 @@ def test_s32_and_f64_stay_exact(expect):
     expect(255 * 70001, Reduction, numpy.full(70001, 255, "u1"), "sum", dst_dtype="s32")
 
 
+def test_a_long_sum_does_not_drift(expect):
+    length = 2**22 + 5
+    expect(0.1 * length, Reduction, numpy.broadcast_to(numpy.float32(0.1), length), "sum", rtol=5e-6)
+
+
 def test_integer_division_rounds(expect):
     expect([2, 4, -1, 127, 0], Binary, [numpy.int8([5, 7, -2, 1, 0]), numpy.int8([2, 2, 3, 0, 0])], "div")
 
