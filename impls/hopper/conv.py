@@ -1,7 +1,7 @@
 """f16 and bf16 channels-last forward convolution on Hopper, in one to three spatial dims."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import prims
 from prims import codegen
@@ -23,20 +23,29 @@ class Convolution(HopperProduct):
         src, weights, dst = (problem.descs[name] for name in ("src", "weights", "dst"))
         inputs, outputs = src.dims[1] // op.groups, dst.dims[1] // op.groups
         # The last step of a tap would otherwise read the next group's channels, where a NaN survives a zero weight.
-        prims.require(op.groups == 1 or inputs % TILE_K == 0, "a group has {} input channels, needs a multiple of 64", inputs)
+        prims.require(
+            op.groups == 1 or inputs % TILE_K == 0, "a group has {} input channels, needs a multiple of 64", inputs
+        )
         steps_per_tap = -(-inputs // TILE_K)
-        pixels = _pixels(dst)
+        pixels, rows, taps = _pixels(dst), dst.size // dst.dims[1], math.prod(op.filter)
+        nbytes = 2 * (min(src.size, rows * taps * src.dims[1]) + weights.size + dst.size)  # a stride may skip pixels
         return Product(
             "conv",
             problem,
-            Shape(op.groups, dst.size // dst.dims[1], outputs, steps_per_tap * math.prod(op.filter)),
+            Shape(op.groups, rows, outputs, steps_per_tap * taps, nbytes),
             rows=_image_loader(op, src, steps_per_tap),
             columns=_filter_loader(op, weights, steps_per_tap),
             column_axis=1,
             dst_axes=pixels and [(outputs, dst.strides[1]), pixels, (op.groups, outputs * dst.strides[1])],
             result_fields=ints([outputs, *dst.dims[2:]]),
-            constants={"kSpatialRank": op.spatial_rank},
+            constants=(("kSpatialRank", op.spatial_rank),),
         )
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        src, weights = prims.MemoryDesc((1, 64, 8, 8), "f16", "nhwc"), prims.MemoryDesc((64, 64, 3, 3), "f16", "any")
+        op = prims.Convolution(src, weights, prims.MemoryDesc((64,), "f32"), padding=1)
+        yield op, prims.Attr([prims.post_ops.Eltwise("relu")])
+        yield op, prims.Attr([prims.post_ops.Binary("add", op.dst)])
 
 
 def _image_loader(op: prims.Convolution, src: prims.MemoryDesc, steps_per_tap: int) -> Loader:
@@ -84,7 +93,9 @@ def _filter_loader(op: prims.Convolution, weights: prims.MemoryDesc, steps_per_t
 
     def loader(extent: int, is_shared: bool) -> tuple[str, prims.Struct]:
         layout = map_layout([inputs, outputs, taps, groups], (TILE_K, extent // 2 if is_shared else extent))
-        return f"FilterLoader<{extent}, {is_shared:d}>", prims.Struct((prims.TensorMap(prims.Arg("weights"), layout), fields))
+        return f"FilterLoader<{extent}, {is_shared:d}>", prims.Struct(
+            (prims.TensorMap(prims.Arg("weights"), layout), fields)
+        )
 
     return loader
 

@@ -1,6 +1,7 @@
 """f16 and bf16 matmul on Hopper, with each of the three matrices row- or column-major."""
 
 import math
+from collections.abc import Iterator
 
 import prims
 from prims import codegen
@@ -27,17 +28,23 @@ class Matmul(HopperProduct):
         is_column_major = order.index(rank - 2) > order.index(rank - 1)
         if is_column_major:
             rows, columns, dst[0], dst[1] = columns, rows, dst[1], dst[0]
+        nbytes = 2 * (op.src.size + op.weights.size + op.dst.size)
         return Product(
             "matmul",
             problem,
-            Shape(math.prod(batch_sizes), dst[1][0], dst[0][0], -(-op.sum_length // TILE_K)),
+            Shape(math.prod(batch_sizes), dst[1][0], dst[0][0], -(-op.sum_length // TILE_K), nbytes),
             rows,
             columns,
             column_axis=rank - 2 if is_column_major else rank - 1,
             dst_axes=None if problem.descs["dst"].blocks else dst,
             result_fields=ints(batch_sizes or [1]),
-            constants={"kBatchRank": rank - 2, "kColumnMajor": is_column_major},
+            constants=(("kBatchRank", rank - 2), ("kColumnMajor", is_column_major)),
         )
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        for dtype, src_tag, weights_tag in (("f16", "ab", "ba"), ("bf16", "ba", "ab")):
+            src, weights = prims.MemoryDesc((64, 512), dtype, src_tag), prims.MemoryDesc((512, 64), dtype, weights_tag)
+            yield prims.Matmul(src, weights), prims.Attr()
 
 
 def _axes(desc: prims.MemoryDesc) -> list[Axis]:

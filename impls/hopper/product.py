@@ -1,6 +1,7 @@
 """What matmul and convolution share on Hopper: the checks, the choice of writer, the schedule and the launch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -15,7 +16,7 @@ from .choice import Choice, Shape, choices
 
 INDEX_LIMIT = 2**31 - 1024  # coordinates are 32-bit, and a tile may hang over an edge
 _BAND_ROWS = 2048  # 132 tiles of 128 x 256 then cover about 2048 x 2048
-_WARM_STEPS = 4
+_WARM_STEPS = 8
 _SHORT_ELTWISE = ("abs", "clip", "hardsigmoid", "hardswish", "linear", "relu", "square")
 
 Axis = tuple[int, int]
@@ -36,7 +37,7 @@ class Product(NamedTuple):
     column_axis: int  # of dst
     dst_axes: Sequence[Axis] | None  # dst as (columns, rows, batch...), if strides can say that
     result_fields: numpy.ndarray  # the members of `Result` that follow its map
-    constants: Mapping[str, codegen.Constant]
+    constants: tuple[tuple[str, int], ...]
 
 
 class HopperProduct(prims.Impl):
@@ -66,10 +67,10 @@ class HopperProduct(prims.Impl):
         prims.require(dst.padded_dims == dst.dims, "dst has padding: {}", dst)
 
         product = self.describe(op, problem)
-        batch, rows, columns, steps = product.shape
+        batch, rows, columns, steps, _ = product.shape
         fits = max(rows, columns, 8 * steps, batch * -(-rows // 16) * -(-columns // 16)) < INDEX_LIMIT
         prims.require(fits, "{} results of {} x {} need 64-bit coordinates", batch, rows, columns)
-        for choice in choices(product.shape, target):
+        for choice in choices(product.shape, target.sm_count):
             yield _plan(product, choice, target)
 
 
@@ -127,23 +128,38 @@ def _plan(product: Product, choice: Choice, target: prims.Target) -> prims.Plan:
         result = prims.Struct((dst_map, product.result_fields))
     rows_type, rows = product.rows(tile.rows, tile.shares_rows)
     columns_type, columns = product.columns(tile.columns, tile.shares_columns)
-    schedule, blocks, cluster = _schedule(product.shape, choice, target)
+    schedule, blocks = _schedule(product.shape, choice, target)
 
-    declarations = {
-        "Input": product.problem.descs["src"].dtype,
-        **tiling.constants(tile, memory),
-        "kBulk": is_bulk,
-        "kRun": run,
-        **product.constants,
-        "Epilogue": epilogue,
-    }
-    loaders = f"using Rows = hopper::{rows_type};\nusing Columns = hopper::{columns_type};"
-    source = codegen.source(f'#include "hopper/loaders.cuh"\n{loaders}\n#include "hopper/{product.entry}.cu"\n', declarations)
+    types = product.problem.descs["src"].dtype, rows_type, columns_type, epilogue.type, epilogue.headers
+    source = _source(product.entry, tile, memory, is_bulk, run, product.constants, *types)
     args = [rows, columns, result, epilogue.value, schedule]
     launch = prims.Launch(
-        source, product.entry, blocks, tile.threads, args, memory.shared_bytes, cluster=cluster, early_start=True
+        source, product.entry, blocks, tile.threads, args, memory.shared_bytes, cluster=choice.cluster, early_start=True
     )
     return prims.Plan([launch], product.problem.descs, name=choice.name)
+
+
+@functools.lru_cache(maxsize=256)
+def _source(
+    entry: str,
+    tile: tiling.Tile,
+    memory: tiling.Storage,
+    is_bulk: bool,
+    run: int,
+    constants: tuple[tuple[str, int], ...],
+    dtype: prims.DType,
+    rows: str,
+    columns: str,
+    epilogue: str,
+    headers: tuple[str, ...],
+) -> str:
+    """Sizes are no part of it, so it is written once for all of them."""
+    declarations = {"Input": dtype, **tiling.constants(tile, memory), "kBulk": is_bulk, "kRun": run, **dict(constants)}
+    kernel = f'#include "hopper/loaders.cuh"\nusing Rows = hopper::{rows};\nusing Columns = hopper::{columns};\n'
+    return codegen.source(
+        f'{kernel}#include "hopper/{entry}.cu"\n',
+        declarations | {"Epilogue": codegen.Piece(epilogue, ABSENT.value, headers)},
+    )
 
 
 def _writer(product: Product, tile: tiling.Tile) -> tuple[bool, int, codegen.Piece]:
@@ -151,7 +167,9 @@ def _writer(product: Product, tile: tiling.Tile) -> tuple[bool, int, codegen.Pie
     problem, axis, columns = product.problem, product.column_axis, product.shape.columns
     dst = problem.descs["dst"]
     is_short = all(
-        post_op.alg.startswith(_SHORT_ELTWISE) for post_op in problem.attr.post_ops if isinstance(post_op, prims.post_ops.Eltwise)
+        post_op.alg.startswith(_SHORT_ELTWISE)
+        for post_op in problem.attr.post_ops
+        if isinstance(post_op, prims.post_ops.Eltwise)
     )
     is_storable = dst.dtype.bits == 16 and columns % 8 == 0 and product.dst_axes and is_mappable(product.dst_axes)
     if not tile.split and is_storable and is_short and problem.op.real_dtype().name == "f32":
@@ -166,14 +184,14 @@ def _writer(product: Product, tile: tiling.Tile) -> tuple[bool, int, codegen.Pie
     return False, run, problem.epilogue(runs=codegen.Runs(axis, run))
 
 
-def _schedule(shape: Shape, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int, int]:
-    """The members of `Schedule`, the number of blocks, and the size of a cluster."""
-    tile = choice.tile
-    unit_rows, unit_columns = tile.rows << tile.shares_columns, tile.columns << tile.shares_rows
+def _schedule(shape: Shape, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int]:
+    """The members of `Schedule`, and the number of blocks."""
+    unit_rows, unit_columns = choice.tile.unit
     row_units, column_units = -(-shape.rows // unit_rows), -(-shape.columns // unit_columns)
     units = shape.batch * row_units * column_units
-    cluster = 2 if tile.share else choice.splits
-    clusters = units if tile.split else min(units, target.sm_count // cluster)
+    blocks = min(units, choice.resident_clusters(target.sm_count)) * choice.cluster
     band = min(row_units, max(1, _BAND_ROWS // unit_rows))
-    fields = [shape.rows, shape.columns, row_units, column_units, units, band, shape.steps, choice.splits, _WARM_STEPS]
-    return ints(fields), clusters * cluster, cluster
+    # A small grid starts on idle SMs, well before the previous kernel ends. A large one has no time to spare.
+    warm_steps = _WARM_STEPS if 2 * blocks <= target.sm_count else 0
+    fields = [shape.rows, shape.columns, row_units, column_units, units, band, shape.steps, choice.splits, warm_steps]
+    return ints(fields), blocks

@@ -8,7 +8,7 @@ from prims.dispatch.registry import read_table
 
 TILE_K = 64
 ROW_BYTES = 2 * TILE_K
-MOST_STAGES = 16
+_MOST_STAGES = 16
 _BARRIER_BYTES = 16  # for each stage
 
 
@@ -22,12 +22,11 @@ class Tile(NamedTuple):
     swapped: bool = False
     share: str = ""  # "m" or "n": the side whose operand a pair of blocks loads together
     split: bool = False
-    stages: int = MOST_STAGES  # at most; shared memory usually allows fewer
 
     @property
     def name(self) -> str:
         flags = {"solo": self.consumers == 1, "pingpong": self.ping_pong, "swapped": self.swapped}
-        flags |= {f"share{self.share}": bool(self.share), f"stages{self.stages}": self.stages != MOST_STAGES}
+        flags[f"share{self.share}"] = bool(self.share)
         return "_".join([f"{self.m}x{self.n}", *[word for word, is_set in flags.items() if is_set]])
 
     @property
@@ -45,6 +44,11 @@ class Tile(NamedTuple):
     @property
     def shares_columns(self) -> bool:
         return self.share == ("m" if self.swapped else "n")
+
+    @property
+    def unit(self) -> tuple[int, int]:
+        """The rows and columns that a cluster computes at a time."""
+        return self.rows * (2 if self.shares_columns else 1), self.columns * (2 if self.shares_rows else 1)
 
     @property
     def sums_per_thread(self) -> int:
@@ -84,12 +88,11 @@ def storage(tile: Tile, is_bulk: bool, available: int) -> Storage:
     else:
         panel = 32 if tile.n % 32 == 0 else 16
         buffer_bytes, least, most = tile.consumers * 4 * (panel * 68 if tile.swapped else 64 * (panel + 8)), 1, 1
-    stages = min(tile.stages, (available - least * buffer_bytes) // stage_bytes)
+    stages = min(_MOST_STAGES, (available - least * buffer_bytes) // stage_bytes)
     buffers = min(most, (available - stages * stage_bytes) // max(buffer_bytes, 1))
     return Storage(stages, panel, buffers, stages * stage_bytes + buffers * buffer_bytes)
 
 
-@functools.cache
 def constants(tile: Tile, memory: Storage) -> dict[str, codegen.Constant]:
     return {
         "kTileM": tile.m,

@@ -32,11 +32,15 @@ PRIMS_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait
 
 // Clusters
 
-// Waits for every thread of the cluster that has not exited, and orders their accesses to shared memory.
-PRIMS_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The same rendezvous, but it orders nothing, so it does not wait for earlier stores to land.
+// Waits for every thread of the cluster that has not exited. It orders no memory access.
 PRIMS_INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// Also lets the others read what this thread wrote to its block's shared memory. The barrier's own release would
+// cover global memory too, at the price of a device-wide fence.
+PRIMS_INLINE void sync_cluster() {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    meet_cluster();
+}
 
 PRIMS_INLINE u32 in_block(u32 address, u32 rank) {
     asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

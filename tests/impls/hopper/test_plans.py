@@ -1,0 +1,106 @@
+"""What the Hopper implementations accept, choose and compile to. None of this needs the hardware."""
+
+import random
+
+import pytest
+
+import prims
+from prims import Attr, Convolution, Matmul, MemoryDesc, PrimitiveDesc
+from prims.dispatch.program import kernel_source
+from prims.impls.hopper import conv, matmul
+from prims.impls.hopper.tile import storage, tiles
+from prims.runtime.compilers import compile_kernel
+
+H100 = prims.Target.named("sm_90a")
+desc = MemoryDesc.parse
+
+
+def launch_of(op, attr=None, **options):
+    (launch,) = PrimitiveDesc(op, H100, attr, impl="hopper:*", **options).plan.launches()
+    return launch
+
+
+def gemm(m, n, k):
+    return Matmul(MemoryDesc((m, k), "f16"), MemoryDesc((k, n), "f16", "any"))
+
+
+def layer(batch, channels, size, taps):
+    src = MemoryDesc((batch, channels, size, size), "f16", "nhwc")
+    return Convolution(src, MemoryDesc((channels, channels, taps, taps), "f16", "any"), padding=taps // 2)
+
+
+@pytest.mark.parametrize("op", [gemm(512, 512, 512), layer(8, 64, 28, 3)])
+def test_it_comes_first_on_hopper_and_nowhere_else(op):
+    assert PrimitiveDesc(op, H100).impl_name.startswith("hopper:")
+    assert "runs on sm_90a, not on sm_100" in PrimitiveDesc(op, prims.Target.named("sm_100")).explain()
+
+
+@pytest.mark.parametrize(
+    ("op", "attr", "reason"),
+    [
+        (Matmul(desc("64x64:f32"), desc("64x64:f32")), None, "src is f32 and weights f32"),
+        (Matmul(desc("64x777:f16"), desc("777x64:f16")), None, r"src has the strides \(777, 1\)"),
+        (Matmul(desc("64x64:f16:strides=-64,1"), desc("64x64:f16")), None, r"src has the strides \(-64, 1\)"),
+        (Matmul(desc("64x64:f16:strides=0,1"), desc("64x64:f16")), None, r"src has the strides \(0, 1\)"),
+        (Matmul(desc("64x0:f16"), desc("0x64:f16")), None, "src is empty"),
+        (Matmul(desc("64x64:f16"), desc("64x60:f16:ba"), dst=desc("64x60:f16:aB16b")), None, "dst has padding"),
+        (gemm(2**31, 8, 8), None, "src has the strides|64-bit"),
+        (gemm(64, 64, 64), Attr(scales={"weights": prims.Scale(axes=(0,))}), "scale of weights varies along the sum"),
+        (Convolution(desc("1x64x8x8:f16:nchw"), desc("64x64x3x3:f16:any")), None, "needs channels last"),
+        (Convolution(desc("1x64x8x8:f16:nhwc"), desc("64x64x3x3:f16:oihw")), None, "needs input channels last"),
+        (Convolution(desc("1x64x8x8:f16:nhwc"), desc("64x32x3x3:f16:any"), groups=2), None, "32 input channels"),
+        (Convolution(desc("1x8x80x80:f16:nhwc"), desc("8x8x3x3:f16:any"), stride=9), None, "the stride is 9"),
+        (Convolution(desc("1x8x8x8x8:f16:ndhwc"), desc("8x8x3x3x3:f16:any"), padding=17), None, r"padding \(17, 17\)"),
+    ],
+)
+def test_a_refusal_gives_the_values(op, attr, reason):
+    with pytest.raises(prims.Unimplemented, match=reason):
+        PrimitiveDesc(op, H100, attr, impl="hopper:*")
+
+
+@pytest.mark.parametrize("op", [layer(1, 512, 7, 3), layer(1, 256, 14, 3), gemm(16, 256, 16384)])
+def test_a_long_sum_with_few_results_is_split(op):
+    assert "split" in PrimitiveDesc(op, H100).instance_name
+
+
+@pytest.mark.parametrize(
+    "op", [gemm(4096, 4096, 4096), gemm(1024, 1024, 1024), layer(64, 512, 7, 3), layer(32, 256, 14, 1)]
+)
+def test_the_grid_nearly_fills_the_gpu(op):
+    assert 0.7 * H100.sm_count <= launch_of(op).grid <= H100.sm_count
+
+
+def test_sizes_and_constants_are_no_part_of_the_source():
+    def source(op, leak):
+        pd = PrimitiveDesc(op, H100, Attr([prims.post_ops.Eltwise("relu", leak)]), impl="hopper:*/128x128_pingpong")
+        return next(pd.plan.launches()).source
+
+    assert source(gemm(100, 64, 64), 0) == source(gemm(5000, 4096, 1000), 0.5)
+    assert source(layer(2, 64, 9, 3), 0) == source(layer(7, 256, 30, 5), 0.5)
+
+
+def test_weights_resolve_alike_at_every_size():
+    assert len({PrimitiveDesc(gemm(m, 256, 512), H100).desc("weights") for m in (1, 16, 333, 8192)}) == 1
+
+
+@pytest.mark.parametrize("is_bulk", [False, True])
+def test_every_tile_has_three_stages_within_shared_memory(is_bulk):
+    for tile in tiles():
+        memory = storage(tile, is_bulk, H100.shared_bytes)
+        assert memory.stages >= 3 and memory.shared_bytes <= H100.shared_bytes, tile
+
+
+def sampled_launches():
+    """Each tile once, on one of the example problems."""
+    examples = [*matmul.Matmul().examples(H100), *conv.Convolution().examples(H100)]
+    dice = random.Random(0)
+    return [pytest.param(*dice.choice(examples), tile.name + "_split2" * tile.split, id=tile.name) for tile in tiles()]
+
+
+@pytest.mark.parametrize(("op", "attr", "instance"), sampled_launches())
+def test_it_compiles_without_spills_or_serialized_wgmma(op, attr, instance):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    (launch,) = PrimitiveDesc(op, H100, attr, impl=f"hopper:*/{instance}").plan.launches()
+    binary = compile_kernel(kernel_source(launch), H100)
+    assert binary.resources(launch.entry).stack_bytes == 0
+    assert "Potential Performance Loss" not in binary.log

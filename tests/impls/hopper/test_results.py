@@ -1,0 +1,155 @@
+"""The Hopper kernels against the reference. These need the hardware."""
+
+import numpy
+import pytest
+
+import prims
+from prims import Attr, Convolution, Matmul, MemoryDesc, Scale, ZeroPoint
+from prims.kinds.post_ops import Binary, Eltwise, Prelu, Sum
+from prims.testing import assert_correct
+
+pytestmark = pytest.mark.hopper
+
+# One instance for each combination of schedule, orientation and use of the cluster.
+KINDS = [
+    "256x160_sharem",
+    "128x96_pingpong_swapped_sharen",
+    "128x128_pingpong",
+    "128x64_swapped_sharem",
+    "64x16_solo_swapped",
+    "64x64_solo_swapped_split2",
+]
+
+
+def check_all(op, attr=None):
+    assert len(assert_correct(op, "gpu", attr, impl="hopper:*")) > len(KINDS)
+
+
+def check_kinds(op, attr=None):
+    checked = assert_correct(op, "gpu", attr, impl=[f"hopper:*/{name}" for name in KINDS])
+    assert len(checked) >= len(KINDS) - 1  # a sum of one step cannot be split
+
+
+def desc(text):
+    return MemoryDesc.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "src", "weights"), [("f16", "ab", "ab"), ("bf16", "ab", "ba"), ("bf16", "ba", "ab"), ("f16", "ba", "ba")]
+)
+def test_every_instance_in_every_transposition(dtype, src, weights):
+    for m, n, k in ((136, 200, 584), (8, 8, 8), (3080, 2056, 200)):  # every split; tiny; several tiles a block
+        check_all(
+            Matmul(MemoryDesc((m, k), dtype, src), MemoryDesc((k, n), dtype, weights), dst=MemoryDesc((m, n), dtype))
+        )
+
+
+@pytest.mark.parametrize("dst", ["130x72:f32:ab", "130x72:f16:ba"])
+def test_every_instance_through_the_staged_writer(dst):
+    check_all(Matmul(desc("130x520:f16"), desc("520x72:f16:ba"), desc("72:f32"), dst=desc(dst)))
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "dst"),
+    [
+        ("1x1000:f16", "1000x264:f16:ba", "1x264:f16"),
+        ("77x133:f16:strides=136,1", "133x1:f16:strides=1,136", "77x1:f16"),
+        ("77x133:f16:strides=136,1", "133x45:f16:strides=48,1", "77x45:f16:strides=48,1"),
+        ("72x136:f16:ba", "136x48:f16", "72x48:f16:ba"),
+        ("70x136:f16", "136x48:f16", "70x48:f16:strides=64,1:offset=8"),
+        ("70x136:f16", "136x48:f16", "70x48:bf16:Ba16b"),
+        ("70x136:f16", "136x48:f16", "70x48:s8"),
+        ("70x136:f16", "136x48:f16", "70x48:s32"),
+        ("70x136:f16", "136x47:f16:ba", "70x47:s4"),
+        ("5x70x136:bf16", "136x48:bf16", "5x70x48:bf16"),
+        ("2x1x70x136:f16", "3x136x48:f16:acb", "2x3x70x48:f16:acbd"),
+        ("2x3x2x9x136:f16", "2x1x2x136x16:f16", "2x3x2x9x16:f32"),
+        ("4x70x136:f16:strides=0,136,1", "4x136x48:f16", "4x70x48:f16"),
+    ],
+)
+def test_matmul_layouts(src, weights, dst):
+    check_kinds(Matmul(desc(src), desc(weights), dst=desc(dst)))
+
+
+def convolution(src, weights, bias=None, **options):
+    return Convolution(desc(src), desc(weights), bias and desc(bias), **options)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        convolution("3x72x9x11:f16:nhwc", "88x72x3x2:f16:any", "88:f16", stride=(1, 2), padding=((1, 2), (0, 1))),
+        convolution("2x520x7x7:bf16:nhwc", "72x520x1x1:bf16:any"),
+        convolution("24x64x40x40:f16:nhwc", "136x64x3x3:f16:any", "136:f16", padding=1),
+    ],
+    ids=["window", "pointwise", "many tiles"],
+)
+def test_every_instance_of_convolution(op):
+    check_all(op)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        convolution("3x8x100:f16:nwc", "24x8x5:f16:any", stride=3, padding=((4, 1),), dilation=2),
+        convolution(
+            "2x16x5x6x7:bf16:ndhwc", "16x16x2x3x1:bf16:any", stride=(2, 1, 3), padding=((0, 1), (2, 0), (1, 1))
+        ),
+        convolution("2x16x6x7x8:bf16:ndhwc", "16x16x3x2x3:bf16:any", dilation=(2, 3, 1), padding=1, flip=True),
+        convolution("2x64x14x14:f16:nhwc", "32x64x1x1:f16:any", stride=2),
+        convolution("2x64x15x13:f16:nhwc", "32x64x3x3:f16:any", stride=8, padding=((0, -1), (5, 7))),
+        convolution("5x64x1x1:f16:nhwc", "32x64x3x3:f16:any", padding=1, dst=desc("5x32x1x1:f16")),
+        convolution("2x192x9x9:f16:nhwc", "120x64x3x3:f16:any", groups=3, padding=1),
+        convolution("2x256x9x9:f16:nhwc", "2x20x128x1x1:f16:any", "40:f32"),
+        convolution("2x60x9x9:f16:strides=6400,1,640,64", "21x60x2x2:f16:strides=256,1,128,64"),
+        convolution("2x64x9x9:f16:nhwc", "32x64x3x3:f16:any", dst=desc("2x32x7x7:f32:nchw")),
+        convolution("2x64x9x9:f16:nhwc", "32x64x3x3:f16:any", dst=desc("2x32x7x7:f16:strides=4096,1,512,32")),
+        convolution("2x64x9x9:f16:nhwc", "32x64x3x3:f16:any", "32:f16", alpha=0.5, beta=2),
+    ],
+    ids=lambda op: str(op.src),
+)
+def test_convolution_geometry(op):
+    check_kinds(op)
+
+
+@pytest.mark.parametrize(
+    "attr",
+    [
+        Attr([Eltwise("relu", 0.25), Prelu(desc("40x1x1:f32"))], scales={"src": Scale(), "weights": Scale(axes=(0,))}),
+        Attr([Binary("add", desc("3x40x6x6:f16:nhwc")), Eltwise("gelu_erf")]),
+        Attr([Sum(0.5), Binary("mul", desc("3x40x1x1:bf16"))], scales={"src": Scale(axes=(0,))}),
+        Attr([Binary("max", desc("3x40x6x6:f32:nchw"))], scales={"dst": Scale()}, zero_points={"dst": ZeroPoint()}),
+    ],
+    ids=["per channel", "residual", "per image", "another layout"],
+)
+def test_epilogues(attr):
+    check_kinds(convolution("3x64x6x6:f16:nhwc", "40x64x3x3:f16:any", "40:f32", padding=1), attr)
+
+
+@pytest.mark.parametrize("instance", KINDS)
+def test_a_kernel_that_starts_early_sees_its_predecessor_s_result(instance):
+    """Each product shifts the columns of the last one's result, and overwrites what that one read."""
+    import cupy
+
+    size, turns = 256, 101
+    start = cupy.asarray(numpy.random.default_rng(0).integers(-99, 99, (size, size)).astype(numpy.float16))
+    shift = cupy.roll(cupy.eye(size, dtype=numpy.float16), 1, axis=1)
+    square = MemoryDesc((size, size), "f16")
+    product = prims.Primitive(prims.PrimitiveDesc(Matmul(square, square), "gpu", impl=f"hopper:matmul/{instance}"))
+    current, other = start.copy(), cupy.empty_like(start)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for _ in range(turns):
+            product.execute(src=current, weights=shift, dst=other)
+            current, other = other, current
+        stream.end_capture().launch(stream)
+        stream.synchronize()
+    numpy.testing.assert_array_equal(current.get(), numpy.roll(start.get(), turns, axis=1))
+
+
+def test_a_split_sum_gives_the_same_bits_every_time():
+    op = Matmul(desc("48x8192:bf16"), desc("8192x128:bf16:ba"), dst_dtype="f32")
+    pd = prims.PrimitiveDesc(op, "gpu", Attr(deterministic=True), impl="hopper:matmul/*split8")
+    inputs = prims.testing.make_inputs(pd)
+    assert len({prims.testing.run(pd, **inputs)["dst"].tobytes() for _ in range(10)}) == 1
