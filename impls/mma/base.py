@@ -1,0 +1,154 @@
+"""What the implementations of this family share: from a contraction to its plans, the most promising first."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import prims
+from prims import codegen
+from prims.dispatch.impl import Declined
+from prims.dispatch.plan import SCRATCH_ALIGNMENT
+from prims.kinds.operation import Product
+
+from . import tiles
+from .atoms import ARCHS, Atom, atom_for
+from .contraction import VECTOR_BYTES, Access, Contraction, Phase, widest_access
+from .encoding import INDEX_LIMIT
+from .launches import Operand, Route, launches
+from .repack import padded_size, repack
+from .tiles import Choice, Tile
+
+_LEAST_DIRECT_BYTES = 8  # with narrower loads than this, a copy pays for itself
+_MOST_LOADS = 24  # of a thread for each tile; more would not fit in its registers
+
+
+class Contracting(prims.Impl):
+    """An implementation that runs "mma/contract.cu". A subclass says what the contraction is."""
+
+    archs = ARCHS
+    attrs = ("post_ops", "scales", "zero_points", "deterministic")
+
+    def contraction(self, op: Any, attr: prims.Attr, target: prims.Target) -> Contraction:
+        raise NotImplementedError
+
+    def packed_size(self, contraction: Contraction) -> int | None:
+        """The size of the atom that B is stored for, if it goes straight to registers."""
+        return None
+
+    def variant(self, contraction: Contraction, route: Route, tile: Tile) -> str:
+        """The end of an instance's name, where the problem allows or needs other code."""
+        return ""
+
+    def further_steps(self, contraction: Contraction, atom: Atom, target: prims.Target) -> prims.Plan:
+        """What computes the other outputs. It runs afterwards, and so reuses the scratchpad."""
+        return prims.Plan([])
+
+    def init(self, op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+        return next(self.instances(op, attr, target))
+
+    def instances(self, op: Product, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        tensors = op.tensors()
+        a, b = op.factors
+        atom = atom_for(tensors[a].dtype, tensors[b].dtype, op.sum_length, attr, target)
+        contraction = self.contraction(op, attr, target)
+        _require_plain_sum(contraction.problem)
+        further = self.further_steps(contraction, atom, target)
+        for route, tile, splits in candidates(contraction, atom, target, self.packed_size(contraction)):
+            steps, scratch_bytes = launches(contraction, route, atom, tile, splits, target)
+            parts = tile.name(contraction.a.dtype.itemsize), self.variant(contraction, route, tile), route.name
+            name = "_".join([part for part in (*parts, f"split{splits}" if splits > 1 else "") if part])
+            scratch_bytes = max(scratch_bytes, further.scratchpad_bytes)
+            yield prims.Plan([*steps, *further.steps], contraction.problem.descs, scratch_bytes, name)
+
+
+def candidates(
+    contraction: Contraction, atom: Atom, target: prims.Target, packed_size: int | None = None
+) -> Iterator[tuple[Route, Tile, int]]:
+    """Every tile on the best route, then the best tile on each of the others.
+
+    Those need less scratchpad or less alignment, so they come without a split sum.
+    """
+    for position, route in enumerate(_routes(contraction)):
+        ranking = tiles.ranked(atom.family, target, _work(contraction, route), packed_size)
+        choices = (choice for choice in ranking if _suits(choice, route, contraction, target))
+        for _, tile, splits in choices:
+            if position == 0 or splits == 1:
+                yield route, tile, splits
+                if position > 0:
+                    break
+
+
+def _require_plain_sum(problem: codegen.Problem) -> None:
+    assert isinstance(problem.op, Product)
+    for name in problem.op.factors:
+        prims.require(name not in problem.attr.zero_points, "{} has a zero point", name)
+        prims.require(not problem.scales_on_load(name), "{}'s scale varies along the sum", name)
+    for row in problem.op.table():
+        desc = problem.descs[row.name]
+        prims.require(max(desc.dims, default=1) < INDEX_LIMIT, "{} has an axis too long for 31 bits", row.name)
+        if row.is_output:
+            prims.require(desc.padded_dims == desc.dims, "{} has padded blocks, which would need zeros", row.name)
+            prims.require(desc.dtype.name != "f64", "{} is f64, but the sums have 32 bits", row.name)
+
+
+def _routes(contraction: Contraction) -> Iterator[Route]:
+    try:
+        direct = _route(contraction, (False, False))
+    except Declined:  # blocks that the sum's digits cannot follow, which a copy may still resolve
+        yield _route(contraction, (True, contraction.b_feed == "SharedFeed"))
+        return
+
+    narrow = [side.access.vector * side.factor.dtype.itemsize < _LEAST_DIRECT_BYTES for side in (direct.a, direct.b)]
+    if contraction.shares_padding and any(narrow):
+        is_padded = padded_size(contraction.a) != contraction.a.modes[contraction.a.inner].size
+        narrow = [is_narrow or is_padded for is_narrow in narrow]
+    if any(narrow):
+        repacked = _route(contraction, narrow)
+        yield repacked
+        if repacked.name == "vec_transpose":
+            yield _route(contraction, narrow, vectors=False)
+    yield direct
+
+    a, b = [side._replace(access=side.access._replace(vector=1)) for side in (direct.a, direct.b)]
+    yield Route(
+        "unaligned", a, b if contraction.b_feed == "SharedFeed" else direct.b, direct.phases, aligned_output=False
+    )
+
+
+def _route(contraction: Contraction, copies: Sequence[bool], vectors: bool = True) -> Route:
+    factors, steps, used, transposing = [contraction.a, contraction.b], [], 0, []
+    for side, is_copied in enumerate(copies):
+        if is_copied:
+            copy = repack(factors[side], used, vectors)
+            factors[side], used = copy.factor, used + -(-copy.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+            steps.append(copy.launch)
+            transposing += [] if copy.access.along_depth else [copy.access.vector]
+    name = (
+        "" if not steps else "repack" if not transposing else "vec_transpose" if max(transposing) > 1 else "transpose"
+    )
+
+    a, b = factors
+    phases: list[Phase] = contraction.describe(a, b)
+    access_a = widest_access([phase.a for phase in phases], a.dtype.itemsize)
+    access_b = Access(VECTOR_BYTES // b.dtype.itemsize, True)
+    if contraction.b_feed == "SharedFeed":
+        access_b = widest_access([phase.b for phase in phases], b.dtype.itemsize)
+    return Route(name, Operand(a, access_a), Operand(b, access_b), phases, steps, used)
+
+
+def _work(contraction: Contraction, route: Route) -> tiles.Work:
+    phases, descs = route.phases, contraction.problem.descs
+    places = [factor.place for factor in (contraction.a, contraction.b) if isinstance(factor.place, prims.Arg)]
+    return tiles.Work(
+        batches=len(phases) * phases[0].batches.count,
+        rows=max([phase.rows.count for phase in phases]),
+        columns=max([phase.columns.count for phase in phases]),
+        depth_bytes=sum([phase.length for phase in phases]) * contraction.a.dtype.itemsize // len(phases),
+        memory_bytes=sum([descs[name].nbytes for name in {contraction.output, *[place.name for place in places]}]),
+    )
+
+
+def _suits(choice: Choice, route: Route, contraction: Contraction, target: prims.Target) -> bool:
+    tile, a, b = choice.tile, route.a.access.vector, route.b.access.vector
+    vectors = tile.m / a + (tile.n / b if contraction.b_feed == "SharedFeed" else 0)
+    loads = vectors * tile.k_bytes / contraction.a.dtype.itemsize / (tile.waves * target.lanes)
+    return a >= tile.least_run and loads * tile.prefetch <= _MOST_LOADS

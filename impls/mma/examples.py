@@ -1,0 +1,39 @@
+"""Problems that between them reach every instance. Each is large enough for the largest tile."""
+
+from collections.abc import Iterator
+
+import prims
+from prims import MemoryDesc
+from prims.kinds.operation import Operation
+
+from .atoms import type_sets
+
+Example = tuple[Operation, prims.Attr]
+
+_PASSES = ("forward_inference", "backward_data", "backward_weights")
+
+
+def _types(target: prims.Target) -> Iterator[tuple[str, str, prims.Attr]]:
+    """One pair of factor types from each set that the target has."""
+    for names in type_sets(target):
+        yield ("f32", "f32", prims.Attr(fpmath="tf32")) if names == ["tf32"] else (names[-1], names[0], prims.Attr())
+
+
+def matmuls(target: prims.Target) -> Iterator[Example]:
+    for a, b, attr in _types(target):
+        for first, second in [("ab", "ba"), ("ba", "ab")] + [("ab", "ab"), ("ba", "ba")] * (a in ("f16", "f32")):
+            src, weights = MemoryDesc((272, 128), a, first), MemoryDesc((128, 272), b, second)
+            op = prims.Matmul(src, weights)
+            yield op.replace(dst=op.dst.with_format("ab")), attr
+    yield prims.Matmul(MemoryDesc((40, 4096), "f16"), MemoryDesc((4096, 40), "f16", "ba")), prims.Attr()  # split
+    yield prims.Matmul(MemoryDesc((33, 77), "f16"), MemoryDesc((77, 35), "f16")), prims.Attr()  # repacked
+
+
+def convolutions(target: prims.Target) -> Iterator[Example]:
+    for a, b, attr in _types(target):
+        for prop in _PASSES if a == "f16" else ["backward_data"] * (a in ("bf16", "f32")) or _PASSES[:1]:
+            src, weights = MemoryDesc((2, 256, 6, 10, 12), a, "ndhwc"), MemoryDesc((256, 256, 3, 3, 3), b, "any")
+            yield prims.Convolution(src, weights, stride=(1, 1, 2), padding=1, prop=prop), attr
+    for prop in _PASSES:  # channels first, with diff_bias
+        src, weights = MemoryDesc((1, 24, 4, 4), "f16"), MemoryDesc((24, 24, 3, 3), "f16")
+        yield prims.Convolution(src, weights, MemoryDesc((24,), "f16"), padding=1, prop=prop), prims.Attr()

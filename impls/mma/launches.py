@@ -1,0 +1,149 @@
+"""The launches of "mma/contract.cu" for one tile."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+
+import prims
+from prims import codegen
+from prims.dispatch.plan import Struct, leaves
+
+from . import encoding
+from .atoms import Atom
+from .contraction import VECTOR_BYTES, Access, Contraction, Phase
+from .modes import Factor
+from .tiles import Tile
+
+_PARAMETER_BYTES = 4096 - 256  # what every driver takes, less the fixed parameters
+_BAND_COLUMNS = 2048
+_REDUCE_THREADS = 128
+
+
+class Operand(NamedTuple):
+    factor: Factor
+    access: Access
+
+
+class Route(NamedTuple):
+    """A way of reading the factors: as they are, or after `steps` have repacked them."""
+
+    name: str
+    a: Operand
+    b: Operand
+    phases: Sequence[Phase]
+    steps: Sequence[prims.Launch] = ()
+    scratch_bytes: int = 0
+    aligned_output: bool = True
+
+
+def launches(
+    contraction: Contraction, route: Route, atom: Atom, tile: Tile, splits: int, target: prims.Target
+) -> tuple[list[prims.Launch], int]:
+    """The route's launches, and all the scratchpad that they need."""
+    problem, (_, a, b, phases, *_) = contraction.problem, route
+    if contraction.b_feed == "SharedFeed" and _rows_are_closer(phases[0], problem.descs[contraction.output]):
+        a, b, phases, tile = b, a, [phase.transposed() for phase in phases], tile.transposed()
+    most = tile.size * tile.n // tile.waves_n // target.lanes  # a lane's share of a strip of the epilogue
+    run = _run_length(phases, problem.descs[contraction.output], most) if route.aligned_output else 1
+    epilogue = problem.epilogue(contraction.output, codegen.Runs(phases[0].columns.moves[0].axis, run))
+
+    views_a, views_b = [phase.a for phase in phases], [phase.b for phase in phases]
+    word, depth = encoding.word_type(views_a + views_b), tile.k_bytes // a.factor.dtype.itemsize
+    ragged = {"kIsRagged": is_ragged(phases[0], tile, depth)} if tile.packed else {}
+    constants: dict[str, codegen.Constant] = {
+        "FormA": encoding.form(views_a, a.factor.dtype, word, a.access, depth),
+        "FormB": encoding.form(views_b, b.factor.dtype, word, b.access, depth, contraction.b_feed, **ragged),
+        "Atom": codegen.Type(atom.spelling(a.factor.dtype, b.factor.dtype, tile.size)),
+        "Outputs": encoding.outputs_type(phases[0], word),
+        "Epilogue": epilogue,
+        "kTileM": tile.m,
+        "kTileN": tile.n,
+        "kTileK": depth,
+        "kWavesM": tile.waves_m,
+        "kWavesN": tile.waves_n,
+        "kStages": tile.stages,
+        "kPrefetch": tile.prefetch,
+        "kStripPadding": tile.strip_padding,
+        "kSharedBytes": tile.shared_bytes,
+        "kBlocksPerSm": tile.residents(target),
+        "kRun": run,
+        "kSplits": splits > 1,
+    }
+
+    digits_a, digits_b, encoded = encoding.count_digits(views_a), encoding.count_digits(views_b), []
+    for phase in phases:
+        tiles = -(-phase.length // depth)
+        views = [*encoding.view_words(phase.a, digits_a), *encoding.view_words(phase.b, digits_b)]
+        encoded.append(encoding.as_words([*views, *encoding.outputs_words(phase), tiles, -(-tiles // splits)], word))
+    room = _PARAMETER_BYTES - sum([max(8, getattr(value, "nbytes", 8)) for value in leaves([epilogue.value])])
+    prims.require(room >= encoded[0].nbytes, "the post-ops' operands do not fit among a kernel's parameters")
+    per_launch = -(-len(phases) // -(-len(phases) // (room // encoded[0].nbytes)))
+
+    batches = phases[0].batches.count
+    rows, columns = max([phase.rows.count for phase in phases]), max([phase.columns.count for phase in phases])
+    order = _block_order(phases[0], -(-rows // tile.m), -(-columns // tile.n), tile, splits)
+    blocks, runs_per_row = math.prod(order), -(-columns // run)
+    prims.require(blocks < 2**31, "it would take {} blocks", blocks)
+    sizes = numpy.array([splits, batches, rows, runs_per_row] if splits > 1 else [0] * 4, numpy.uint32)
+    partials = Struct((prims.Scratch(route.scratch_bytes) if splits > 1 else numpy.uint64(0), sizes))
+    schedule = encoding.as_words(encoding.radix_words(order), "u32")
+
+    steps = list(route.steps)
+    for first in range(0, len(phases), per_launch):
+        part = encoded[first : first + per_launch]
+        source, table = codegen.source("mma/contract.cu", constants | {"kPhases": len(part)}), numpy.concatenate(part)
+        args = [_pointer(a), _pointer(b), table, schedule, partials, epilogue.value]
+        grid, threads = (blocks, len(part)), tile.waves * target.lanes
+        steps.append(prims.Launch(source, "contract", grid, threads, args, tile.shared_bytes, options=tile.options))
+        if splits > 1:
+            ways = min(8, 1 << (splits // 8).bit_length())
+            grid = (-(-batches * rows * runs_per_row * ways // _REDUCE_THREADS), len(part))
+            args = [table, partials, epilogue.value, numpy.uint32(ways)]
+            steps.append(prims.Launch(source, "reduce", grid, _REDUCE_THREADS, args, options=tile.options))
+    partial_bytes = 4 * per_launch * splits * batches * rows * runs_per_row * run if splits > 1 else 0
+    return steps, route.scratch_bytes + partial_bytes
+
+
+def is_ragged(phase: Phase, tile: Tile, depth: int) -> bool:
+    return bool(phase.columns.count % tile.n or phase.length % depth)
+
+
+def _pointer(operand: Operand) -> prims.Arg | prims.Scratch:
+    place, align = operand.factor.place, operand.access.vector * operand.factor.dtype.itemsize
+    return place._replace(align=align) if isinstance(place, prims.Arg) else place
+
+
+def _rows_are_closer(phase: Phase, output: prims.MemoryDesc) -> bool:
+    """Whether neighbouring rows lie closer in the output than neighbouring columns. The epilogue stores along columns,
+    so then the factors trade places."""
+
+    def distance(moves: Sequence) -> float:
+        move = next((move for move in moves if output.dims[move.axis] > 1), None)
+        if move is None:
+            return math.inf
+        return 1 if output.blocks and output.blocks[-1].axis == move.axis else abs(output.strides[move.axis])
+
+    return output.dims[phase.rows.moves[0].axis] > 1 and distance(phase.rows.moves) < distance(phase.columns.moves)
+
+
+def _run_length(phases: Sequence[Phase], output: prims.MemoryDesc, most: int) -> int:
+    """How many columns a thread finishes together. A run stays inside the lowest digit, and starts at a multiple of its
+    length on that axis. Where it could not be one access, neighbouring lanes had better take neighbouring columns."""
+    run, axis = math.gcd(8, most, VECTOR_BYTES // output.dtype.itemsize), phases[0].columns.moves[0].axis
+    for phase in phases:
+        first, *higher = phase.columns.moves
+        steps = [move.step for move in (*higher, *phase.rows.moves, *phase.batches.moves) if move.axis == axis]
+        run = math.gcd(run, phase.columns.width, first.size, phase.origin[axis], *steps) if first.step == 1 else 1
+    while run > 1 and not codegen.accessor.holds_vectors(output, codegen.Runs(axis, run)):
+        run //= 2
+    return run
+
+
+def _block_order(phase: Phase, row_tiles: int, column_tiles: int, tile: Tile, splits: int) -> list[int]:
+    """The radix of `Schedule`. Groups that share cache lines run side by side, and other batches one by one."""
+    bands = -(-column_tiles // max(1, _BAND_COLUMNS // tile.n))
+    batches, strides = phase.batches.count, [abs(mode.digits[0].stride) for mode in phase.a[:3]]  # type: ignore[union-attr]
+    near = batches if 0 < strides[0] < max(strides[1:]) else 1
+    return [near, -(-column_tiles // bands), row_tiles, bands, splits, batches // near]

@@ -1,0 +1,49 @@
+"""Matmul on the matrix cores."""
+
+from collections.abc import Iterator, Mapping
+
+import prims
+from prims import codegen
+
+from .base import Contracting
+from .contraction import Contraction, Move, Phase, View, spread
+from .examples import Example, matmuls
+from .modes import Factor, axis_mode, chain, linear
+
+
+class Matmul(Contracting):
+    name = "mma:matmul"
+    kind = "matmul"
+
+    def contraction(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Contraction:
+        return matmul_contraction(op, attr)
+
+    def examples(self, target: prims.Target) -> Iterator[Example]:
+        return matmuls(target)
+
+
+def matmul_contraction(
+    op: prims.Matmul, attr: prims.Attr, preferred: Mapping[str, prims.MemoryDesc] | None = None
+) -> Contraction:
+    """Batch axes along which the weights broadcast join the rows, so that short matrices still fill a tile."""
+    problem, dims = codegen.Problem(op, attr, preferred), op.dst.dims
+    rank = len(dims)
+    src, weights = problem.descs["src"].expand_rank(rank), problem.descs["weights"].expand_rank(rank)
+    leading = range(rank - 3, -1, -1)
+    rows = [rank - 2, *[axis for axis in leading if weights.dims[axis] == 1]]
+    batches = [axis for axis in leading if weights.dims[axis] > 1]
+
+    def factor(name: str, desc: prims.MemoryDesc, axes: list[int], summed: int) -> Factor:
+        modes = {str(i): axis_mode(desc, i) if desc.dims[i] == dims[i] else linear(dims[i], 0) for i in axes}
+        return Factor(prims.Arg(name), desc.dtype, modes | {"k": axis_mode(desc, summed)}, "k")
+
+    def describe(a: Factor, b: Factor) -> list[Phase]:
+        views = [
+            View(*[chain([side.modes[str(i)] for i in axes]) for axes in (batches, outer)], chain([side.modes["k"]]))
+            for side, outer in ((a, rows), (b, [rank - 1]))
+        ]
+        spreads = [spread(*[Move(axis, dims[axis]) for axis in axes]) for axes in (batches, rows, [rank - 1])]
+        return [Phase(*views, *spreads, (0,) * rank)]  # type: ignore[call-arg, arg-type]
+
+    a = factor("src", src, rows + batches, rank - 1)
+    return Contraction(problem, "dst", a, factor("weights", weights, [rank - 1, *batches], rank - 2), describe)

@@ -1,0 +1,163 @@
+"""The instance tables, and the cost model that ranks their tiles for a problem."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import prims
+from prims.dispatch.registry import read_table
+
+_LEAST_TILES_PER_SPLIT = 4
+_MOST_SPLITS = 128
+_SMALLEST = 32  # a tile this wide is worth offering however narrow the problem is
+_NVIDIA_RESERVED_BYTES = 1024  # of shared memory, for each block
+
+
+class Rates(NamedTuple):
+    """A row of costs.yaml."""
+
+    multiply: float
+    shared: float
+    l2: float
+    memory: float
+    latency: float
+    barrier: float
+    start: float
+    drain: float
+    launch: float
+    registers: int
+
+
+class Tile(NamedTuple):
+    """A row of tiles.yaml: the only source of the kernel's tile, stage and shared-memory numbers."""
+
+    table: str
+    family: str
+    m: int
+    n: int
+    k_bytes: int
+    waves_m: int
+    waves_n: int
+    stages: int
+    size: int
+    packed: bool = False
+    prefetch: int = 1
+    least_run: int = 1
+    options: tuple[str, ...] = ()
+
+    def name(self, itemsize: int) -> str:
+        return f"{self.table}_{self.m}x{self.n}x{self.k_bytes // itemsize}_w{self.waves}s{self.stages}"
+
+    def transposed(self) -> "Tile":
+        return self._replace(m=self.n, n=self.m, waves_m=self.waves_n, waves_n=self.waves_m)
+
+    @property
+    def waves(self) -> int:
+        return self.waves_m * self.waves_n
+
+    @property
+    def strip_padding(self) -> int:
+        """Words after each row of the epilogue's strips, which spread the atom's stores over the banks."""
+        return 8
+
+    @property
+    def shared_bytes(self) -> int:
+        ring = self.stages * (self.m + (0 if self.packed else self.n)) * self.k_bytes
+        return max(ring, self.waves * self.size * (self.n // self.waves_n + self.strip_padding) * 4)
+
+    def registers(self, lanes: int) -> int:
+        """An estimate for one thread: the sums, two steps of fragments, tiles in flight, and addresses."""
+        m, n = self.m // self.waves_m, self.n // self.waves_n
+        waiting = (self.m + self.n) * self.k_bytes * self.prefetch // (4 * self.waves * lanes)
+        return m * n // lanes + 8 * (m + n) // self.size + (0 if self.family == "sync" else waiting) + 48
+
+    def residents(self, target: prims.Target) -> int:
+        """How many blocks a multiprocessor holds at once."""
+        reserved = _NVIDIA_RESERVED_BYTES if target.vendor == "nvidia" else 0
+        by_memory = (target.shared_bytes + reserved) // (self.shared_bytes + reserved)
+        by_registers = rates(self.family).registers // (self.registers(target.lanes) * self.waves * target.lanes)
+        return max(1, min(by_memory, by_registers, 4))
+
+
+class Work(NamedTuple):
+    """What the cost model knows of a problem."""
+
+    batches: int  # phases included
+    rows: int
+    columns: int
+    depth_bytes: int  # the mean over the phases
+    memory_bytes: int  # of both factors and the output
+
+
+class Choice(NamedTuple):
+    cycles: float
+    tile: Tile
+    splits: int
+
+
+class _Profile(NamedTuple):
+    """A tile's costs on one target, in cycles."""
+
+    tile: Tile
+    residents: int
+    busy: float  # of the most loaded unit, for each tile of the sum
+    alone: float  # for each tile of the sum, when no other block fills its stalls
+    drain: float
+
+
+@functools.cache
+def rates(family: str) -> Rates:
+    return Rates(**read_table("mma/costs.yaml")[family])
+
+
+@functools.cache
+def tiles_for(family: str, target: prims.Target, packed_size: int | None = None) -> tuple[Tile, ...]:
+    """The tiles that fit the target: those for weights packed in squares of `packed_size`, or else for plain ones."""
+    found = []
+    for name, table in read_table("mma/tiles.yaml").items():
+        if table["family"] == family and (table["size"] if table.get("packed") else None) == packed_size:
+            fields = {key: value for key, value in table.items() if key not in ("family", "tiles", "stages")}
+            fields["options"] = tuple(fields.get("options", ()))
+            for *shape, stages in table["tiles"]:
+                found.append(Tile(name, family, *shape, table.get("stages", stages), **fields))
+    return tuple([tile for tile in found if tile.shared_bytes <= target.shared_bytes])
+
+
+@functools.cache
+def _profiles(family: str, target: prims.Target, packed_size: int | None) -> list[_Profile]:
+    rate, profiles = rates(family), []
+    for tile in tiles_for(family, target, packed_size):
+        m, n, k = tile.m, tile.n, tile.k_bytes
+        shared = k * (m * (1 + tile.waves_n) + (0 if tile.packed else n * (1 + tile.waves_m)))
+        loaded = k * (m + n * (tile.waves_m if tile.packed else 1))
+        busy = max(m * n * k / rate.multiply, shared / rate.shared, loaded / rate.l2)
+        ahead = max(1, tile.stages - 2) if family == "sync" else tile.prefetch
+        alone = max(busy * max(1, 4 / tile.waves) + rate.barrier * (2 if tile.stages == 1 else 1), rate.latency / ahead)
+        profiles.append(_Profile(tile, tile.residents(target), busy, alone, m * n * rate.drain))
+    return profiles
+
+
+def ranked(family: str, target: prims.Target, work: Work, packed_size: int | None = None) -> Sequence[Choice]:
+    """The tiles that are not far too large for the problem, each also with a split sum if it leaves the card idle."""
+    rate, sms, choices = rates(family), target.sm_count, []
+    batches, rows, columns, depth_bytes, memory_bytes = work
+    floor = memory_bytes / (rate.memory * sms)
+    profiles = _profiles(family, target, packed_size)
+    most_m = 2 * max(rows, _SMALLEST)
+    most_n = 2 * max(columns, min([profile.tile.n for profile in profiles if profile.tile.m < most_m]), _SMALLEST)
+
+    for tile, residents, busy, alone, drain in profiles:
+        if tile.m >= most_m or tile.n >= most_n:
+            continue
+        blocks, length = batches * -(-rows // tile.m) * -(-columns // tile.n), -(-depth_bytes // tile.k_bytes)
+        most = min(sms * residents // blocks, length // _LEAST_TILES_PER_SPLIT, _MOST_SPLITS)
+        for splits in (1, most) if most > 1 else (1,):
+            share, each = -(-length // splits), -(-blocks * splits // sms)
+            splits = -(-length // share) if share else 1
+            rounds = -(-each // residents)
+            cycles = max(each * (share * busy + drain), rounds * (share * alone + drain), floor) + rounds * rate.start
+            if splits > 1:
+                cycles += rate.launch + 8 * splits * batches * rows * columns / (rate.l2 * sms)
+            choices.append(Choice(cycles, tile, splits))
+    choices.sort(key=lambda choice: choice.cycles)
+    return choices
