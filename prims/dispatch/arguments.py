@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 
 from prims.errors import InvalidArguments
+from prims.kinds.frozen import real
 from prims.kinds.signature import Parameter
 from prims.memory import Memory, MemoryDesc
 from prims.memory.libraries import HOST, device_name
@@ -16,6 +17,7 @@ from prims.runtime.engine import Engine
 
 NUMBER = "number"
 PROBES[type(None)] = lambda _: (0, None)
+PROBES[int] = lambda number: (number, NUMBER)  # it may be too large for a float
 
 
 def is_number(value: object) -> bool:
@@ -24,7 +26,8 @@ def is_number(value: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_number_type(kind: type) -> bool:
-    return issubclass(kind, (numbers.Real, numpy.generic))
+    is_other_scalar = issubclass(kind, (numpy.flexible, numpy.complexfloating, numpy.datetime64, numpy.timedelta64))
+    return issubclass(kind, (numbers.Real, numpy.generic)) and not is_other_scalar
 
 
 def probe_all(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Hashable, ...]] | None:
@@ -79,6 +82,7 @@ def check_array(name: str, memory: Memory, parameter: Parameter, engine: Engine)
 def check_number(name: str, value: Any, parameter: Parameter) -> numpy.ndarray:
     """A scale or zero point given as a number, as an array of the declared type."""
     dtype = parameter.desc.dtype
+    real(name, value)
     if not parameter.is_quantization or parameter.desc.size != 1:
         raise InvalidArguments(f"{name} must be an array of shape {parameter.desc.dims}, not the number {value}")
     if dtype.is_integer:

@@ -72,7 +72,7 @@ def as_dtype(value: DTypeLike) -> DType:
         return value
     try:
         return _lookup(value)
-    except (TypeError, ValueError):  # unhashable
+    except TypeError:  # unhashable
         return _lookup(repr(value))
 
 

@@ -92,7 +92,7 @@ class NumPy(Library):
 
     @staticmethod
     def probe(array: Any) -> tuple[int, Hashable]:
-        return array.ctypes.data, (array.shape, array.strides, array.dtype, array.flags.writeable, type(array))
+        return array.ctypes.data, (array.shape, array.strides, array.dtype, array.flags.writeable, array.__class__)
 
     def inspect(self, array: Any) -> ArrayInfo:
         if hasattr(array, "mask"):
