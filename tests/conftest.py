@@ -66,3 +66,14 @@ def run_kernel():
                 host.reshape(-1).view("u1")[:] = device.get()
 
     return run
+
+
+@pytest.fixture(params=["cupy", "torch"])
+def to_gpu(request):
+    """Copies a NumPy array to the GPU, as each library's array in turn. For tests with the `gpu` marker."""
+    library = pytest.importorskip(request.param)
+    if request.param == "cupy":
+        return library.asarray
+    if not library.cuda.is_available():
+        pytest.skip("this PyTorch has no GPU support")
+    return lambda array: library.tensor(array, device="cuda")

@@ -12,7 +12,7 @@ from prims.cli.display import Display
 from prims.dispatch import registry
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.selection import patterns
-from prims.errors import InvalidArguments, unknown
+from prims.errors import InvalidArguments, Unimplemented, unknown
 from prims.harness import jobs, plot, results, runner
 from prims.harness.case import Case
 from prims.harness.compilation import compile_ahead, covering_cases
@@ -42,7 +42,7 @@ def run_command(arguments: Namespace) -> list[Result]:
     options = _options(arguments)
     where = options.where
     target, device = (where.target, where.description) if isinstance(where, Engine) else (where, str(where))
-    cases = select(cases or covering_cases(target), arguments.filter, arguments.sample)
+    cases = select(cases or _accepted(covering_cases(target), options), arguments.filter, arguments.sample)
     settings = {"impl": list(options.impl), "skip": list(options.skip), "all_impls": options.all_impls}
     header = {"device": device, "command": command, "options": settings | {"peer": options.peer}}
 
@@ -50,6 +50,9 @@ def run_command(arguments: Namespace) -> list[Result]:
     for result in results.load(path, header) if arguments.resume and path.exists() else ():
         finished.setdefault(result.key, []).append(result)
     keys = [Result.of(case, None, "").key for case in cases]
+    names = {key[:2] for key in keys}
+    for key in [key for key in finished.keys() - set(keys) if key[:2] in names]:
+        del finished[key]  # the case has been edited since
     waiting = [case for case, key in zip(cases, keys, strict=True) if key not in finished]
 
     def save() -> float:
@@ -102,6 +105,20 @@ def _where(arguments: Namespace) -> Engine | Target:
     if arguments.engine is None and (reason := Engine.why_no_gpu()):
         print(f"prims: using the CPU engine. {reason}", file=sys.stderr)
     return Engine(arguments.engine)
+
+
+def _accepted(cases: Sequence[Case], options: jobs.Options) -> list[Case]:
+    """Where the user named no problem, one that the chosen implementations do not take is of no interest."""
+
+    def is_accepted(case: Case) -> bool:
+        try:
+            return bool(case.describe(options.where, options.impl, options.skip))
+        except Exception as error:
+            return not isinstance(error, Unimplemented)
+
+    if not (accepted := [case for case in cases if is_accepted(case)]):
+        raise InvalidArguments(f"those implementations accept none of the built-in problems on {options.where}")
+    return accepted
 
 
 def _choices(cases: Sequence[Case], options: jobs.Options) -> Iterator[PrimitiveDesc]:

@@ -1,7 +1,9 @@
 """From the PROBLEM words of a command line to cases. A new notation is one more function in `READERS`."""
 
 import codecs
+import contextlib
 import json
+import os
 import random
 import re
 from collections import Counter
@@ -83,7 +85,7 @@ def _inline(word: str) -> list[Case] | None:
 def _file(word: str) -> list[Case] | None:
     """A YAML suite, or a log."""
     path = Path(word)
-    if not (path.suffix or len(path.parts) > 1 or (0 < len(word) < 255 and path.is_file())):
+    if not (path.suffix or "/" in word or os.path.isfile(word)):
         return None
     try:
         text = read_text(path)
@@ -95,14 +97,12 @@ def _file(word: str) -> list[Case] | None:
 
 def _logged(suite: str, text: str) -> list[Case]:
     """The distinct problems of a log. Other programs' lines, and lines cut short, are passed over."""
-    cases: list[Case] = []
+    problems = {}
     for line in dict.fromkeys(_LOGGED_CASE.findall(text)):
-        try:
-            fields, _ = json.JSONDecoder().raw_decode(line)
-        except (ValueError, RecursionError):
-            continue
-        cases += suites.expand(suite, fields)
-    return cases
+        with contextlib.suppress(ValueError, RecursionError):
+            fields, end = json.JSONDecoder().raw_decode(line)
+            problems[line[:end]] = fields
+    return [case for fields in problems.values() for case in suites.expand(suite, fields)]
 
 
 READERS: list[Reader] = [_built_in, _inline, _file]

@@ -82,6 +82,8 @@ class _GraphClock:
         self._cuda, self._stream, self.stream_handle = import_cupy().cuda, stream, stream.ptr
 
     def record(self, contender: Contender, launches: int) -> Replay:
+        if self._cuda.runtime.is_hip:  # CuPy does not capture there, so a very short kernel shows the host's pace
+            return functools.partial(contender.run, launches, self.stream_handle)
         return contender.capture(launches, self._stream)
 
     def time(self, replays: Sequence[Replay]) -> list[float]:

@@ -1,0 +1,143 @@
+import functools
+import importlib.util
+
+import numpy
+import pytest
+import torch
+
+import prims
+from prims.harness import measure, measurement, peers, read_problems
+from prims.harness.measurement import allowed_difference
+from prims.harness.results import Mean, Result, means
+from prims.harness.workload import Workload
+from prims.tuning import timer
+
+D = prims.MemoryDesc.parse
+RELU = "{eltwise: {alg: relu}}"
+CONV = "kind: convolution, groups: 2, stride: 2, padding: 1"
+WITH_PEERS = [
+    "kind: matmul, src: 64x32:f16:ba, weights: 32x48:f16:ba",
+    "kind: matmul, src: 3x16x32:bf16, weights: 32x48:bf16, bias: 48:bf16",
+    f"kind: matmul, src: 64x32:f32, weights: 32x48:f32:any, bias: 48:f32, attr: {{post_ops: [{RELU}]}}",
+    "kind: matmul, src: 16x32:f8_e4m3, weights: 32x48:f8_e4m3:any, "
+    "attr: {scales: {src: {axes: 0}, weights: {axes: 1}}}",
+    f"{CONV}, src: 2x8x9x9:f32:nchw, weights: 16x4x3x3:f32:any",
+    f"{CONV}, src: 2x8x9x9:f32:nhwc, weights: 16x4x1x1:f32:any",
+    f"{CONV}, src: 2x8x5x5x5:f32:ndhwc, weights: 16x4x3x3x3:f32:ndhwc, prop: backward_data",
+    f"{CONV}, src: 2x8x9x9:f32:nhwc, weights: 16x4x3x3:f32:ohwi, prop: backward_weights",
+    "kind: convolution, src: 2x8x9x9:f16:nhwc, weights: 16x8x1x1:f16:any, bias: 16:f16, "
+    f"attr: {{post_ops: [{{binary: {{alg: add, desc: 2x16x9x9:f16:nhwc, name: skip}}}}, {RELU}]}}",
+    "kind: softmax, src: 8x9x3:bf16, axis: 1",
+    "kind: eltwise, src: 8x9:f32, alg: log",
+    "kind: binary, src0: 8x9:bf16, src1: 9:bf16, alg: add",
+    "kind: reduction, src: 8x9:f32, alg: sum, axis: 0",
+    "kind: sum, srcs: [8x9:f16, 8x9:f16, 8x9:f16], scales: [2, 1, -1]",
+    "kind: concat, srcs: [2x8x3x3:f16:nhwc, 2x8x3x3:f16:nhwc], axis: 1",
+    "kind: reorder, src: 2x8x3x3:f16, dst: 2x8x3x3:f16:nhwc",
+    "kind: reorder, src: 2x64x3x3:f32, dst: 2x64x3x3:s8:nChw32c, attr: {scales: {dst: {}}}",
+]
+CPU = prims.Engine("cpu")
+
+
+def case_of(text):
+    return read_problems([f"{{{text}}}"])[0]
+
+
+@pytest.fixture(autouse=True)
+def short_races(monkeypatch):
+    monkeypatch.setattr(timer, "_BUDGET_US", 0)
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("text", WITH_PEERS, ids=lambda text: text[6:50])
+def test_every_peer_computes_what_we_do(monkeypatch, name, text):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # seconds for each
+    case, engine = case_of(text), prims.Engine(name)
+    if name == "gpu" and (not torch.cuda.is_available() or ("f8" in text and engine.target.arch != "sm_90a")):
+        pytest.skip("this PyTorch or GPU has no such peer")
+    times = measure(case, engine)
+    assert times.peer_us == min(times.peers.values()) > 0 and "failed" not in times.peer, times.peer
+    assert times.us[0] > 0 and times.differences[0] <= allowed_difference(case.describe(engine))
+    assert (times.floor_us is None) == (name == "cpu")
+
+
+def test_the_compiler_can_trace_a_formula(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    for text in (WITH_PEERS[8], WITH_PEERS[-1]):
+        pd = case_of(text).describe(CPU)
+        found = peers.find_peers(pd, Workload(pd, CPU), CPU, compiled=True)
+        assert [peer.name for peer in found] == ["PyTorch eager", "torch.compile"]
+
+
+@pytest.mark.parametrize(("layout", "strides"), [("nchw", (8, 1, 1, 1)), ("nhwc", (8, 1, 8, 8))])
+def test_cudnn_is_autotuned_at_our_precision_and_layout(monkeypatch, layout, strides):
+    def spy(src, weights, *rest):
+        seen.add((weights.stride(), cudnn.benchmark, cudnn.allow_tf32))
+        return convolution(src, weights, *rest)
+
+    seen, convolution, cudnn = set(), torch.convolution, torch.backends.cudnn
+    monkeypatch.setattr(torch, "convolution", spy)
+    before = (cudnn.benchmark, cudnn.allow_tf32)
+    measure(case_of(f"kind: convolution, src: 1x8x3x3:f32:{layout}, weights: 4x8x1x1:f32:any"), CPU)
+    assert seen == {(strides, True, False)}
+    assert (cudnn.benchmark, cudnn.allow_tf32) == before
+
+
+def test_a_peer_at_lower_precision_is_noticed(monkeypatch):
+    def tf32(tensor):
+        return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.mm(tf32(a), tf32(b)))
+    case = case_of("kind: matmul, src: 64x64:f32, weights: 64x64:f32")
+    assert measure(case, CPU).differences[0] > allowed_difference(case.describe(CPU))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("kind: convolution, src: 1x4x3x3:s8:nChw4c, weights: 4x4x1x1:s8:any, dst_dtype: s8", "no convolution in s8"),
+        ("kind: eltwise, src: 4:f32, alg: relu, alpha: 0.5", "relu with alpha 0.5"),
+        ("kind: eltwise, src: 2x3:f32:aB2b, alg: relu", "cannot allocate dst"),
+        ("kind: softmax, src: 4:f32, prop: backward", "this pass"),
+        ("kind: reorder, src: 5:s4, dst: 5:f32, attr: {post_ops: [{sum: {}}]}", "converts these types"),
+        ("kind: eltwise, src: 0:f32, alg: relu", "cannot allocate dst"),
+    ],
+)
+def test_a_case_with_no_peer_is_timed_and_says_why(text, reason):
+    times = measure(case_of(text), CPU)
+    assert times.us[0] > 0 and times.peer_us is None and reason in times.peer
+
+
+def test_without_pytorch_it_still_times(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert measure(case_of(WITH_PEERS[0]), CPU).peer == "none: PyTorch is not installed"
+
+
+@pytest.mark.gpu
+def test_an_unknown_gpu_gets_measured_ceilings(monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no GPU support")
+    monkeypatch.setattr(measurement, "KNOWN_GPUS", {})
+    ceilings = measurement._ceilings.__wrapped__(prims.Engine("gpu"))
+    assert 1e4 < ceilings.copied_bytes < 2e7 and 1e5 < ceilings.operations[32] < 1e9 and 0.1 < ceilings.launch_us < 20
+
+
+def test_data_is_normal_and_alike_in_every_layout(engine):
+    pd = prims.PrimitiveDesc(prims.Matmul(D("3000x1024:f16"), D("1024x6:f16:aB4b")), engine)
+    workload = Workload(pd, engine)
+    values = workload.sets("src", pd.desc("src"))[-1].to_numpy().astype("f4")
+    assert (values.mean(), values.std(), (abs(values) < 1).mean()) == pytest.approx((0, 1, 0.683), abs=0.01)
+    assert len(numpy.unique(values[:, :8], axis=0)) == 3000
+    blocked, plain = (workload.sets("weights", desc)[-1] for desc in (pd.desc("weights"), D("1024x6:f16:ba")))
+    assert numpy.array_equal(blocked.to_numpy(), plain.to_numpy())
+    assert not blocked.host_bytes().view("f2").reshape(1024, 8)[:, 6:].any()
+
+
+def test_means_count_each_case_once_by_its_default():
+    def timed(case, form, us, status="passed", peer_us=8):
+        return Result("s", case, "x", status, us=us, peer_us=peer_us, form=form)
+
+    results = [timed("a", "f", 1), timed("b", "g", 16), timed("b", "g", 4), timed("b", "g", 1, "failed")]
+    results += [timed("c", "g", 1, peer_us=None), timed("d", "h", 1, "failed")]
+    expected = [Mean("s", "", 2, 4, 2, 4), Mean("s", "f", 1, 1, 8, 8), Mean("s", "g", 1, 2, 0.5, 2)]
+    assert [tuple(mean) for mean in means(results)] == [pytest.approx(tuple(mean)) for mean in expected]

@@ -1,0 +1,100 @@
+import contextlib
+import json
+import pickle
+
+import pytest
+import yaml
+
+import prims
+from prims import Attr, InvalidArguments, Scale, ZeroPoint, post_ops
+from prims.kinds.cases import case_line, from_case, to_case
+from prims.kinds.catalog import BUILT_IN
+from prims.kinds.signature import signature
+
+D = prims.MemoryDesc.parse
+X, IMAGE, FILTER = D("4x6:f32:ba"), D("2x8x9x9:f16:nChw4c"), D("6x4x3x3:f16:any")
+RICH = Attr(
+    [
+        post_ops.Eltwise("clip", 1e-5),
+        post_ops.Sum(-0.0, 3, "s32"),
+        post_ops.Binary("select", D("6:f32"), "inf", condition=D("4x1:bool")),
+        post_ops.Prelu(D("scalar:f16")),
+        post_ops.Eltwise("linear", float("nan"), 1e22),
+    ],
+    scales={"src": Scale(), "weights": Scale((0, -1), (2, 1), "bf16")},
+    zero_points={"dst": ZeroPoint(dtype="u4")},
+    fpmath="tf32",
+    deterministic=True,
+    max_scratchpad=0,
+)
+PROBLEMS = [
+    (prims.Matmul(D("4x8:s8:strides=-16,2:offset=48"), D("8x6:s4:ba")), RICH),
+    (prims.Matmul(D("4x8:s8"), D("8x6:s8")), Attr()),
+    (prims.Convolution(IMAGE, FILTER, stride=(1, 2), padding="same", groups=2, flip=True, alpha=0.5, beta=2), Attr()),
+    (prims.Convolution(IMAGE, FILTER, groups=2, prop="backward_data", diff_src=D("2x8x9x9:f32")), Attr()),
+    (prims.Convolution(IMAGE, FILTER, D("6:f32"), groups=2, dilation=2, prop="backward_weights"), Attr()),
+    (prims.Eltwise(X, "swish", 0.0, dst_dtype="f8_e5m2"), Attr()),
+    (prims.Eltwise(X, "relu_use_dst_for_bwd", prop="backward"), Attr()),
+    (prims.Softmax(X, 0, log=True, prop="backward_data"), Attr()),
+    (prims.Reduction(X, "norm_lp_sum", (), p=3, eps=1e-7), Attr()),
+    (prims.Reduction(X, "max"), Attr()),
+    (prims.Reorder(X, "aB4b", dst_dtype="s8"), Attr(scales={"dst": Scale()})),
+    (prims.Binary(X, D("6:u8"), "select", src2=D("4x6:bool")), Attr()),
+    (prims.Concat([X, D("4x0:f32")], -1), Attr()),
+    (prims.Sum([X, X], [1, -1e-9]), Attr()),
+]
+problems = pytest.mark.parametrize(("op", "attr"), PROBLEMS, ids=[op.kind for op, _ in PROBLEMS])
+
+
+def test_every_kind_is_covered():
+    assert {op.kind for op, _ in PROBLEMS} == set(BUILT_IN)
+
+
+@problems
+@pytest.mark.parametrize("load", [json.loads, yaml.safe_load])
+def test_a_line_gives_back_the_same_problem(op, attr, load):
+    line = case_line(op, attr)
+    again, attr_again = from_case(load(line))
+    assert (again, attr_again) == (op.for_attr(attr).replace(dst_dtype=again.dst_dtype), attr)
+    assert case_line(again, attr_again) == line
+    assert "\n" not in line and "NaN" not in line and "Infinity" not in line
+
+
+@problems
+def test_descriptors_pickle_and_hash(op, attr):
+    assert {pickle.loads(pickle.dumps(op)), op.replace()} == {op}
+
+
+@problems
+def test_any_wrong_value_is_invalid_arguments(op, attr):
+    def damaged(value):
+        yield from (None, -1, 2.5, True, "text", "3:f32", [], [None], [[1], 2], {}, {"a": 1}, {1: 2}, 10**400)
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            for item in damaged(value[key]):
+                copy = value.copy()
+                copy[key] = item
+                yield copy
+
+    refused = 0
+    for case in damaged(to_case(op, attr) | {"dst_dtype": None}):
+        refused += 1
+        with contextlib.suppress(InvalidArguments):
+            signature(*from_case(case))
+            refused -= 1
+    assert refused > 20
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ({"src": "2:f32"}, "needs a 'kind'"),
+        ({"kind": "matmull"}, "Did you mean 'matmul'"),
+        ({"kind": "matmul", "src": "2x2:f32"}, "needs weights"),
+        ({"kind": "softmax", "src": "2:f32", "axes": 0}, "Did you mean 'axis'"),
+        ({"kind": "softmax", "src": "2x2"}, "2x2"),
+        ({"kind": "softmax", "src": "2:f32", "attr": {"post_ops": [{"relu": {}}]}}, "unknown post-op 'relu'"),
+    ],
+)
+def test_bad_case_names_its_fault(case, message):
+    with pytest.raises(InvalidArguments, match=message):
+        from_case(case)

@@ -1,0 +1,131 @@
+"""What every one-call function does with its arrays and keywords."""
+
+import numpy
+import pytest
+import torch
+
+import prims
+from prims import InvalidArguments, Memory, MemoryDesc, ops
+
+A = numpy.array([[1, 2], [3, 4]], "f4")
+SWAP = numpy.array([[0, 1], [1, 0]], "f4")
+IMAGE = numpy.arange(18, dtype="f4").reshape(1, 2, 3, 3)
+
+
+class Foreign:
+    """An array of a library that prims knows only through the array API standard."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack__, self.__dlpack_device__ = array, array.__dlpack__, array.__dlpack_device__
+
+    def __array_namespace__(self):
+        return Foreign
+
+    @staticmethod
+    def from_dlpack(array):
+        return Foreign(numpy.from_dlpack(array))
+
+
+def test_the_result_is_the_first_inputs_kind_of_array():
+    assert type(ops.matmul(A, torch.tensor(SWAP))) is numpy.ndarray
+    assert type(ops.matmul(torch.tensor(A), SWAP)) is torch.Tensor
+    assert type(ops.matmul(Memory.of(torch.tensor(A)), SWAP)) is torch.Tensor
+    assert type(ops.matmul(torch.tensor(A), Foreign(SWAP))) is torch.Tensor
+    assert ops.matmul(Foreign(A), SWAP).array.tolist() == [[2, 1], [4, 3]]
+
+
+def test_what_no_array_can_express_is_a_memory():
+    assert ops.reorder(IMAGE, "nChw16c").desc == MemoryDesc(IMAGE.shape, "f32", "nChw16c")
+    assert ops.reorder(A.astype("i1"), "ab", dtype="s4").raw().tolist() == [0x21, 0x43]
+    assert type(ops.reorder(A, MemoryDesc((2, 2), "f32"))) is Memory
+
+
+def test_the_result_follows_the_inputs_axis_order():
+    channels_last = torch.tensor(IMAGE).contiguous(memory_format=torch.channels_last)
+    assert ops.convolution(channels_last, torch.ones(4, 2, 1, 1)).stride()[1:] == (1, 12, 4)
+    assert ops.eltwise(A[::-1, ::-1].T, "relu").strides == (4, 8)
+
+
+def test_out_may_be_a_view_and_is_returned(engine):
+    buffer = numpy.full((4, 5), -1, "f4")
+    out = buffer[1:3, 2:4]
+    assert ops.matmul(A, SWAP, out=out, engine=engine) is out
+    assert out.tolist() == [[2, 1], [4, 3]] and (buffer == -1).sum() == 16
+
+
+@pytest.mark.parametrize("wrap", [numpy.asarray, torch.tensor])
+def test_host_arrays_travel_to_the_engine_and_back(engine, wrap):
+    result = ops.eltwise(wrap(A), "square", engine=engine)
+    assert type(result) is type(wrap(A)) and result.tolist() == [[1, 4], [9, 16]]
+    assert ops.eltwise(result, "square", out=result, engine=engine.name) is result
+    assert result.tolist() == [[1, 16], [81, 256]]
+
+
+def test_zero_and_negative_strides(engine):
+    assert ops.reduction(numpy.broadcast_to(numpy.float32(2), (1000,)), "sum", engine=engine) == 2000
+    assert ops.eltwise(A[::-1, ::-1], "square", engine=engine).tolist() == [[16, 9], [4, 1]]
+
+
+def test_dtype_and_out_set_the_results_type():
+    assert ops.matmul(torch.tensor(A), SWAP, dtype=torch.bfloat16).dtype == torch.bfloat16
+    assert ops.matmul(A * 50, SWAP, out=numpy.zeros((2, 2), "i1")).tolist() == [[100, 50], [127, 127]]
+
+
+def test_operands_go_by_name_even_if_it_is_skip(engine):
+    attr = prims.Attr([prims.post_ops.Binary("add", MemoryDesc((2,), "f32"), "skip")], {"src": prims.Scale()})
+    result = ops.matmul(A, SWAP, attr=attr, skip=numpy.array([10, 20], "f4"), src_scale=2, engine=engine)
+    assert result.tolist() == [[14, 22], [18, 26]]
+
+
+def test_several_outputs_are_a_named_tuple():
+    ones, bias = numpy.ones((1, 1, 3, 3), "f4"), numpy.zeros(1, "f4")
+    result = ops.convolution_backward_weights(IMAGE, ones, (1, 2, 1, 1), bias=True, out={"diff_bias": bias})
+    assert result._fields == ("diff_weights", "diff_bias") and result.diff_bias is bias
+    assert (result.diff_weights.ravel().tolist(), bias.tolist()) == ([36, 117], [9])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"out": numpy.zeros((2, 3), "f4")}, r"has dims \(2, 3\), but the operation needs \(2, 2\)"),
+        ({"out": numpy.zeros((2, 2), "f4"), "dtype": "f16"}, "the dtype asked for is f16"),
+        ({"out": numpy.lib.stride_tricks.as_strided(numpy.zeros(2, "f4"), (2, 2), (0, 4))}, "elements overlap"),
+        ({"out": A}, "dst overlaps src"),
+        ({"out": 3}, "dst must be an array"),
+        ({"dst": A}, "passed as out="),
+        ({"bias": 1.0}, "bias"),
+        ({"weights": None}, "weights must be an array"),
+        ({"src": 2.0}, "src must be an array"),
+        ({"src": A.tolist()}, "src: a list is not an array"),
+        ({"dtyp": "f16"}, "dtyp"),
+        ({"attr": {"fpmath": "tf32"}}, "wrong type"),
+        ({"engine": "tpu"}, "unknown engine"),
+        ({"engine": prims.Target.named("sm_80")}, "engine is named by text"),
+        ({"stream": -1}, "stream must be"),
+    ],
+)
+def test_bad_call_names_its_fault(keywords, message):
+    with pytest.raises(InvalidArguments, match=message):
+        ops.matmul(**{"src": A, "weights": SWAP} | keywords)
+
+
+def test_a_misspelled_keyword_is_not_taken_for_an_array():
+    for keywords in ({"strides": (2, 2)}, {"strides": 2}):
+        with pytest.raises(InvalidArguments, match="'strides' is not a keyword"):
+            ops.convolution(IMAGE, IMAGE, **keywords)
+
+
+def test_impl_limits_the_choice():
+    with pytest.raises(prims.Unimplemented, match="excluded"):
+        ops.matmul(A, SWAP, impl="generic:*")
+
+
+@pytest.mark.gpu
+def test_it_runs_where_the_arrays_live(to_gpu):
+    a = to_gpu(A)
+    for weights, engine in ((to_gpu(SWAP), None), (to_gpu(SWAP), "cpu"), (SWAP, "gpu")):
+        result = ops.matmul(a, weights, engine=engine)
+        assert type(result) is type(a) and Memory.of(result).device == 0
+        assert result.tolist() == [[2, 1], [4, 3]]
+    with pytest.raises(InvalidArguments, match="weights is on the host"):
+        ops.matmul(a, SWAP)

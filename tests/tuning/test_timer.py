@@ -1,0 +1,78 @@
+import collections
+
+import numpy
+import pytest
+
+import prims
+from prims.tuning import timer
+
+
+class Simulation:
+    """A device on which a call takes a set time, and starting a replay takes 8 us more."""
+
+    stream_handle = 0
+
+    def __init__(self):
+        self.now, self.calls, self.turns = 0.0, collections.Counter(), []
+
+    def contender(self, name, us, sets):
+        def call(index):
+            self.calls[name, index] += 1
+            self.now += us
+            self.last = name
+
+        return timer.Contender([lambda stream, index=index: call(index) for index in range(sets)])
+
+    def record(self, contender, launches):
+        return lambda: contender.run(launches, 0)
+
+    def time(self, replays):
+        marks, self.turns = [], []
+        for replay in replays:
+            replay()
+            self.now += 8
+            marks.append(self.now)
+            self.turns.append(self.last)
+        return numpy.diff(marks).tolist()
+
+
+@pytest.mark.parametrize(
+    ("us", "sets", "most_seconds"), [(1, 32, 0.06), (5, 32, 0.06), (170, 2, 0.06), (2500, 32, 0.2), (100_000, 32, 1)]
+)
+def test_it_is_accurate_within_its_budget(us, sets, most_seconds):
+    device = Simulation()
+    assert timer._race([device.contender("a", us, sets)], device) == pytest.approx([us], rel=0.005)
+    assert device.now < most_seconds * 1e6
+
+
+def test_a_quick_kernel_rotates_evenly_through_every_set():
+    device = Simulation()
+    timer._race([device.contender("a", 5, 23)], device)
+    assert len({device.calls["a", index] for index in range(1, 23)}) == 1
+
+
+def test_contenders_take_turns_and_each_goes_first():
+    device = Simulation()
+    times = timer._race([device.contender(name, us, 4) for name, us in (("a", 10), ("b", 30), ("c", 20))], device)
+    assert times == pytest.approx([10, 30, 20], rel=0.005)
+    assert "".join(device.turns[1:]) == "abcbcacab" * 5
+
+
+def test_sets_cover_more_than_twice_the_cache(monkeypatch):
+    gpu = collections.namedtuple("Gpu", "kind device")("gpu", 0)
+    monkeypatch.setattr(timer, "_l2_bytes", lambda device: 50)
+    assert [timer.input_set_count(size, gpu) for size in (0, 1, 10, 30, 100, 101)] == [32, 32, 11, 4, 2, 1]
+
+
+def test_more_work_takes_longer(engine):
+    def contender(repeats):
+        desc = prims.MemoryDesc((64,), "f32")
+        relu, x = (
+            prims.Primitive(prims.PrimitiveDesc(prims.Eltwise(desc, "relu"), engine)),
+            prims.Memory.empty(desc, engine),
+        )
+        x.assign(numpy.ones(64, "f4"))
+        return timer.Contender([lambda stream: [relu.execute(src=x, dst=x, stream=stream) for _ in range(repeats)]])
+
+    once, often = timer.race([contender(1), contender(20)], engine)
+    assert 0 < 4 * once < often
