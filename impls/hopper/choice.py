@@ -1,7 +1,7 @@
 """Choosing a tile: an estimate of each one's time, from the problem's size alone."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
@@ -12,17 +12,18 @@ SPLITS = (2, 3, 4, 6, 8)
 
 # Microseconds, fitted on an H100 SXM to the times of every instance on 100 matmul and convolution shapes.
 # Those that depend on the tile are for 128 x 256.
-_MULTIPLY = 0.585  # one step on the tensor cores
-_ISSUE = 0.073  # the least that a step takes
-_RECEIVE = 0.0  # one step's operands entering an SM
-_L2 = 0.59  # one step's operands leaving L2 for all SMs at once
-_SHARED_ROWS, _SHARED_COLUMNS = 0.715, 0.92  # what is left of that when a pair of blocks shares the operand
-_FILL = 1.31  # the first operands arriving
-_WRITE = 0.688  # the epilogue
-_LAST_WRITE = 0.641  # of that, what ping-pong leaves exposed
-_MERGE, _MERGE_TILE = 1.043, 7.413  # adding up a split: fixed, and for the tile
-_DRAM_BYTES = 3.2e6  # in a microsecond
-_OVERLAP = 2.856  # limits that overlap combine as a norm of this order
+_MULTIPLY = 0.522  # one step on the tensor cores
+_HANDOVER = 0.024  # more, if one warpgroup issues alone
+_ISSUE = 0.06  # the least that a step takes
+_L2 = 0.459  # one step's operands leaving L2 for all SMs at once
+_SHARED = 0.623, 0.98  # what is left of an operand's part when a pair shares it: the larger factor, the smaller
+_FILL = 0.908  # the first operands arriving
+_LATE_START = 0.603  # if the grid takes over half the SMs, so that it cannot start beside its predecessor
+_WRITE = 0.881  # the epilogue
+_LAST_WRITE = 0.726  # of that, what ping-pong leaves exposed
+_MERGE_BLOCK, _MERGE_TILE = 0.19, 5.03  # adding up a split: for each block, and for the tile
+_DRAM_BYTES = 4.8e6  # in a microsecond; above the real rate, because the norm below overstates
+_OVERLAP = 2.9  # limits that overlap combine as a norm of this order
 
 
 class Shape(NamedTuple):
@@ -32,7 +33,8 @@ class Shape(NamedTuple):
     rows: int
     columns: int
     steps: int
-    nbytes: int  # of its tensors
+    row_bytes: int  # read and written for each row
+    other_bytes: int  # the weights
 
 
 class Choice(NamedTuple):
@@ -54,13 +56,17 @@ class Choice(NamedTuple):
         return max(1, (sm_count if self.cluster <= 2 else sm_count * 10 // 11) // self.cluster)
 
 
-def choices(shape: Shape, sm_count: int) -> Iterator[Choice]:
+def choices(shape: Shape, sm_count: int) -> Sequence[Choice]:
     """Every configuration that suits the shape, the fastest first."""
+    # Every tile's rows are a multiple of 16, so a count that grows by one is ranked anew only every 16th time.
+    return _ranked(Shape(shape.batch, -(-shape.rows // 16) * 16, *shape[2:]), sm_count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(shape: Shape, sm_count: int) -> Sequence[Choice]:
     model = _model(sm_count)
     times = model.times(shape)
-    for index in times.argsort(kind="stable"):
-        if times[index] < numpy.inf:
-            yield model.choices[index]
+    return [model.choices[index] for index in times.argsort(kind="stable")[: numpy.isfinite(times).sum()].tolist()]
 
 
 class _Model:
@@ -69,30 +75,44 @@ class _Model:
     def __init__(self, sm_count: int) -> None:
         self.choices = [Choice(tile, splits) for tile in tiles() for splits in (SPLITS if tile.split else (1,))]
         terms = numpy.array([self._terms(choice, sm_count) for choice in self.choices]).T.copy()
-        self._unit_rows, self._unit_columns, self._splits, self._resident, self._most_units = terms[:5]
-        self._in_sm, self._l2, self._each_wave, self._once, self._fill = terms[5:]
+        self._unit_rows, self._unit_columns, self._splits, self._resident, self._most_units, self._early_units = terms[
+            :6
+        ]
+        self._in_sm, self._each_wave, self._once, self._fill, *self._l2 = terms[6:]
 
     @staticmethod
     def _terms(choice: Choice, sm_count: int) -> tuple[float, ...]:
         tile, resident = choice.tile, choice.resident_clusters(sm_count)
-        area, edge = tile.m * tile.n / (128 * 256), (tile.m + tile.n) / (128 + 256)
-        fetched = tile.rows * (_SHARED_ROWS if tile.shares_rows else 1)
-        fetched += tile.columns * (_SHARED_COLUMNS if tile.shares_columns else 1)
-        each_wave = 0 if tile.ping_pong else _WRITE * area + tile.split * (_MERGE + _MERGE_TILE * area)
+        area = tile.m * tile.n / (128 * 256)
+        multiply = _MULTIPLY * area + _HANDOVER * (tile.ping_pong or tile.consumers == 1)
+        merge = _MERGE_BLOCK * choice.splits + _MERGE_TILE * area if tile.split else 0
+        lines = [  # fetched from L2: if the columns' factor is the larger, and if the rows' is
+            tile.rows * (rows if tile.shares_rows else 1) + tile.columns * (columns if tile.shares_columns else 1)
+            for rows, columns in (_SHARED[::-1], _SHARED)
+        ]
         return (
-            *(*tile.unit, choice.splits, resident, resident if tile.split else numpy.inf),
-            (_MULTIPLY * area) ** _OVERLAP + (_ISSUE + _RECEIVE * edge) ** _OVERLAP,
-            _L2 * fetched / (128 + 256) * choice.cluster / sm_count,
-            *(each_wave, tile.ping_pong * _WRITE * _LAST_WRITE * area, _FILL * edge),
+            *(
+                *tile.unit,
+                choice.splits,
+                resident,
+                resident if tile.split else numpy.inf,
+                sm_count / 2 / choice.cluster,
+            ),
+            multiply**_OVERLAP + _ISSUE**_OVERLAP,
+            *((0, _WRITE * _LAST_WRITE * area) if tile.ping_pong else (_WRITE * area, merge)),
+            _FILL * (tile.m + tile.n) / (128 + 256),
+            *[_L2 * count / (128 + 256) * choice.cluster / sm_count for count in lines],
         )
 
     def times(self, shape: Shape) -> numpy.ndarray:
         """Without the launch, which is the same for all. A split that needs a second wave, or has no work, is inf."""
         units = shape.batch * numpy.ceil(shape.rows / self._unit_rows) * numpy.ceil(shape.columns / self._unit_columns)
         waves = numpy.ceil(units / self._resident)
-        step = (self._in_sm + (self._l2 * units / waves) ** _OVERLAP) ** (1 / _OVERLAP)
+        step = (self._in_sm + (self._l2[shape.rows >= shape.columns] * units / waves) ** _OVERLAP) ** (1 / _OVERLAP)
         on_chip = waves * (numpy.ceil(shape.steps / self._splits) * step + self._each_wave) + self._once
-        times = self._fill + (on_chip**_OVERLAP + (shape.nbytes / _DRAM_BYTES) ** _OVERLAP) ** (1 / _OVERLAP)
+        from_dram = (shape.rows * shape.row_bytes + shape.other_bytes) / _DRAM_BYTES
+        times = (on_chip**_OVERLAP + from_dram**_OVERLAP) ** (1 / _OVERLAP)
+        times += self._fill + _LATE_START * (units > self._early_units)
         times[(units > self._most_units) | (self._splits > shape.steps)] = numpy.inf
         return times
 

@@ -28,11 +28,12 @@ class Convolution(HopperProduct):
         )
         steps_per_tap = -(-inputs // TILE_K)
         pixels, rows, taps = _pixels(dst), dst.size // dst.dims[1], math.prod(op.filter)
-        nbytes = 2 * (min(src.size, rows * taps * src.dims[1]) + weights.size + dst.size)  # a stride may skip pixels
+        read = min(src.size // rows, taps * src.dims[1])  # for each output pixel; a stride may skip some of src
+        traffic = 2 * (read + dst.dims[1]), 2 * weights.size
         return Product(
             "conv",
             problem,
-            Shape(op.groups, rows, outputs, steps_per_tap * taps, nbytes),
+            Shape(op.groups, rows, outputs, steps_per_tap * taps, *traffic),
             rows=_image_loader(op, src, steps_per_tap),
             columns=_filter_loader(op, weights, steps_per_tap),
             column_axis=1,

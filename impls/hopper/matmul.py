@@ -28,11 +28,12 @@ class Matmul(HopperProduct):
         is_column_major = order.index(rank - 2) > order.index(rank - 1)
         if is_column_major:
             rows, columns, dst[0], dst[1] = columns, rows, dst[1], dst[0]
-        nbytes = 2 * (op.src.size + op.weights.size + op.dst.size)
+        row_factor, column_factor = (op.weights, op.src) if is_column_major else (op.src, op.weights)
+        traffic = 2 * (row_factor.size + op.dst.size) // dst[1][0], 2 * column_factor.size
         return Product(
             "matmul",
             problem,
-            Shape(math.prod(batch_sizes), dst[1][0], dst[0][0], -(-op.sum_length // TILE_K), nbytes),
+            Shape(math.prod(batch_sizes), dst[1][0], dst[0][0], -(-op.sum_length // TILE_K), *traffic),
             rows,
             columns,
             column_axis=rank - 2 if is_column_major else rank - 1,

@@ -67,7 +67,7 @@ class HopperProduct(prims.Impl):
         prims.require(dst.padded_dims == dst.dims, "dst has padding: {}", dst)
 
         product = self.describe(op, problem)
-        batch, rows, columns, steps, _ = product.shape
+        batch, rows, columns, steps, *_ = product.shape
         fits = max(rows, columns, 8 * steps, batch * -(-rows // 16) * -(-columns // 16)) < INDEX_LIMIT
         prims.require(fits, "{} results of {} x {} need 64-bit coordinates", batch, rows, columns)
         for choice in choices(product.shape, target.sm_count):

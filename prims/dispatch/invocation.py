@@ -19,7 +19,7 @@ from prims.memory.libraries import default_library, device_name
 from prims.runtime.backend import Region
 
 if TYPE_CHECKING:
-    from prims.dispatch.primitive import Primitive
+    from prims.dispatch.primitive import Programs
 
 T = TypeVar("T")
 
@@ -33,9 +33,9 @@ Replay = tuple[list[Work], Sequence[Region], list[str], Callable[[int], int]]
 class Invocation:
     """A primitive with the names, kinds and layouts of its arguments fixed. It holds no reference to any array."""
 
-    def __init__(self, primitive: "Primitive", arguments: Mapping[str, Any]) -> None:
-        pd = primitive.pd
-        self._primitive, self._parameters, self._device = primitive, pd.parameters, primitive.engine.device
+    def __init__(self, programs: "Programs", arguments: Mapping[str, Any]) -> None:
+        pd = programs.pd
+        self._programs, self._parameters, self._device = programs, pd.parameters, programs.engine.device
         given = {name: value for name, value in arguments.items() if value is not None}
         memories = self._check(given)
         self._library = next(memories[name] for name in pd.parameters if name in memories).library
@@ -75,7 +75,7 @@ class Invocation:
         for step, payload in work:
             step(payload, stream, regions)
         if began:
-            pd, elapsed = self._primitive.pd, (time.perf_counter() - began) * 1e6
+            pd, elapsed = self._programs.pd, (time.perf_counter() - began) * 1e6
             log.execute.debug("%s %s host %.1f us case: %s", pd.target, pd.instance_name, elapsed, pd.case_line())
         return {name: values[index] for name, index in self._outputs}
 
@@ -96,7 +96,7 @@ class Invocation:
                 check_number(name, value, self._parameters[name])
             else:
                 memories[name] = as_argument(name, value)
-                check_array(name, memories[name], self._parameters[name], self._primitive.engine)
+                check_array(name, memories[name], self._parameters[name], self._programs.engine)
         for name, parameter in self._parameters.items():
             if name not in given and (parameter.accumulates or not parameter.is_output):
                 why = "its old value is read (beta, or a Sum post-op), so pass" if parameter.accumulates else "pass"
@@ -104,7 +104,7 @@ class Invocation:
         return memories
 
     def _check_scratchpad(self, memory: Memory) -> Memory:
-        needed, size = self._primitive.pd.scratchpad_bytes, memory.desc.byte_reach[1]
+        needed, size = self._programs.pd.scratchpad_bytes, memory.desc.byte_reach[1]
         if memory.device != self._device or not memory.writable or not memory.desc.is_dense or size < needed:
             raise InvalidArguments(
                 f"scratchpad must be a dense, writable array of {needed} bytes or more on {device_name(self._device)}, "
@@ -138,7 +138,7 @@ class Invocation:
         for name in self._numbers:
             stored[name] = check_number(name, values[self._index[name]], self._parameters[name])
             numbers[name], addresses[name] = float(stored[name].item()), 0
-        program = self._primitive.program_for(addresses)
+        program = self._programs.for_addresses(addresses)
         for name in self._numbers:
             if not program.takes_number(name):
                 copies[name] = Memory.allocate(self._parameters[name].desc, default_library(HOST), HOST)

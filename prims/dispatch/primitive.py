@@ -38,14 +38,14 @@ class Primitive:
                 f"this PrimitiveDesc was made for the target {pd.target}: to run, it needs an Engine"
             )
         self.pd, self.engine, self._device = pd, pd.engine, pd.engine.device
-        self._programs = [_program(pd, pd.engine)]  # the plan's own, then fallbacks for misaligned pointers
+        self.programs = Programs(pd, pd.engine)
         self._invocations: dict[tuple, Invocation] = {}
         self._replays: dict[tuple, Replay] = {}
 
     @property
     def impl_name(self) -> str:
         """The implementation that runs."""
-        return self._programs[0].pd.impl_name
+        return self.programs.impl_name
 
     def execute(self, *, stream: Any = None, **arguments: Any) -> dict[str, Any]:
         """Checks the arrays, enqueues the work and returns the outputs by name. It never waits for the GPU.
@@ -68,22 +68,6 @@ class Primitive:
             step(payload, stream, regions)
         return {name: arguments[name] for name in outputs}
 
-    def program_for(self, addresses: Mapping[str, int]) -> Program:
-        """The first program that these pointers are aligned for. If there is none, dispatch runs again."""
-        for program in self._programs:
-            for name, align in program.alignments.items():
-                if addresses[name] % align:
-                    break
-            else:
-                return program
-        for name, parameter in self.pd.parameters.items():
-            if addresses[name] % parameter.desc.dtype.itemsize:
-                raise InvalidArguments(
-                    f"{name} at {addresses[name]:#x} is not aligned for {parameter.desc.dtype}: copy it"
-                )
-        self._programs = [*self._programs, fallback := _program(self.pd.for_addresses(addresses), self.engine)]
-        return fallback
-
     def _execute_anew(self, arguments: dict[str, Any], seen: Any, stream: int | None) -> dict[str, Any]:
         values = tuple(arguments.values())
         probed = zip(*seen[len(values) :]) if seen else values and probe_all(values)  # noqa: B905 (pairs)
@@ -92,7 +76,7 @@ class Primitive:
         addresses, tokens = probed
         key = (tokens, *arguments)
         if (invocation := self._invocations.get(key)) is None:
-            invocation = remember(self._invocations, key, Invocation(self, arguments))
+            invocation = remember(self._invocations, key, Invocation(self.programs, arguments))
         elif seen and (replay := invocation.replay(addresses)):  # the second sight of these arrays
             remember(self._replays, seen, replay)
         return invocation.run(values, addresses, stream)
@@ -100,6 +84,8 @@ class Primitive:
     def _execute_foreign(self, arguments: dict[str, Any], stream: int | None) -> dict[str, Any]:
         if isinstance(arguments.get("srcs"), list | tuple):
             sources = {f"src{index}": source for index, source in enumerate(arguments.pop("srcs"))}
+            if twice := sources.keys() & arguments.keys():
+                raise InvalidArguments(f"{min(twice)} is given twice: by name, and in srcs")
             return self.execute(stream=stream, **sources, **arguments)
         first = next((arguments[name] for name in self.pd.parameters if arguments.get(name) is not None), None)
         adopted, stream = adopt_foreign(arguments, first, stream)
@@ -114,6 +100,34 @@ class Primitive:
 
     def __reduce__(self) -> tuple:
         return Primitive, (self.pd,)
+
+
+class Programs:
+    """A primitive's own program, then the fallbacks that misaligned pointers have called for."""
+
+    def __init__(self, pd: PrimitiveDesc, engine: Engine) -> None:
+        self.pd, self.engine = pd, engine
+        self._loaded = [_program(pd, engine)]
+
+    @property
+    def impl_name(self) -> str:
+        return self._loaded[0].pd.impl_name
+
+    def for_addresses(self, addresses: Mapping[str, int]) -> Program:
+        """The first program that these pointers are aligned for. If there is none, dispatch runs again."""
+        for program in self._loaded:
+            for name, align in program.alignments.items():
+                if addresses[name] % align:
+                    break
+            else:
+                return program
+        for name, parameter in self.pd.parameters.items():
+            if addresses[name] % parameter.desc.dtype.itemsize:
+                raise InvalidArguments(
+                    f"{name} at {addresses[name]:#x} is not aligned for {parameter.desc.dtype}: copy it"
+                )
+        self._loaded = [*self._loaded, fallback := _program(self.pd.for_addresses(addresses), self.engine)]
+        return fallback
 
 
 def adopt_foreign(arguments: Mapping[str, Any], first: Any, stream: int | None) -> tuple[dict[str, Any], int | None]:
@@ -154,4 +168,4 @@ def _warn_if_slow(pd: PrimitiveDesc) -> None:
         _warned.add(key)
         why = f"{nearest.name} declined: {nearest.reason}" if nearest else f"{pd.target} has no faster implementation"
         message = f"this {pd.op.kind} runs on the slow catch-all {pd.impl_name}; {why}"
-        warnings.warn(message, PerformanceWarning, stacklevel=4)
+        warnings.warn(message, PerformanceWarning, stacklevel=5)

@@ -39,9 +39,13 @@ def call(
 
     `constants` must hold everything else that `describe` depends on, since it is the cache key.
     """
+    if skip is not None and isinstance(attr, Attr) and "skip" in attr.operands():  # the usual name for a residual
+        operands["skip"], skip = skip, None
     if operands:
         if clash := operands.keys() & arrays.keys():
             raise InvalidArguments(f"{min(clash)} is not a keyword of this function; an output is passed as out=")
+        if attr is None:
+            raise InvalidArguments(f"{min(operands)!r} is not a keyword of this function, and there is no attr")
         arrays = arrays | operands
     if stream is not None:
         stream = stream_handle(stream)
@@ -64,7 +68,7 @@ def call(
             results = _run_elsewhere(describe, constants, arrays | memories, attr, chosen, impl, skip, stream)
             return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
         op = describe(_Descs({name: memory.desc for name, memory in memories.items()}), *constants)
-        invocation = Invocation(Primitive(PrimitiveDesc(op, chosen, attr, impl=impl, skip=skip)), arrays)
+        invocation = Invocation(Primitive(PrimitiveDesc(op, chosen, attr, impl=impl, skip=skip)).programs, arrays)
         primitive_cache.put(key, invocation)
     return _pack(invocation.run(values, addresses, stream))
 

@@ -1,8 +1,10 @@
 """The CUDA back end: NVRTC cubins, loaded as CuPy RawKernels and launched through the driver."""
 
 import ctypes
+import struct
 import threading
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from prims.runtime import cuda_driver
@@ -10,6 +12,8 @@ from prims.runtime.backend import Backend, Kernel, Launcher, LaunchShape, Region
 from prims.runtime.cuda_driver import LaunchAttribute, LaunchConfig
 from prims.runtime.cupy_backend import CupyBackend, parameter_block
 from prims.runtime.target import Target
+
+_pack_grid = struct.Struct("=3I").pack
 
 
 class CudaBackend(CupyBackend):
@@ -34,25 +38,33 @@ class CudaKernel:
         self._function = ctypes.c_void_p(raw_kernel.kernel.ptr)
         self._shared_limit = raw_kernel.max_dynamic_shared_size_bytes
         self._limit_lock = threading.Lock()
+        self._launch_functions: dict[tuple, Callable[..., None]] = {}
 
     def launcher(self, shape: LaunchShape) -> Launcher:
-        """Builds the driver's structures once. A launch then copies in the parameters and sets the stream."""
-        self._allow_shared(shape.shared_bytes)
+        """The driver's structures are built once for all grids. A launch copies in its own grid and parameters."""
+        if shape.shared_bytes > self._shared_limit:
+            self._allow_shared(shape.shared_bytes)
+        key = shape[1:]
+        launch = self._launch_functions.get(key) or self._launch_functions.setdefault(key, self._prepare(shape))
+        return types.MethodType(launch, _pack_grid(*shape.grid))  # the cheapest way to bind a first argument
+
+    def _prepare(self, shape: LaunchShape) -> Callable[..., None]:
         config = _launch_config(shape)
+        config_grid = (ctypes.c_char * ctypes.sizeof(config.grid)).from_buffer(config)
         parameters, table = parameter_block(shape)
         arguments = (ctypes.byref(config), self._function, table, None)
         launch_kernel, lock = cuda_driver.driver().cuLaunchKernelEx, threading.Lock()
         is_only_device, device, cuda = self._backend.is_only_device, self._backend.device, self._backend.cupy.cuda
 
-        def launch(image: bytes, stream: int, regions: Sequence[Region]) -> None:
-            with lock:  # the driver reads the parameters during the call, with the GIL released
+        def launch(grid: bytes, image: bytes, stream: int, regions: Sequence[Region]) -> None:
+            with lock:  # the driver reads these during the call, with the GIL released
+                config_grid.raw = grid
                 parameters.raw = image
                 config.stream = stream
                 is_current = is_only_device or cuda.runtime.getDevice() == device
                 status = launch_kernel(*arguments) if is_current else cuda_driver.INVALID_CONTEXT
-                if status == cuda_driver.INVALID_CONTEXT:  # another device is current, or in a new thread none is
-                    with cuda.Device(device):
-                        cuda.runtime.setDevice(device)
+                if status == cuda_driver.INVALID_CONTEXT:
+                    with cuda_driver.context_of(device):
                         status = launch_kernel(*arguments)
             if status:
                 cuda_driver.check(status, f"launching {self._entry!r}")
@@ -60,10 +72,9 @@ class CudaKernel:
         return launch
 
     def _allow_shared(self, shared_bytes: int) -> None:
-        with self._limit_lock:
+        with self._limit_lock, cuda_driver.context_of(self._backend.device):
             if shared_bytes > self._shared_limit:
-                with self._backend.cupy.cuda.Device(self._backend.device):
-                    self._raw_kernel.max_dynamic_shared_size_bytes = self._shared_limit = shared_bytes
+                self._raw_kernel.max_dynamic_shared_size_bytes = self._shared_limit = shared_bytes
 
 
 def _launch_config(shape: LaunchShape) -> LaunchConfig:

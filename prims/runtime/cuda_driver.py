@@ -4,11 +4,14 @@ CuPy has no launch with clusters or early start, and no tensor maps. With argume
 also costs less than a binding that converts them on every call.
 """
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 
 from prims.errors import EngineError
+from prims.memory.libraries import import_cupy
 
 INVALID_CONTEXT = 201
 CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
@@ -43,6 +46,15 @@ def version() -> int:
     value = ctypes.c_int()
     check(driver().cuDriverGetVersion(ctypes.byref(value)), "cuDriverGetVersion")
     return value.value
+
+
+@contextlib.contextmanager
+def context_of(device: int) -> Iterator[None]:
+    """Makes a device's context current. Another device's may be, and a new thread has none."""
+    cuda = import_cupy().cuda
+    with cuda.Device(device):
+        cuda.runtime.setDevice(device)
+        yield
 
 
 def check(status: int, action: str) -> None:

@@ -1,8 +1,8 @@
 """Tensor maps: how Hopper's copy engine (TMA) is told about a tensor."""
 
 import ctypes
+import functools
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from prims.runtime import cuda_driver
@@ -37,51 +37,66 @@ class MapLayout(NamedTuple):
 class MapEncoder:
     """Turns an address into the 128 bytes of a map. Only the first one pays for a full encoding."""
 
+    __slots__ = ("_encoded", "_layout")
+
     def __init__(self, layout: MapLayout) -> None:
-        self._layout, self._lock, self._is_encoded = layout, threading.Lock(), False
-        self._storage = ctypes.create_string_buffer(BYTES + ALIGNMENT)
-        self._map = (ctypes.c_char * BYTES).from_buffer(self._storage, -ctypes.addressof(self._storage) % ALIGNMENT)
-        self._address = ctypes.c_void_p()
-        self._replace_address = cuda_driver.driver().cuTensorMapReplaceAddress
+        self._layout, self._encoded = layout, b""
 
     def __call__(self, address: int, device: int) -> bytes:
-        with self._lock:
-            self._address.value = address
-            if not self._is_encoded or self._replace_address(self._map, self._address):
-                self._encode(device)
-            return self._map.raw
+        desk = _desk()
+        with desk.lock:
+            desk.address.value = address
+            if self._encoded:
+                desk.map.raw = self._encoded
+                if not desk.replace_address(desk.map, desk.address):
+                    return desk.map.raw
+            self._encoded = desk.encode(self._layout, device)
+            return self._encoded
 
-    def _encode(self, device: int) -> None:
-        status = self._call_driver()
-        if status == cuda_driver.INVALID_CONTEXT:  # a new thread has none
-            from prims.memory.libraries import import_cupy
 
-            cuda = import_cupy().cuda
-            with cuda.Device(device):
-                cuda.runtime.setDevice(device)
-                status = self._call_driver()
+class _Desk:
+    """One set of arguments for the driver's encoders, since building ctypes objects takes longer than the calls."""
+
+    def __init__(self) -> None:
+        self.lock, self.address = threading.Lock(), ctypes.c_void_p()
+        storage = ctypes.create_string_buffer(BYTES + ALIGNMENT)
+        self.map = (ctypes.c_char * BYTES).from_buffer(storage, -ctypes.addressof(storage) % ALIGNMENT)
+        self.replace_address = cuda_driver.driver().cuTensorMapReplaceAddress
+        self._words = (ctypes.c_uint64 * 2).from_buffer(self.map)
+        longs: list[Any] = [(ctypes.c_uint64 * 5)() for _ in range(2)]
+        ints: list[Any] = [(ctypes.c_int32 * 5)() for _ in range(4)]
+        self._dims, self._strides, self._box, self._lower, self._upper, self._steps = longs + ints
+        self._ones = (ctypes.c_int32 * 5)(1, 1, 1, 1, 1)
+
+    def encode(self, layout: MapLayout, device: int) -> bytes:
+        status = self._call_driver(layout)
+        if status == cuda_driver.INVALID_CONTEXT:
+            with cuda_driver.context_of(device):
+                status = self._call_driver(layout)
         if status:
-            cuda_driver.check(status, f"encoding {self._layout}")
+            cuda_driver.check(status, f"encoding {layout}")
 
-        # Drivers up to 13.1 set bit 21 of the second word for tensors under 128 KiB, and CUTLASS clears it.
-        itemsize, dims, byte_strides, *_ = self._layout
-        span = dims[0] * itemsize + sum([(n - 1) * stride for n, stride in zip(dims[1:], byte_strides, strict=True)])
+        # For a tensor under 128 KiB, drivers up to 13.1 need bit 21 of the second word cleared, as CUTLASS does.
+        span = layout.dims[0] * layout.itemsize
+        for size, stride in zip(layout.dims[1:], layout.byte_strides, strict=True):
+            span += (size - 1) * stride
         if span < 128 * 1024 and cuda_driver.version() <= 13010:
-            (ctypes.c_uint64 * 2).from_buffer(self._map)[1] &= ~(1 << 21)
-        self._is_encoded = True
+            self._words[1] &= ~(1 << 21)
+        return self.map.raw
 
-    def _call_driver(self) -> int:
-        itemsize, dims, byte_strides, box, swizzle_bytes, window = self._layout
-        tensor = (self._map, _ELEMENT_TYPES[itemsize], len(dims), self._address)
-        extents = (_array(ctypes.c_uint64, dims), _array(ctypes.c_uint64, byte_strides))
+    def _call_driver(self, layout: MapLayout) -> int:
+        itemsize, dims, byte_strides, box, swizzle_bytes, window = layout
+        rank = len(dims)
+        self._dims[:rank], self._strides[: rank - 1] = dims, byte_strides
+        tensor = (self.map, _ELEMENT_TYPES[itemsize], rank, self.address, self._dims, self._strides)
         modes = (0, _SWIZZLES[swizzle_bytes], _L2_PROMOTION_128B, 0)  # no interleave; zeros out of bounds
         if window is None:
-            tile = (_array(ctypes.c_uint32, box), _array(ctypes.c_uint32, (1,) * len(dims)))
-            return cuda_driver.driver().cuTensorMapEncodeTiled(*tensor, *extents, *tile, *modes)
-        corners = (_array(ctypes.c_int32, window.lower), _array(ctypes.c_int32, window.upper))
-        steps = _array(ctypes.c_uint32, (1, *window.strides, 1))
-        return cuda_driver.driver().cuTensorMapEncodeIm2col(*tensor, *extents, *corners, *box, steps, *modes)
+            self._box[:rank] = box
+            return cuda_driver.driver().cuTensorMapEncodeTiled(*tensor, self._box, self._ones, *modes)
+        self._lower[: rank - 2], self._upper[: rank - 2] = window.lower, window.upper
+        self._steps[:rank] = (1, *window.strides, 1)
+        corners = (self._lower, self._upper)
+        return cuda_driver.driver().cuTensorMapEncodeIm2col(*tensor, *corners, *box, self._steps, *modes)
 
 
-def _array(element: Any, values: Sequence[int]) -> ctypes.Array:
-    return (element * len(values))(*values)
+_desk = functools.cache(_Desk)
