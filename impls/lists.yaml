@@ -9,7 +9,7 @@ convolution:
   backward_data: ["mma:conv", "generic:conv", "reference:conv"]
   backward_weights: ["mma:conv", "generic:conv", "reference:conv"]
 eltwise: ["generic:eltwise", "reference:eltwise"]
-matmul: ["hopper:matmul", "mma:matmul", "generic:matmul", "reference:matmul"]
+matmul: ["hopper:matmul", "mma:preshuffled", "mma:matmul", "generic:matmul", "reference:matmul"]
 reduction: ["generic:reduction", "reference:reduction"]
 reorder: ["generic:reorder", "reference:reorder"]
 softmax: ["generic:softmax", "reference:softmax"]

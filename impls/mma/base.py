@@ -30,10 +30,6 @@ class Contracting(prims.Impl):
     def contraction(self, op: Any, attr: prims.Attr, target: prims.Target) -> Contraction:
         raise NotImplementedError
 
-    def packed_size(self, contraction: Contraction) -> int | None:
-        """The size of the atom that B is stored for, if it goes straight to registers."""
-        return None
-
     def variant(self, contraction: Contraction, route: Route, tile: Tile) -> str:
         """The end of an instance's name, where the problem allows or needs other code."""
         return ""
@@ -52,7 +48,7 @@ class Contracting(prims.Impl):
         contraction = self.contraction(op, attr, target)
         _require_plain_sum(contraction.problem)
         further = self.further_steps(contraction, atom, target)
-        for route, tile, splits in candidates(contraction, atom, target, self.packed_size(contraction)):
+        for route, tile, splits in candidates(contraction, atom, target):
             steps, scratch_bytes = launches(contraction, route, atom, tile, splits, target)
             parts = tile.name(contraction.a.dtype.itemsize), self.variant(contraction, route, tile), route.name
             name = "_".join([part for part in (*parts, f"split{splits}" if splits > 1 else "") if part])
@@ -60,15 +56,13 @@ class Contracting(prims.Impl):
             yield prims.Plan([*steps, *further.steps], contraction.problem.descs, scratch_bytes, name)
 
 
-def candidates(
-    contraction: Contraction, atom: Atom, target: prims.Target, packed_size: int | None = None
-) -> Iterator[tuple[Route, Tile, int]]:
+def candidates(contraction: Contraction, atom: Atom, target: prims.Target) -> Iterator[tuple[Route, Tile, int]]:
     """Every tile on the best route, then the best tile on each of the others.
 
     Those need less scratchpad or less alignment, so they come without a split sum.
     """
     for position, route in enumerate(_routes(contraction)):
-        ranking = tiles.ranked(atom.family, target, _work(contraction, route), packed_size)
+        ranking = tiles.ranked(atom.family, target, _work(contraction, route), contraction.packed_size)
         choices = (choice for choice in ranking if _suits(choice, route, contraction, target))
         for _, tile, splits in choices:
             if position == 0 or splits == 1:

@@ -85,6 +85,7 @@ class Contraction(NamedTuple):
     describe: Callable[[Factor, Factor], list[Phase]]  # the longest sum first
     shares_padding: bool = False  # the inner modes are a lower digit of k, so padding one means padding both
     b_feed: str = "SharedFeed"  # a class of "mma/feeds.cuh"
+    packed_size: int | None = None  # of the atom that a PackedFeed's data is stored for
 
 
 class Access(NamedTuple):

@@ -1,5 +1,6 @@
 """Problems that between them reach every instance. Each is large enough for the largest tile."""
 
+import itertools
 from collections.abc import Iterator
 
 import prims
@@ -7,6 +8,7 @@ from prims import MemoryDesc
 from prims.kinds.operation import Operation
 
 from .atoms import type_sets
+from .packing import SIZES, packed_tag
 
 Example = tuple[Operation, prims.Attr]
 
@@ -27,6 +29,15 @@ def matmuls(target: prims.Target) -> Iterator[Example]:
             yield op.replace(dst=op.dst.with_format("ab")), attr
     yield prims.Matmul(MemoryDesc((40, 4096), "f16"), MemoryDesc((4096, 40), "f16", "ba")), prims.Attr()  # split
     yield prims.Matmul(MemoryDesc((33, 77), "f16"), MemoryDesc((77, 35), "f16")), prims.Attr()  # repacked
+
+
+def preshuffled(target: prims.Target) -> Iterator[Example]:
+    """Whole and ragged tiles for both widths of MFMA, with a scale for each row and each column."""
+    attr = prims.Attr(scales={"src": prims.Scale(axes=(0,)), "weights": prims.Scale(axes=(1,))})
+    for name in [names[0] for names in type_sets(target) if names[0] not in ("f32", "s8")]:
+        for size, (n, k) in itertools.product(SIZES, [(256, 512), (264, 528)]):
+            src = MemoryDesc((272, k), name)
+            yield prims.Matmul(src, MemoryDesc((k, n), name, packed_tag(src.dtype, size))), attr
 
 
 def convolutions(target: prims.Target) -> Iterator[Example]:

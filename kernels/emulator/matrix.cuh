@@ -107,12 +107,12 @@ public:
 private:
     static constexpr int kCapacity = 512;
     struct Copy {
-        Words<Bits<4>> data;
+        Bits<4> data;
         u8* to;
         int bytes, group;
     };
     Copy copies_[kCapacity];
-    const Words<Bits<4>> spoiled_ = {{~0u, ~0u, ~0u, ~0u}};
+    const Bits<4> spoiled_ = {{~0u, ~0u, ~0u, ~0u}};
     int started_ = 0, landed_ = 0, groups_ = 0;
 };
 

@@ -94,7 +94,7 @@ struct AmdAtom : NoAtom {
         Array<Bits<4>, kPieces> pieces;
 #pragma unroll
         for (int i = 0; i < kPieces; ++i) {
-            pieces[i] = load_vector<Bits<4>>(locate(lane % kSize, 16 * (lane / kSize % kParts * kPieces + i)));
+            pieces[i] = *reinterpret_cast<Bits<4>*>(locate(lane % kSize, 16 * (lane / kSize % kParts * kPieces + i)));
         }
         return bit_cast<Fragment>(pieces);
     }

@@ -78,19 +78,22 @@ PRIMS_INLINE void multiply_tiles(FeedA& a, FeedB& b, u32 tiles, WaveSums& sums) 
         if (share == shares - 1) copies.end_group();
     };
     auto land = [&](u32 tile, u32 stage, int slot) {
-        if constexpr (kStages == 1) sync_block();
-        a.land(tile, stage, slot);
-        b.land(tile, stage, slot);
+        if constexpr (kStages == 1) sync_shared();
+        a.store(stage, slot);
+        b.store(stage, slot);
+        keep_order();
+        a.refill(tile + kPrefetch, slot);
+        b.refill(tile + kPrefetch, slot);
         copies.wait<maximum(kStages - 2, 0)>();
-        sync_block();  // the tile has arrived, and the one before it has been read
+        sync_shared();  // the tile has arrived, and the one before it has been read
     };
     struct Fragments {
         Array<Atom::Fragment, kSquaresM> a;
         Array<Atom::Fragment, kSquaresN> b;
     };
-    auto read = [&](u32 tile, u32 stage, int slot, int step) {
-        return Fragments{a.read<false, kSquaresM>(tile, stage, slot, step, Shape<false>::wave_outer()),
-                         b.read<true, kSquaresN>(tile, stage, slot, step, Shape<true>::wave_outer())};
+    auto read = [&](u32 stage, int slot, int step) {
+        return Fragments{a.read<false, kSquaresM>(stage, slot, step, Shape<false>::wave_outer()),
+                         b.read<true, kSquaresN>(stage, slot, step, Shape<true>::wave_outer())};
     };
 
 #pragma unroll
@@ -98,40 +101,49 @@ PRIMS_INLINE void multiply_tiles(FeedA& a, FeedB& b, u32 tiles, WaveSums& sums) 
     a.prime();
     b.prime();
     land(0, 0, 0);
-    Fragments next = read(0, 0, 0, 0);
+    Fragments next = read(0, 0, 0);
 
     u32 stage = 0, free_stage = kStages - 1;
-#pragma unroll 1
-    for (u32 first = 0; first < tiles; first += kPrefetch) {
+    auto multiply_tile = [&](u32 tile, int slot) {
 #pragma unroll
-        for (int slot = 0; slot < kPrefetch; ++slot) {
-            const u32 tile = first + slot;
-            if (slot > 0 && tile >= tiles) break;
+        for (int step = 0; step < kSteps; ++step) {
+            const Fragments current = next;
+            if (step < kSteps - 1) {
+                next = read(stage, slot, step + 1);
+                request(tile + kStages - 1, free_stage, step, kSteps - 1);
+            } else {
+                free_stage = stage;
+                stage = stage == kStages - 1 ? 0 : stage + 1;
+                land(tile + 1, stage, (slot + 1) % kPrefetch);
+                next = read(stage, (slot + 1) % kPrefetch, 0);
+            }
+            keep_order();
 #pragma unroll
-            for (int step = 0; step < kSteps; ++step) {
-                const Fragments current = next;
-                if (step < kSteps - 1) {
-                    next = read(tile, stage, slot, step + 1);
-                    request(tile + kStages - 1, free_stage, step, kSteps - 1);
-                } else {
-                    free_stage = stage;
-                    stage = stage == kStages - 1 ? 0 : stage + 1;
-                    land(tile + 1, stage, (slot + 1) % kPrefetch);
-                    next = read(tile + 1, stage, (slot + 1) % kPrefetch, 0);
-                }
+            for (int i = 0; i < kSquaresM; ++i) {
 #pragma unroll
-                for (int i = 0; i < kSquaresM; ++i) {
-#pragma unroll
-                    for (int turn = 0; turn < kSquaresN; ++turn) {
-                        const int j = i % 2 ? kSquaresN - 1 - turn : turn;  // back and forth, to reuse an operand
-                        Atom::multiply(sums[i][j], current.a[i], current.b[j]);
-                    }
+                for (int turn = 0; turn < kSquaresN; ++turn) {
+                    const int j = i % 2 ? kSquaresN - 1 - turn : turn;  // back and forth, to reuse an operand
+                    Atom::multiply(sums[i][j], current.a[i], current.b[j]);
                 }
             }
+            keep_order();
+            b.release(tile, slot, step);
         }
+    };
+
+    // Whole rounds of the slots come first: an exit from the middle of one would hide how many loads are in flight.
+    u32 tile = 0;
+#pragma unroll 1
+    for (; tile + kPrefetch <= tiles; tile += kPrefetch) {
+#pragma unroll
+        for (int slot = 0; slot < kPrefetch; ++slot) multiply_tile(tile + slot, slot);
+    }
+#pragma unroll
+    for (int slot = 0; slot < kPrefetch - 1; ++slot) {
+        if (tile + slot < tiles) multiply_tile(tile + slot, slot);
     }
     copies.wait<0>();
-    sync_block();  // the ring is free
+    sync_shared();  // the ring is free
 }
 
 // Runs of sums, and where they lie in the block's tile.

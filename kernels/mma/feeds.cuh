@@ -1,11 +1,13 @@
 // A feed brings one factor from global memory to a wave's fragments, a tile of the sum at a time.
 //
-// Every feed has the same four calls, and ignores those that it has no use for:
+// Every feed has the same calls, and ignores those that it has no use for:
 //
-//     prime()                       starts loading the first Shape::kPrefetch tiles into registers
-//     request(tile, stage, ...)     starts a share of the copies of a later tile into a free stage of shared memory
-//     land(tile, stage, slot)       moves a tile from registers to its stage, and reuses them for a later tile
-//     read(tile, stage, slot, step) the wave's fragments for one step
+//     prime()                        starts loading the first Shape::kPrefetch tiles into registers
+//     request(tile, stage, ...)      starts a share of the copies of a later tile into a free stage of shared memory
+//     store(stage, slot)             moves a tile from registers to its stage
+//     refill(tile, slot)             starts loading a later tile into those registers
+//     read(stage, slot, step)        the wave's fragments for one step
+//     release(tile, slot, step)      those fragments have been multiplied, so their registers are free
 //
 // `slot` is tile % kPrefetch, passed separately because it has to be a constant once loops are unrolled. Tiles past
 // the end of the sum read as zeros. Rows and columns past the end repeat the last one: their sums are never stored.
@@ -20,11 +22,33 @@ constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 
 // What a load reads in place of an element that does not exist. A branch around the load would make the compiler wait
 // for it at once. It is not const, which on AMD would put it in another address space.
-__device__ Words<Bits<4>> zeros = {};
+__device__ Bits<4> zeros = {};
+
+template <class Atom, class T, class Run>
+PRIMS_INLINE Run recoded(Run run) {
+    if constexpr (sizeof(Run) < 4) {
+        run = Atom::template recode<T>(run);
+    } else {
+#pragma unroll
+        for (int i = 0; i < sizeof(Run) / 4; ++i) run[i] = Atom::template recode<T>(run[i]);
+    }
+    return run;
+}
 
 // The part of a factor that one block multiplies.
 struct Slice {
     u32 batch, outer, depth, depth_end;
+};
+
+// The calls that do nothing.
+struct IdleFeed {
+    static constexpr bool kIsAsync = false;
+    static constexpr int kStageBytes = 0;
+    PRIMS_INLINE void prime() {}
+    PRIMS_INLINE void request(u32, u32, int, int, AsyncCopies&) const {}
+    PRIMS_INLINE void store(u32, int) const {}
+    PRIMS_INLINE void refill(u32, int) {}
+    PRIMS_INLINE void release(u32, int, int) {}
 };
 
 // Lines of shared memory whose 16-byte pieces are permuted, so that one piece of any eight consecutive lines, or any
@@ -43,10 +67,10 @@ struct Swizzle {
 
 // The feed through shared memory. Shape has kOuter x kDepth, the elements of a tile, and kThreads and kPrefetch.
 template <class Form, class Shape, class Atom>
-class SharedFeed {
+class SharedFeed : public IdleFeed {
     using T = typename Form::Element;
     using Place = mma::Place<typename Form::Word>;
-    using Vector = Array<T, Form::kVector>;
+    using Vector = Raw<sizeof(T) * Form::kVector>;
     static constexpr int kItem = sizeof(T), kVector = Form::kVector, kThreads = Shape::kThreads;
 
     // A tile keeps the order that it has in global memory if the atom can read that. Otherwise each thread loads the
@@ -63,7 +87,7 @@ class SharedFeed {
     static constexpr int kSideBySide = !kTransposes ? kThreads : sizeof(Vector) == 16 ? 1 : 32 / sizeof(Vector);
     static constexpr int kLow = Form::kAlongDepth ? 1 : gcd(kOuterUnits, kSideBySide);
     static constexpr int kDepthThreads = gcd(kDepthUnits, kThreads / kLow), kOuterThreads = kThreads / kDepthThreads;
-    static constexpr int kOuterPasses = ceil_div(kOuterUnits, kOuterThreads), kDepthPasses = kDepthUnits / kDepthThreads;
+    static constexpr int kOuterPasses = ceil_div(kOuterUnits, kOuterThreads), kAccesses = kOuterPasses * kDepthUnits / kDepthThreads;
 
 public:
     static constexpr bool kIsAsync = Atom::kCopiesAsync && !kTransposes && sizeof(Vector) >= 4;
@@ -83,32 +107,26 @@ public:
 
     PRIMS_INLINE void prime() {
 #pragma unroll
-        for (int slot = 0; slot < Shape::kPrefetch; ++slot) fetch(slot, slot);
+        for (int slot = 0; slot < Shape::kPrefetch; ++slot) refill(slot, slot);
     }
 
     template <class Copies>
     PRIMS_INLINE void request(u32 tile, u32 stage, int share, int shares, Copies& copies) const {
         if constexpr (kIsAsync) {
 #pragma unroll
-            for (int access = 0; access < kOuterPasses * kDepthPasses; ++access) {
+            for (int access = 0; access < kAccesses; ++access) {
                 const int i = access % kOuterPasses, j = access / kOuterPasses;
-                if (access * shares / (kOuterPasses * kDepthPasses) != share || !takes_part(i)) continue;
+                if (access * shares / kAccesses != share || !takes_part(i)) continue;
                 const Source source = locate(tile, i, j, 0);
                 copies.template start<sizeof(Vector)>(destination(stage, i, j), source.address, source.exists);
             }
         }
     }
 
-    PRIMS_INLINE void land(u32 tile, u32 stage, int slot) {
-        store(stage, slot);
-        fetch(tile + Shape::kPrefetch, slot);
-    }
-
-    // Moves the tile that `slot` holds to shared memory.
     PRIMS_INLINE void store(u32 stage, int slot) const {
         if constexpr (!kIsAsync) {
 #pragma unroll
-            for (int access = 0; access < kOuterPasses * kDepthPasses; ++access) {
+            for (int access = 0; access < kAccesses; ++access) {
                 const int i = access % kOuterPasses, j = access / kOuterPasses;
                 if (!takes_part(i)) continue;
                 if constexpr (kTransposes) {
@@ -116,11 +134,25 @@ public:
                     for (int e = 0; e < kVector; ++e) {
                         Array<T, kBundle> bundle;
 #pragma unroll
-                        for (int r = 0; r < kBundle; ++r) bundle[r] = bit_cast<Vector>(held_[slot][access][r])[e];
-                        store_recoded(destination(stage, i, j, e), bit_cast<Words<decltype(bundle)>>(bundle));
+                        for (int r = 0; r < kBundle; ++r) bundle[r] = bit_cast<Array<T, kVector>>(held_[slot][access][r])[e];
+                        write(destination(stage, i, j, e), bit_cast<Raw<sizeof(bundle)>>(bundle));
                     }
                 } else {
-                    store_recoded(destination(stage, i, j), held_[slot][access][0]);
+                    write(destination(stage, i, j), held_[slot][access][0]);
+                }
+            }
+        }
+    }
+
+    PRIMS_INLINE void refill(u32 tile, int slot) {
+        if constexpr (!kIsAsync) {
+#pragma unroll
+            for (int access = 0; access < kAccesses; ++access) {
+#pragma unroll
+                for (int r = 0; r < kBundle; ++r) {
+                    const Source source = locate(tile, access % kOuterPasses, access / kOuterPasses, r);
+                    const void* address = source.exists ? static_cast<const void*>(source.address) : &zeros;
+                    held_[slot][access][r] = *static_cast<const Vector*>(address);
                 }
             }
         }
@@ -128,7 +160,7 @@ public:
 
     // The wave's squares start at `first` of the tile's outer index.
     template <bool kIsB, int kSquares>
-    PRIMS_INLINE auto read(u32, u32 stage, int, int step, u32 first) const {
+    PRIMS_INLINE auto read(u32 stage, int, int step, u32 first) const {
         Array<typename Atom::Fragment, kSquares> fragments;
         u8* tile = stages_ + stage * kStageBytes;
 #pragma unroll
@@ -175,59 +207,35 @@ private:
                                 : Lines::at(tile, depth(0), outer(i) * kItem, along);
     }
 
-    PRIMS_INLINE void fetch(u32 tile, int slot) {
-        if constexpr (!kIsAsync) {
-#pragma unroll
-            for (int access = 0; access < kOuterPasses * kDepthPasses; ++access) {
-#pragma unroll
-                for (int r = 0; r < kBundle; ++r) {
-                    const Source source = locate(tile, access % kOuterPasses, access / kOuterPasses, r);
-                    const void* address = source.exists ? static_cast<const void*>(source.address) : &zeros;
-                    held_[slot][access][r] = *static_cast<const Words<Vector>*>(address);
-                }
-            }
-        }
-    }
-
     template <class Run>
-    static PRIMS_INLINE void store_recoded(u8* to, Words<Run> run) {
-#pragma unroll
-        for (auto& word : run.words) word = Atom::template recode<T>(word);
-        *reinterpret_cast<Words<Run>*>(to) = run;
-    }
+    static PRIMS_INLINE void write(u8* to, Run run) { *reinterpret_cast<Run*>(to) = recoded<Atom, T>(run); }
 
     const T* data_;
     const View<Form>& view_;
     u8* stages_;
     u32 begin_, end_;
     Place outers_[kOuterPasses];
-    Words<Vector> held_[Shape::kPrefetch][kOuterPasses * kDepthPasses][kBundle];
-};
-
-// The base of the feeds that need no shared memory.
-struct RegisterFeed {
-    static constexpr bool kIsAsync = false;
-    static constexpr int kStageBytes = 0;
-    template <class Copies> PRIMS_INLINE void request(u32, u32, int, int, Copies&) const {}
-    PRIMS_INLINE void land(u32, u32, int) {}
+    Vector held_[Shape::kPrefetch][kAccesses][kBundle];
 };
 
 // Weights that are stored as fragments: a wave's lanes read 16 consecutive bytes each, straight into the registers
-// that the instruction takes. The view counts squares and steps, not elements. Unless Form::kIsRagged, they are whole
-// tiles, and there is nothing to check.
+// that the instruction takes. The view counts elements, but walks whole squares and steps. Unless Form::kIsRagged,
+// those fill whole tiles, and there is nothing to check.
 template <class Form, class Shape, class Atom>
-class PackedFeed : public RegisterFeed {
+class PackedFeed : public IdleFeed {
     using T = typename Form::Element;
     static constexpr int kStepDepth = Atom::kStepBytes / sizeof(T), kSteps = Shape::kDepth / kStepDepth;
     static constexpr int kSquares = Shape::kWaveOuter / Atom::kSize;
 
 public:
     PRIMS_INLINE PackedFeed(const T* data, const View<Form>& view, const Slice& slice, u8*)
-        : view_(view), begin_(slice.depth / kStepDepth), end_(minimum(slice.depth_end / kStepDepth, view.depth.count())) {
+        : view_(view), begin_(slice.depth / kStepDepth),
+          end_(ceil_div(minimum(slice.depth_end, view.depth.count()), kStepDepth)) {
+        const u32 last = (view.outer.count() - 1) / Atom::kSize;
 #pragma unroll
         for (int i = 0; i < kSquares; ++i) {
             const u32 square = (slice.outer + Shape::wave_outer()) / Atom::kSize + i;
-            const auto place = view.batch(slice.batch) + view.outer(Form::kIsRagged ? minimum(square, view.outer.count() - 1) : square);
+            const auto place = view.outer(Form::kIsRagged ? minimum(square, last) : square);
             squares_[i] = data + place.signed_offset() + threadIdx.x % kLanes * Form::kVector;
         }
     }
@@ -238,13 +246,14 @@ public:
     }
 
     template <bool kIsB, int>
-    PRIMS_INLINE auto read(u32 tile, u32, int slot, int step, u32) {
+    PRIMS_INLINE auto read(u32, int slot, int step, u32) const {
         Array<Bits<4>, kSquares> fragments;
 #pragma unroll
-        for (int i = 0; i < 4 * kSquares; ++i) fragments[i / 4][i % 4] = Atom::template recode<T>(held_[slot][step][i / 4][i % 4]);
-        fetch(tile + Shape::kPrefetch, slot, step);
+        for (int i = 0; i < kSquares; ++i) fragments[i] = recoded<Atom, T>(held_[slot][step][i]);
         return fragments;
     }
+
+    PRIMS_INLINE void release(u32 tile, int slot, int step) { fetch(tile + Shape::kPrefetch, slot, step); }
 
 private:
     // What is loaded ahead past the last tile is never multiplied, so any valid address will do for it.
@@ -253,7 +262,7 @@ private:
 #pragma unroll
         for (int i = 0; i < kSquares; ++i) {
             const void* address = squares_[i] + view_.depth(index).signed_offset();
-            held_[slot][step][i] = load_vector<Bits<4>>(!Form::kIsRagged || index < end_ ? address : &zeros);
+            held_[slot][step][i] = *static_cast<const Bits<4>*>(!Form::kIsRagged || index < end_ ? address : &zeros);
         }
     }
 
@@ -265,25 +274,20 @@ private:
 
 // A factor of all ones, which turns the contraction into a sum of the other factor.
 template <class Form, class Shape, class Atom>
-struct OnesFeed : RegisterFeed {
+struct OnesFeed : IdleFeed {
     using T = typename Form::Element;
     using Fragment = typename Atom::Fragment;
 
     PRIMS_INLINE OnesFeed(const T*, const View<Form>&, const Slice&, u8*) {}
-    PRIMS_INLINE void prime() {}
 
     template <bool kIsB, int kSquares>
-    PRIMS_INLINE auto read(u32, u32, int, int, u32) const {
+    PRIMS_INLINE auto read(u32, int, int, u32) const {
         Array<T, sizeof(Fragment) / sizeof(T)> ones;
 #pragma unroll
         for (T& one : ones.items) one = convert<T>(1.0f);
         Array<Fragment, kSquares> fragments;
 #pragma unroll
-        for (Fragment& fragment : fragments.items) {
-            fragment = bit_cast<Fragment>(ones);
-#pragma unroll
-            for (u32& word : fragment.items) word = Atom::template recode<T>(word);
-        }
+        for (Fragment& fragment : fragments.items) fragment = recoded<Atom, T>(bit_cast<Fragment>(ones));
         return fragments;
     }
 };

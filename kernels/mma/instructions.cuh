@@ -5,14 +5,42 @@
 
 namespace prims::mma {
 
-template <int N> using Bits = Array<u32, N>;
-
+// Bits<N> is N registers, and one access where it is loaded or stored. On AMD these are real vectors, which stay in
+// consecutive registers across a loop; arrays would be taken apart and copied.
 #if PRIMS_ROCM
-// A real vector stays in consecutive registers across a loop, where an array would be copied in and out of them.
 template <class T, int N> using Registers = T __attribute__((ext_vector_type(N)));
+template <int N> using Bits = Registers<u32, N>;
 #else
 template <class T, int N> using Registers = Array<T, N>;
+template <int N> struct alignas(N < 4 ? 4 * N : 16) Bits {
+    u32 items[N];
+    PRIMS_INLINE u32& operator[](int i) { return items[i]; }
+    PRIMS_INLINE u32 operator[](int i) const { return items[i]; }
+};
 #endif
+
+template <int kBytes> using Raw = conditional<kBytes == 1, u8, conditional<kBytes == 2, u16, Bits<(kBytes + 3) / 4>>>;
+
+// A block's barrier that orders only shared memory. On RDNA, the ordinary one also waits for every load in flight.
+#if PRIMS_ROCM && PRIMS_GFX >> 8 == 0x12
+PRIMS_INLINE void sync_shared() { asm volatile("s_wait_dscnt 0\n s_barrier_signal -1\n s_barrier_wait -1" ::: "memory"); }
+#elif PRIMS_ROCM
+PRIMS_INLINE void sync_shared() { asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory"); }
+#elif PRIMS_EMULATOR
+inline void sync_shared(emulator::Site site = emulator::Site::here()) { sync_block(site); }
+#else
+PRIMS_INLINE void sync_shared() { sync_block(); }
+#endif
+
+// Keeps loads, stores and matrix instructions on their side of this point. Left alone, AMD's compiler moves each load
+// next to its use, which undoes the pipeline.
+PRIMS_INLINE void keep_order() {
+#if PRIMS_ROCM
+    constexpr int kVectorArithmetic = 0x2, kScalarArithmetic = 0x4;
+    asm volatile("" ::: "memory");
+    __builtin_amdgcn_sched_barrier(kVectorArithmetic | kScalarArithmetic);
+#endif
+}
 
 template <class T> constexpr bool kIsInteger = is_same<T, s8> || is_same<T, u8>;
 template <class T> constexpr bool kIsE4m3 = is_same<T, f8_e4m3> || is_same<T, f8_e4m3fnuz>;
