@@ -9,7 +9,7 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import longs
 
-from .catch_all import BLOCK, BLOCKS_PER_SM, CatchAll, launch_per_output, sum_type
+from .catch_all import BLOCK, CatchAll, grid_size, launch_per_output, sum_type
 
 _TERMS_PER_THREAD = 16  # a shorter share of a sum would cost less than combining it does
 
@@ -63,7 +63,7 @@ def _sum_over_positions(
         "Positions": codegen.space(positions),
         "team": numpy.int32(team),
     }
-    blocks = min(-(-threads // BLOCK), BLOCKS_PER_SM * target.sm_count)
+    blocks = grid_size(threads, target)
     return codegen.launch(f"generic/{entry}.cu", entry, blocks, BLOCK, parameters, {"Sum": sum_type(problem)})
 
 

@@ -48,10 +48,10 @@ def _backward_data(op: prims.Convolution, diff_dst: NDArray, weights: NDArray) -
 
 
 def _backward_weights(op: prims.Convolution, src: NDArray, diff_dst: NDArray) -> NDArray:
-    diff_weights = numpy.zeros((op.groups, diff_dst.shape[-1], src.shape[-1], *op.filter), src.dtype)
+    diff_weights = _by_tap(op, numpy.zeros(op.weights.dims, src.dtype))
     for tap, inputs, outputs in _taps(op):
-        diff_weights[..., *tap] = _rows(diff_dst[outputs]).mT @ _rows(src[inputs])
-    return diff_weights.reshape(op.weights.dims)
+        diff_weights[tap] = _rows(diff_dst[outputs]).mT @ _rows(src[inputs])
+    return numpy.moveaxis(diff_weights, (-3, -2, -1), (0, 1, 2)).reshape(op.weights.dims)
 
 
 def _taps(op: prims.Convolution) -> Iterator[tuple[tuple[int, ...], Box, Box]]:

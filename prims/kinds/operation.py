@@ -67,7 +67,7 @@ class Operation(Frozen):
     def with_tensors(self, descs: Mapping[str, MemoryDesc]) -> Self:
         """A copy in which the arguments named in `descs` have those descriptors. Other names are ignored."""
         changes: dict[str, Any] = {name: descs[name] for name in self.tensors() if name in descs}
-        if "dst" in changes:
+        if "dst" in changes and "dst_dtype" in self.FIELDS:
             changes["dst_dtype"] = None
         return self.replace(**changes)
 

@@ -53,7 +53,9 @@ class Checker:
             raise unknown("input that can be checked in place", in_place, aliases(pd))
         if (pd.op, pd.attr) != self._problem:
             raise InvalidArguments(f"this Checker is for {self._problem[0]}, not for {pd.op} with {pd.attr}")
-        primitive, sampled = Primitive(pd), self._passes[0].is_sampled
+        primitive = Primitive(pd)
+        compared = sum(part.estimate.value.size for part in self._passes[0].expected if part.name == pd.op.result)
+        sampled = compared < pd.desc(pd.op.result).size
         for index, each in enumerate(self._passes):
             try:
                 complaint = each.judge(execute_guarded(primitive, each.inputs, in_place))
@@ -61,7 +63,6 @@ class Checker:
                 complaint = str(fault)
             if complaint:
                 return Report(False, complaint + (f" (on data set {index + 1})" if index else ""), sampled)
-        compared = sum(expected.estimate.value.size for expected in self._passes[0].expected)
         return Report(True, f"{'a sample of' if sampled else 'all'} {compared:,} values within tolerance", sampled)
 
 

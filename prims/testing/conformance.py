@@ -1,5 +1,6 @@
 """`check_impl`: one implementation against the reference, on whatever it accepts of many problems."""
 
+import collections
 import contextlib
 import itertools
 import warnings
@@ -9,6 +10,8 @@ import numpy
 
 from prims.dispatch import registry
 from prims.dispatch.impl import Impl
+from prims.dispatch.plan import Launch
+from prims.dispatch.primitive import Primitive
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.selection import Request, offer
 from prims.errors import InvalidArguments, PluginWarning
@@ -21,6 +24,7 @@ from prims.testing.generators import Problem
 from prims.testing.hard_cases import hard_cases
 
 _DRAWS_PER_PROBLEM = 200  # an implementation may accept only one algorithm, of one type, in one layout
+_EMULATED_THREADS = 2**21  # a second or two
 _VARIED = 4  # how many of the accepted problems also run with NaN, misaligned and in place
 
 
@@ -41,14 +45,14 @@ def check_impl(
     __tracebackhide__ = True
     with _listed(cls):
         engine = _engine_for(cls) if engine is None else Engine(engine)
-        refusals: dict[str, None] = {}
+        refusals = collections.Counter[str]()
 
         def accepted(offered: Iterable[Problem]) -> Iterator[Problem]:
             for problem in offered:
                 if (reason := _why_declined(cls, engine, problem)) is None:
                     yield problem
                 else:
-                    refusals[reason] = None
+                    refusals[reason] += 1
 
         if problems is None:
             draws = generators.problems(cls.kind, count * _DRAWS_PER_PROBLEM, seed=seed)
@@ -56,7 +60,7 @@ def check_impl(
         else:
             found = list(accepted(problems))
         if not found:
-            reasons = "; ".join(itertools.islice(refusals, 5))
+            reasons = "; ".join(f"{reason} ({times}x)" for reason, times in refusals.most_common(20))
             raise AssertionError(f"{cls.name} accepted no problem on {engine}, so nothing was checked: {reasons}")
 
         variants = [variant for problem in found[:_VARIED] for variant in _variants(problem, engine, cls.name, seed)]
@@ -109,11 +113,18 @@ def _variants(problem: Problem, engine: Engine, name: str, seed: int) -> Iterato
             yield problem._replace(op=pd.op.with_tensors({key: shifted}))
 
 
+def _threads(launch: Launch) -> int:
+    return int(numpy.prod(launch.grid)) * int(numpy.prod(launch.block))
+
+
 def _check(cls: type[Impl], engine: Engine, problem: Problem, seed: int, also_in_place: bool) -> None:
     __tracebackhide__ = True
     first = PrimitiveDesc(problem.op, engine, problem.attr, impl=cls.name)
     checker = Checker(first, seed=seed, inputs=problem.inputs)
     for pd in first.alternatives():
+        if engine.kind == "emulator" and sum(map(_threads, pd.plan.launches())) > _EMULATED_THREADS:
+            Primitive(pd)  # which compiles it, and refuses a grid that no GPU could launch
+            continue
         for alias in (None, *aliases(pd)) if also_in_place else (None,):
             if not (report := checker.check(pd, in_place=alias)):
                 how = f", in place on {alias}" if alias else ""

@@ -131,12 +131,12 @@ class MatmulRule(ProductRule):
 
 @register_rule
 class ConvolutionRule(ProductRule):
-    """A sample is a box of positions (or of taps) in some images and channels: the two extreme corners, and others."""
+    """A sample is boxes of positions (or of taps) in some images and channels: two at the corners, and one inside."""
 
     kind = "convolution"
     op: Convolution
 
-    def cost(self, op: Convolution) -> float:
+    def cost(self, op: Any) -> float:
         positions = op.src.dims[0] * min(math.prod(op.src.dims[2:]), math.prod(op.dst.dims[2:]))
         moved = math.prod(op.filter) * positions * (op.src.dims[1] + op.dst.dims[1])  # for the taps' products
         return max(super().cost(op), moved / 2**26)
@@ -154,18 +154,25 @@ class ConvolutionRule(ProductRule):
             sizes = [op.src.dims[0], op.groups, outputs if op.is_forward else inputs, *box]
             steps = [(0, 4), (1, 32), (2, 128), (3, 4), (0, 2), (0, 1), *spatial, (1, 2), (2, 8)]
 
-        def choose(place: Place) -> Picks:
+        def choose(counts: list[int], place: Place) -> Picks:
             first, second, third = (scattered(sizes[axis], counts[axis], rng, place) for axis in range(3))
             window = [stretch(size, count, rng, place) for size, count in zip(box, counts[3:], strict=True)]
             if op.prop != "backward_weights":
                 return [first, _channels(second, third, sizes[2]), *window]
             return [*([first, second] if op.has_group_axis else [_channels(first, second, outputs)]), third, *window]
 
+        def cost(counts: list[int]) -> float:
+            return self.cost(self.part(choose(counts, "inside")).op)
+
         counts = list(sizes)
-        for axis, least in steps:
-            while counts[axis] > least and self.cost(self.part(choose("inside")).op) > 1 / 4:
-                counts[axis] = max(least, counts[axis] // 2)
-        return [choose("low"), choose("inside"), choose("high")]
+        for axis, least in steps * 2:  # an axis that saves little at first may matter once the others are thin
+            while counts[axis] > least and (before := cost(counts)) > 1 / 4:
+                fewer = [*counts[:axis], max(least, counts[axis] // 2), *counts[axis + 1 :]]
+                if cost(fewer) > 0.9 * before:
+                    break
+                counts = fewer
+        corners = [choose(counts, "low"), choose(counts, "high")]
+        return corners if cost(counts) > 1 / 2 else [*corners, choose(counts, "inside")]
 
     def part(self, picks: Picks) -> Part:
         op, rank = self.op, self.op.spatial_rank
