@@ -22,6 +22,7 @@ from prims.errors import (
     InvalidArguments,
     PerformanceWarning,
     PluginWarning,
+    SelfTestWarning,
     Unimplemented,
 )
 from prims.kinds import post_ops
@@ -73,6 +74,7 @@ __all__ = [
     "Reorder",
     "Scale",
     "Scratch",
+    "SelfTestWarning",
     "Softmax",
     "Struct",
     "Sum",

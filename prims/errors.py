@@ -40,6 +40,10 @@ class PluginWarning(UserWarning):
     """A plugin failed and is skipped."""
 
 
+class SelfTestWarning(UserWarning):
+    """An implementation gave a wrong result in its first-use self-test, and is skipped from then on."""
+
+
 def unknown(what: str, value: object, known: Iterable[str]) -> InvalidArguments:
     """The error for a name that is not among `known`, with a suggestion for a near miss."""
     from difflib import get_close_matches

@@ -31,6 +31,10 @@ def _row(arch: str) -> dict[str, Any]:
     return next(row for row in read_table("mma/atoms.yaml") if any(fnmatchcase(arch, p) for p in row["archs"]))
 
 
+def family_of(target: prims.Target) -> str:
+    return _row(target.arch)["family"]
+
+
 def type_sets(target: prims.Target) -> list[list[str]]:
     """The sets of types within which the target multiplies any two."""
     return _row(target.arch)["types"]
@@ -38,7 +42,7 @@ def type_sets(target: prims.Target) -> list[list[str]]:
 
 def atom_for(a: DType, b: DType, length: int, attr: prims.Attr, target: prims.Target) -> Atom:
     """The atom that sums `length` products of these types as exactly as `attr` demands, or declines."""
-    family, sets = _row(target.arch)["family"], type_sets(target)
+    family, sets = family_of(target), type_sets(target)
     if a == b == dtypes.f32 and ["tf32"] in sets:
         prims.require(attr.fpmath != "strict", "mma.sync would round f32 to tf32, which fpmath='strict' forbids")
         return Atom(family)

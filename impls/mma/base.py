@@ -5,7 +5,7 @@ from typing import Any
 
 import prims
 from prims import codegen
-from prims.dispatch.impl import Declined
+from prims.dispatch.impl import Declined, Trial
 from prims.dispatch.plan import SCRATCH_ALIGNMENT
 from prims.kinds.operation import Product
 
@@ -16,6 +16,7 @@ from .encoding import INDEX_LIMIT
 from .launches import Operand, Route, launches
 from .repack import padded_size, repack
 from .tiles import Choice, Tile
+from .trials import trial_for
 
 _LEAST_DIRECT_BYTES = 8  # with narrower loads than this, a copy pays for itself
 _MOST_LOADS = 24  # of a thread for each tile; more would not fit in its registers
@@ -37,6 +38,9 @@ class Contracting(prims.Impl):
     def further_steps(self, contraction: Contraction, atom: Atom, target: prims.Target) -> prims.Plan:
         """What computes the other outputs. It runs afterwards, and so reuses the scratchpad."""
         return prims.Plan([])
+
+    def self_test(self, pd: prims.PrimitiveDesc) -> Trial | None:
+        return trial_for(pd)
 
     def init(self, op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         return next(self.instances(op, attr, target))
@@ -116,9 +120,9 @@ def _route(contraction: Contraction, copies: Sequence[bool], vectors: bool = Tru
             factors[side], used = copy.factor, used + -(-copy.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
             steps.append(copy.launch)
             transposing += [] if copy.access.along_depth else [copy.access.vector]
-    name = (
-        "" if not steps else "repack" if not transposing else "vec_transpose" if max(transposing) > 1 else "transpose"
-    )
+    name = "repack" if steps else ""
+    if transposing:
+        name = "vec_transpose" if max(transposing) > 1 else "scalar_transpose"
 
     a, b = factors
     phases: list[Phase] = contraction.describe(a, b)
@@ -133,9 +137,9 @@ def _work(contraction: Contraction, route: Route) -> tiles.Work:
     phases, descs = route.phases, contraction.problem.descs
     places = [factor.place for factor in (contraction.a, contraction.b) if isinstance(factor.place, prims.Arg)]
     return tiles.Work(
-        batches=len(phases) * phases[0].batches.count,
-        rows=max([phase.rows.count for phase in phases]),
-        columns=max([phase.columns.count for phase in phases]),
+        batches=len(phases) * phases[0].batches.size,
+        rows=max([phase.rows.size for phase in phases]),
+        columns=max([phase.columns.size for phase in phases]),
         depth_bytes=sum([phase.length for phase in phases]) * contraction.a.dtype.itemsize // len(phases),
         memory_bytes=sum([descs[name].nbytes for name in {contraction.output, *[place.name for place in places]}]),
     )

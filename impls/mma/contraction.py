@@ -31,6 +31,10 @@ class View(NamedTuple):
     offset: int = 0
     halo: Halo = Halo()
 
+    @property
+    def modes(self) -> tuple[Mode, Mode, Mode]:
+        return self.batch, self.outer, self.depth
+
 
 class Move(NamedTuple):
     """A digit of an index, as it moves along an axis of the output."""
@@ -47,7 +51,7 @@ class Spread(NamedTuple):
     width: int  # how many values of the lowest digit exist; a repacked factor may pad it to more
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return math.prod([move.size for move in self.moves])
 
 

@@ -41,12 +41,13 @@ class Convolution(Contracting):
             a, b = _activation(problem, "diff_dst"), _activation(problem, "src")
             return Contraction(problem, "diff_weights", a, b, functools.partial(_backward_weights, op))
         if op.is_forward:
-            a, b, describe = _activation(problem, "src"), _weights(problem, inner="in"), _forward
+            a, b = _activation(problem, "src"), _weights(problem, inner="in")
         else:
             phases = math.prod(op.stride)
             prims.require(phases <= _MOST_PHASES, "stride {} has {} phases", op.stride, phases)
-            a, b, describe = _activation(problem, "diff_dst"), _weights(problem, inner="out"), _backward_data
-        return Contraction(problem, op.result, a, b, functools.partial(describe, op), shares_padding=True)
+            a, b = _activation(problem, "diff_dst"), _weights(problem, inner="out")
+        describe = functools.partial(_forward if op.is_forward else _backward_data, op)
+        return Contraction(problem, op.result, a, b, describe, shares_padding=True)
 
     def variant(self, contraction: Contraction, route: Route, tile: Tile) -> str:
         op = contraction.problem.op

@@ -26,7 +26,7 @@ class Digits(NamedTuple):
 
 
 def count_digits(views: Sequence[View]) -> Digits:
-    return Digits(*[max([len(view[index].digits) for view in views]) for index in range(3)])  # type: ignore[union-attr]
+    return Digits(*[max([len(mode.digits) for mode in modes]) for modes in zip(*[v.modes for v in views], strict=True)])
 
 
 def word_type(views: Sequence[View]) -> str:
@@ -34,7 +34,7 @@ def word_type(views: Sequence[View]) -> str:
     fits = True
     for view in views:
         reach = abs(view.offset)
-        for mode in (view.batch, view.outer, view.depth):
+        for mode in view.modes:
             prims.require(mode.size < INDEX_LIMIT, "an index has {} values, which 31 bits cannot hold", mode.size)
             reach += sum([digit.size * abs(digit.stride) for digit in mode.digits if digit.size > 1])
         prims.require(view.halo.guards < 2**64, "a position in the padded image needs more than 64 bits")
@@ -105,7 +105,7 @@ def divisor(size: int) -> tuple[int, int]:
 
 
 def _walk(mode: Mode, count: int) -> list[int]:
-    lower, *higher = (*mode.digits, *[Digit(1, 0)] * (count - len(mode.digits)))
+    lower, higher = mode.digits[0], [*mode.digits[1:], *[Digit(1, 0)] * (count - len(mode.digits))]
     words = [mode.size, lower.stride, lower.key]
     for digit in higher:
         words += [*divisor(lower.size), digit.stride - lower.size * lower.stride, digit.key - lower.size * lower.key]
@@ -115,4 +115,4 @@ def _walk(mode: Mode, count: int) -> list[int]:
 
 def _spread(spread: Spread) -> list[int]:
     sizes = radix_words([move.size for move in spread.moves])
-    return [*sizes, *[move.step for move in spread.moves], spread.count, spread.width]
+    return [*sizes, *[move.step for move in spread.moves], spread.size, spread.width]

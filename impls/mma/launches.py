@@ -81,8 +81,8 @@ def launches(
     prims.require(room >= encoded[0].nbytes, "the post-ops' operands do not fit among a kernel's parameters")
     per_launch = -(-len(phases) // -(-len(phases) // (room // encoded[0].nbytes)))
 
-    batches = phases[0].batches.count
-    rows, columns = max([phase.rows.count for phase in phases]), max([phase.columns.count for phase in phases])
+    batches = phases[0].batches.size
+    rows, columns = max([phase.rows.size for phase in phases]), max([phase.columns.size for phase in phases])
     order = _block_order(phases[0], -(-rows // tile.m), -(-columns // tile.n), tile, splits)
     blocks, runs_per_row = math.prod(order), -(-columns // run)
     prims.require(blocks < 2**31, "it would take {} blocks", blocks)
@@ -107,7 +107,7 @@ def launches(
 
 
 def is_ragged(phase: Phase, tile: Tile, depth: int) -> bool:
-    return bool(phase.columns.count % tile.n or phase.length % depth)
+    return bool(phase.columns.size % tile.n or phase.length % depth)
 
 
 def _pointer(operand: Operand) -> prims.Arg | prims.Scratch:
@@ -144,6 +144,6 @@ def _run_length(phases: Sequence[Phase], output: prims.MemoryDesc, most: int) ->
 def _block_order(phase: Phase, row_tiles: int, column_tiles: int, tile: Tile, splits: int) -> list[int]:
     """The radix of `Schedule`. Groups that share cache lines run side by side, and other batches one by one."""
     bands = -(-column_tiles // max(1, _BAND_COLUMNS // tile.n))
-    batches, strides = phase.batches.count, [abs(mode.digits[0].stride) for mode in phase.a[:3]]  # type: ignore[union-attr]
+    batches, strides = phase.batches.size, [abs(mode.digits[0].stride) for mode in phase.a.modes]
     near = batches if 0 < strides[0] < max(strides[1:]) else 1
     return [near, -(-column_tiles // bands), row_tiles, bands, splits, batches // near]

@@ -6,9 +6,9 @@ import prims
 from prims import codegen
 
 from .base import Contracting
-from .contraction import Contraction, Move, Phase, View, spread
+from .contraction import Contraction, Move, Phase, Spread, View, spread
 from .examples import Example, matmuls
-from .modes import Factor, axis_mode, chain, linear
+from .modes import Factor, Mode, axis_mode, chain, linear
 
 
 class Matmul(Contracting):
@@ -31,19 +31,22 @@ def matmul_contraction(
     src, weights = problem.descs["src"].expand_rank(rank), problem.descs["weights"].expand_rank(rank)
     leading = range(rank - 3, -1, -1)
     rows = [rank - 2, *[axis for axis in leading if weights.dims[axis] == 1]]
-    batches = [axis for axis in leading if weights.dims[axis] > 1]
+    columns, batches = [rank - 1], [axis for axis in leading if weights.dims[axis] > 1]
 
     def factor(name: str, desc: prims.MemoryDesc, axes: list[int], summed: int) -> Factor:
         modes = {str(i): axis_mode(desc, i) if desc.dims[i] == dims[i] else linear(dims[i], 0) for i in axes}
         return Factor(prims.Arg(name), desc.dtype, modes | {"k": axis_mode(desc, summed)}, "k")
 
+    def index(side: Factor, axes: list[int]) -> Mode:
+        return chain([side.modes[str(axis)] for axis in axes])
+
+    def moves(axes: list[int]) -> Spread:
+        return spread(*[Move(axis, dims[axis]) for axis in axes])
+
     def describe(a: Factor, b: Factor) -> list[Phase]:
-        views = [
-            View(*[chain([side.modes[str(i)] for i in axes]) for axes in (batches, outer)], chain([side.modes["k"]]))
-            for side, outer in ((a, rows), (b, [rank - 1]))
-        ]
-        spreads = [spread(*[Move(axis, dims[axis]) for axis in axes]) for axes in (batches, rows, [rank - 1])]
-        return [Phase(*views, *spreads, (0,) * rank)]  # type: ignore[call-arg, arg-type]
+        view_a = View(index(a, batches), index(a, rows), chain([a.modes["k"]]))
+        view_b = View(index(b, batches), index(b, columns), chain([b.modes["k"]]))
+        return [Phase(view_a, view_b, moves(batches), moves(rows), moves(columns), (0,) * rank)]
 
     a = factor("src", src, rows + batches, rank - 1)
-    return Contraction(problem, "dst", a, factor("weights", weights, [rank - 1, *batches], rank - 2), describe)
+    return Contraction(problem, "dst", a, factor("weights", weights, columns + batches, rank - 2), describe)

@@ -35,7 +35,8 @@ class Preshuffled(Contracting):
         return plain._replace(describe=describe, b_feed="PackedFeed", packed_size=size)
 
     def variant(self, contraction: Contraction, route: Route, tile: Tile) -> str:
-        return "padding" if is_ragged(route.phases[0], tile, tile.k_bytes // contraction.a.dtype.itemsize) else ""
+        depth = tile.k_bytes // contraction.a.dtype.itemsize
+        return "padding" if is_ragged(route.phases[0], tile, depth) else "default"
 
     def examples(self, target: prims.Target) -> Iterator[Example]:
         return preshuffled(target)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import prims
 from prims.dispatch.registry import read_table
 
+_COLUMNS = ("m", "n", "k_bytes", "waves_m", "waves_n", "stages")
 _LEAST_TILES_PER_SPLIT = 4
 _MOST_SPLITS = 128
 _SMALLEST = 32  # a tile this wide is worth offering however narrow the problem is
@@ -111,16 +112,19 @@ def rates(family: str) -> Rates:
 
 
 @functools.cache
-def tiles_for(family: str, target: prims.Target, packed_size: int | None = None) -> tuple[Tile, ...]:
-    """The tiles that fit the target: those for weights packed in squares of `packed_size`, or else for plain ones."""
+def all_tiles() -> tuple[Tile, ...]:
     found = []
     for name, table in read_table("mma/tiles.yaml").items():
-        if table["family"] == family and (table["size"] if table.get("packed") else None) == packed_size:
-            fields = {key: value for key, value in table.items() if key not in ("family", "tiles", "stages")}
-            fields["options"] = tuple(fields.get("options", ()))
-            for *shape, stages in table["tiles"]:
-                found.append(Tile(name, family, *shape, table.get("stages", stages), **fields))
-    return tuple([tile for tile in found if tile.shared_bytes <= target.shared_bytes])
+        fields = {key: value for key, value in table.items() if key != "tiles"}
+        fields["options"] = tuple(fields.get("options", ()))
+        found += [Tile(name, **dict(zip(_COLUMNS, row, strict=True)) | fields) for row in table["tiles"]]
+    return tuple(found)
+
+
+def tiles_for(family: str, target: prims.Target, packed_size: int | None = None) -> list[Tile]:
+    """The tiles that fit the target: those for weights packed in squares of `packed_size`, or else for plain ones."""
+    tiles = [tile for tile in all_tiles() if tile.family == family and tile.shared_bytes <= target.shared_bytes]
+    return [tile for tile in tiles if (tile.size if tile.packed else None) == packed_size]
 
 
 @functools.cache

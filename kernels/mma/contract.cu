@@ -98,8 +98,12 @@ PRIMS_INLINE void multiply_tiles(FeedA& a, FeedB& b, u32 tiles, WaveSums& sums) 
 
 #pragma unroll
     for (int tile = 0; tile < kStages - 1; ++tile) request(tile, tile, 0, 1);
-    a.prime();
-    b.prime();
+#pragma unroll
+    for (int slot = 0; slot < kPrefetch; ++slot) {
+        a.prime(slot);
+        b.prime(slot);
+        keep_order();
+    }
     land(0, 0, 0);
     Fragments next = read(0, 0, 0);
 

@@ -2,7 +2,7 @@
 //
 // Every feed has the same calls, and ignores those that it has no use for:
 //
-//     prime()                        starts loading the first Shape::kPrefetch tiles into registers
+//     prime(slot)                    starts loading one of the first Shape::kPrefetch tiles into registers
 //     request(tile, stage, ...)      starts a share of the copies of a later tile into a free stage of shared memory
 //     store(stage, slot)             moves a tile from registers to its stage
 //     refill(tile, slot)             starts loading a later tile into those registers
@@ -44,7 +44,7 @@ struct Slice {
 struct IdleFeed {
     static constexpr bool kIsAsync = false;
     static constexpr int kStageBytes = 0;
-    PRIMS_INLINE void prime() {}
+    PRIMS_INLINE void prime(int) {}
     PRIMS_INLINE void request(u32, u32, int, int, AsyncCopies&) const {}
     PRIMS_INLINE void store(u32, int) const {}
     PRIMS_INLINE void refill(u32, int) {}
@@ -105,10 +105,7 @@ public:
         }
     }
 
-    PRIMS_INLINE void prime() {
-#pragma unroll
-        for (int slot = 0; slot < Shape::kPrefetch; ++slot) refill(slot, slot);
-    }
+    PRIMS_INLINE void prime(int slot) { refill(slot, slot); }
 
     template <class Copies>
     PRIMS_INLINE void request(u32 tile, u32 stage, int share, int shares, Copies& copies) const {
@@ -240,9 +237,9 @@ public:
         }
     }
 
-    PRIMS_INLINE void prime() {
+    PRIMS_INLINE void prime(int slot) {
 #pragma unroll
-        for (int step = 0; step < Shape::kPrefetch * kSteps; ++step) fetch(step / kSteps, step / kSteps, step % kSteps);
+        for (int step = 0; step < kSteps; ++step) fetch(slot, slot, step);
     }
 
     template <bool kIsB, int>

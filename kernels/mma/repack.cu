@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) repack(const T* from, T* 
     const u32 first_line = blockIdx.x / tiles_per_line * kTileLines, depth = blockIdx.x % tiles_per_line * kTileDepth;
 
     Feed feed(from, view, {0, first_line, depth, pitch}, dynamic_shared());
-    feed.prime();
+    feed.prime(0);
     feed.store(0, 0);
     sync_block();
 

@@ -2,12 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from prims.dispatch.plan import Plan
 from prims.kinds.attr import Attr
 from prims.kinds.operation import Operation
 from prims.runtime.target import Target
+
+if TYPE_CHECKING:
+    from prims.dispatch.primitive_desc import PrimitiveDesc
+
+
+class Trial(NamedTuple):
+    """A tiny problem whose result is exact on inputs of small integers, and the instance that has to get it right."""
+
+    op: Operation
+    attr: Attr
+    impl: str
 
 
 class Declined(Exception):
@@ -43,6 +54,10 @@ class Impl:
     def examples(self, target: Target) -> Iterator[tuple[Operation, Attr]]:
         """Problems that between them reach each of its instances on `target`. `prims compile` builds them all."""
         yield from ()
+
+    def self_test(self, pd: "PrimitiveDesc") -> Trial | None:
+        """What it must pass, once, before it runs `pd`. If it fails, dispatch skips it on that target from then on."""
+        return None
 
     def why_not_on(self, target: Target) -> str | None:
         """Why `engines` or `archs` rule the target out, or None if they admit it."""

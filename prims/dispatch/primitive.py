@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from prims import log
-from prims.dispatch import registry
+from prims.dispatch import registry, self_test
 from prims.dispatch.arguments import as_argument, is_number, probe_all
 from prims.dispatch.cache import primitive_cache
 from prims.dispatch.invocation import Invocation, Replay, remember
@@ -143,6 +143,8 @@ def _program(pd: PrimitiveDesc, engine: Engine) -> Program:
     began, key = time.perf_counter(), (pd.op, pd.attr, engine, pd.instance_name)
     program = cached = primitive_cache.get(key)
     if program is None or program.pd.parameters != pd.parameters:
+        if not self_test.passes(pd, engine):
+            return _program(pd.replacement(), engine)
         program = Program(pd, engine)
         primitive_cache.put(key, program)
         _warn_if_slow(pd)

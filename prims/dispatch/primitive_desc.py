@@ -114,6 +114,10 @@ class PrimitiveDesc:
         fallback._choose(request, self.engine)
         return fallback
 
+    def replacement(self) -> "PrimitiveDesc":
+        """Dispatches again on the same layouts, once this plan has failed its self-test."""
+        return self.for_addresses(self._request.addresses or {})
+
     def case_line(self) -> str:
         """The problem as one line of a YAML suite, which `prims check` and `prims bench` replay."""
         return _case_line(self._request)

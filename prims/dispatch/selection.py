@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy
 
+from prims.dispatch import self_test
 from prims.dispatch.impl import Declined, Impl, require
 from prims.dispatch.plan import Arg, Call, Launch, Nested, Number, Plan, Scratch, TensorMap, leaves
 from prims.dispatch.registry import Candidate
@@ -75,6 +76,8 @@ def offer(candidate: Candidate, request: Request, every_instance: bool = False) 
 
 def _usable_plans(impl: Impl, candidate: Candidate, request: Request, every_instance: bool) -> Iterator[Plan]:
     op, attr, target, parameters = request[:4]
+    failure = self_test.failure(impl, target)
+    require(not failure, "failed its self-test: {}", failure)
     unmet = [demand for demand in attr.demands if demand not in impl.attrs]
     require(not unmet, "does not handle {}", " or ".join(unmet))
     if not impl.catch_all:
