@@ -54,6 +54,8 @@ class Checker:
         if (pd.op, pd.attr) != self._problem:
             raise InvalidArguments(f"this Checker is for {self._problem[0]}, not for {pd.op} with {pd.attr}")
         primitive = Primitive(pd)
+        if primitive.impl_name != pd.impl_name:
+            return Report(False, f"it failed its self-test, so {primitive.impl_name} would run in its place")
         compared = sum(part.estimate.value.size for part in self._passes[0].expected if part.name == pd.op.result)
         sampled = compared < pd.desc(pd.op.result).size
         for index, each in enumerate(self._passes):

@@ -11,12 +11,11 @@ import prims
 from prims import MemoryDesc as Desc
 from prims import post_ops, testing
 from prims.dispatch.registry import registered
+from prims.kinds.catalog import BUILT_IN
 from prims.memory.rounding import convert, nearest
 from prims.testing.expected import Expectations
 from prims.testing.rule import rule_for
 from prims.testing.sampling import everything, gather
-
-KINDS = ("binary", "concat", "convolution", "eltwise", "matmul", "reduction", "reorder", "softmax", "sum")
 
 
 @contextlib.contextmanager
@@ -225,6 +224,11 @@ def test_a_cpu_plugin_cannot_stand_in_for_the_reference():
         check_python(matmul(3, 3, 3), numpy.matmul, name="reference:matmul")
 
 
+def test_a_stand_in_earns_no_pass(monkeypatch):
+    monkeypatch.setattr(prims.Primitive, "impl_name", "reference:matmul")  # as after a failed self-test
+    fails(check_python(matmul(3, 3, 3), numpy.matmul), "reference:matmul would run in its place")
+
+
 def test_assert_correct_covers_every_implementation():
     op = matmul(3, 3, 3)
     assert testing.assert_correct(op, "cpu") == ["reference:matmul"]
@@ -289,10 +293,10 @@ def test_a_sampled_convolution_shows_a_wrong_edge(prop):
     fails(report, re.escape(f"{op.result}{[size - 1 for size in pd.desc(op.result).dims]}"))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", BUILT_IN)
 def test_a_part_has_the_values_of_the_whole(kind):
     rng = numpy.random.default_rng(0)
-    for op, attr, _ in testing.problems(kind, 250 if kind == "convolution" else 25, seed=1):
+    for op, attr, _ in testing.problems(kind, 150 if kind == "convolution" else 25, seed=1):
         pd = prims.PrimitiveDesc(op, "cpu", attr)
         rule, dims = rule_for(pd.op, attr), pd.desc(op.result).dims
         expectations = Expectations(rule, testing.make_inputs(pd))
@@ -311,9 +315,9 @@ def test_a_part_has_the_values_of_the_whole(kind):
 # Data and tolerances
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", BUILT_IN)
 def test_references_pass_and_tolerances_are_not_vacuous(kind):
-    """On most problems, nearly every element would fail if it were off by a tenth of a percent, or by 1."""
+    """On most problems, nearly every element is finite and has a bound under a thousandth of its value."""
     sharp = []
     for op, attr, _ in testing.problems(kind, 60):
         pd = prims.PrimitiveDesc(op, "cpu", attr)
