@@ -87,6 +87,19 @@ PRIMS_INLINE void fence_device() {
 #endif
 }
 
+// Early start (`Launch.early_start`, sm_90 and later): a kernel may run while its predecessor in the stream does, and
+// must leave global memory alone until it has waited. Elsewhere kernels start in turn, and these do nothing.
+PRIMS_INLINE void let_next_kernel_start() {
+#if PRIMS_CUDA && PRIMS_SM >= 90
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+PRIMS_INLINE void wait_for_previous_kernel() {
+#if PRIMS_CUDA && PRIMS_SM >= 90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 namespace detail {
 
 // Shuffles move 32 bits at a time.

@@ -25,11 +25,6 @@ template <int kCount> PRIMS_INLINE void shrink_registers() { asm volatile("setma
 PRIMS_INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 PRIMS_INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// Early start: a kernel may run while its predecessor in the stream does, as long as it leaves global memory alone.
-
-PRIMS_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-PRIMS_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
 // Clusters
 
 // Waits for every thread of the cluster that has not exited. It orders no memory access.

@@ -36,8 +36,10 @@ def probe_all(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Hashable, .
     Executions with equal tokens pass the same checks. A number has its exact value in place of an address.
     """
     try:
-        addresses, tokens = zip(*[PROBES[type(value)](value) for value in values])  # noqa: B905 (pairs; strict is slower)
-        return addresses, tokens
+        probes: tuple = ()
+        for value in values:
+            probes += PROBES[type(value)](value)
+        return probes[::2], probes[1::2]
     except KeyError:
         for value in values:
             if type(value) not in PROBES and is_number(value):

@@ -39,6 +39,7 @@ class Invocation:
         given = {name: value for name, value in arguments.items() if value is not None}
         memories = self._check(given)
         self._library = next(memories[name] for name in pd.parameters if name in memories).library
+        self._current_stream = self._library.stream_finder(self._device)
         self._numbers = [name for name in given if name not in memories]
 
         # What the caller left out is allocated, and follows the caller's values in every sequence below.
@@ -67,7 +68,7 @@ class Invocation:
     def run(self, values: Sequence[Any], addresses: tuple, stream: int | None) -> dict[str, Any]:
         """Executes on `values`, whose tokens are those of the arguments that this was made from."""
         if stream is None:
-            stream = self._library.current_stream(self._device)
+            stream = self._current_stream(self._device)
         if self._allocated or self._scratch_bytes:
             values, addresses = self._allocate(values, addresses, stream)
         work, regions = self._bindings.get(addresses) or self._bind(values, addresses, stream)
@@ -83,7 +84,7 @@ class Invocation:
         """All that `run` would do for these addresses, if it has seen them and has nothing to allocate."""
         if (binding := self._bindings.get(addresses)) is None:
             return None
-        return *binding, [name for name, _ in self._outputs], self._library.current_stream
+        return *binding, [name for name, _ in self._outputs], self._current_stream
 
     def _check(self, given: Mapping[str, Any]) -> dict[str, Memory]:
         memories = {}

@@ -55,8 +55,10 @@ class Primitive:
         """
         if stream is not None:
             stream = stream_handle(stream)
+        seen: Any = tuple(arguments)  # the names, then each value's address and token
         try:
-            seen: Any = (*arguments, *[PROBES[type(value)](value) for value in arguments.values()])
+            for value in arguments.values():
+                seen += PROBES[type(value)](value)
         except (KeyError, RuntimeError):  # `probe_all` sorts out which kind of value that was
             seen = None
         if (replay := self._replays.get(seen)) is None or log.execute.isEnabledFor(logging.DEBUG):
@@ -70,7 +72,8 @@ class Primitive:
 
     def _execute_anew(self, arguments: dict[str, Any], seen: Any, stream: int | None) -> dict[str, Any]:
         values = tuple(arguments.values())
-        probed = zip(*seen[len(values) :]) if seen else values and probe_all(values)  # noqa: B905 (pairs)
+        count = len(values)
+        probed = (seen[count::2], seen[count + 1 :: 2]) if seen else values and probe_all(values)
         if not probed:
             return self._execute_foreign(arguments, stream)
         addresses, tokens = probed

@@ -5,7 +5,7 @@ import functools
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -59,6 +59,10 @@ class Library(ABC):
 
     def current_stream(self, device: int) -> int:
         return 0
+
+    def stream_finder(self, device: int) -> Callable[[int], int]:
+        """The quickest function that does what `current_stream` does for this device."""
+        return self.current_stream
 
     def on_stream(self, device: int, stream: int | None) -> AbstractContextManager:
         """Makes `device` and `stream` (None: the one that is current) those of the library's allocations."""
@@ -195,8 +199,11 @@ class PyTorch(Library):
         return array.cpu().numpy()
 
     def current_stream(self, device: int) -> int:
+        return self.stream_finder(device)(device)
+
+    def stream_finder(self, device: int) -> Callable[[int], int]:
         # The public torch.cuda.current_stream() builds a Stream object, which costs half as much as a launch.
-        return 0 if device == HOST else self.torch._C._cuda_getCurrentRawStream(device)
+        return super().current_stream if device == HOST else self.torch._C._cuda_getCurrentRawStream
 
     def on_stream(self, device: int, stream: int | None) -> AbstractContextManager:
         if device == HOST or stream in (None, self.current_stream(device)):
