@@ -9,6 +9,7 @@ convolution:
   backward_data: ["mma:conv", "generic:conv", "reference:conv"]
   backward_weights: ["mma:conv", "generic:conv", "reference:conv"]
 eltwise: ["generic:eltwise", "reference:eltwise"]
+gated_mlp: ["reference:gated_mlp"]
 matmul: ["hopper:matmul", "mma:preshuffled", "mma:matmul", "generic:matmul", "reference:matmul"]
 reduction: ["generic:reduction", "reference:reduction"]
 reorder: ["generic:reorder", "reference:reorder"]

@@ -31,6 +31,7 @@ from prims.kinds.binary import Binary
 from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
 from prims.kinds.eltwise import Eltwise
+from prims.kinds.gated_mlp import GatedMlp
 from prims.kinds.matmul import Matmul
 from prims.kinds.operation import Argument, Operation
 from prims.kinds.reduction import Reduction
@@ -56,6 +57,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "Error",
+    "GatedMlp",
     "Impl",
     "InvalidArguments",
     "Launch",

@@ -48,9 +48,14 @@ def choice(what: str, value: Any, known: Iterable[str]) -> str:
     return name
 
 
+def eltwise_name(alg: Any) -> Any:
+    """Our name for an algorithm that PyTorch calls something else. Anything else is returned as it is."""
+    return _OTHER_NAMES.get(str(alg).strip().lower(), alg)
+
+
 def eltwise_constants(alg: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:
     """The algorithm's name and its two constants, with defaults filled in and unused ones set to 0."""
-    alg = choice("eltwise algorithm", _OTHER_NAMES.get(str(alg).strip().lower(), alg), ELTWISE)
+    alg = choice("eltwise algorithm", eltwise_name(alg), ELTWISE)
     default_alpha, default_beta = ELTWISE[alg]
     alpha = 0.0 if default_alpha is None else real("alpha", default_alpha if alpha is None else alpha)
     beta = 0.0 if default_beta is None else real("beta", default_beta if beta is None else beta)

@@ -127,6 +127,14 @@ class Attr(Frozen):
                 found[f"{post_op.name}_condition"] = post_op.condition
         return found
 
+    def for_arguments(self, names: Mapping[str, str], post_ops: Iterable[PostOp] = ()) -> "Attr":
+        """The same modes for one step of an operation, whose argument `new` has the quantization of `names[new]`."""
+        return self.replace(
+            post_ops=post_ops,
+            scales={new: self.scales[old] for new, old in names.items() if old in self.scales},
+            zero_points={new: self.zero_points[old] for new, old in names.items() if old in self.zero_points},
+        )
+
     def with_operands(self, descs: Mapping[str, MemoryDesc]) -> "Attr":
         """A copy whose post-ops have the descriptors in `descs`."""
 

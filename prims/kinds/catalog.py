@@ -8,7 +8,18 @@ from prims.errors import unknown
 from prims.kinds.operation import Operation
 
 # Each has the module prims.kinds.NAME, whose class is NAME in CamelCase.
-BUILT_IN = ("binary", "concat", "convolution", "eltwise", "matmul", "reduction", "reorder", "softmax", "sum")
+BUILT_IN = (
+    "binary",
+    "concat",
+    "convolution",
+    "eltwise",
+    "gated_mlp",
+    "matmul",
+    "reduction",
+    "reorder",
+    "softmax",
+    "sum",
+)
 
 
 def kind_names() -> list[str]:

@@ -71,10 +71,8 @@ class Matmul(Product):
         return self.src.dims[-1]
 
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
-        """K is innermost in both factors, which is the one order that matrix cores take for every type."""
         desc = self.tensors()[name]
-        order = tuple(range(desc.ndim))
-        return desc.with_format(Tag(order[:-2] + order[:-3:-1] if name == "weights" else order))
+        return k_major(desc) if name == "weights" else MemoryDesc(desc.dims, desc.dtype)
 
     def carried_axes(self, name: str) -> Mapping[int, int]:
         rank = self.tensors()[name].ndim
@@ -83,3 +81,9 @@ class Matmul(Product):
 
     def operation_count(self) -> int:
         return 2 * self.dst.size * self.sum_length
+
+
+def k_major(weights: MemoryDesc) -> MemoryDesc:
+    """[..., K, N] with K innermost, as it is in src. That is the one order that matrix cores take for every type."""
+    order = tuple(range(weights.ndim))
+    return weights.with_format(Tag(order[:-2] + order[:-3:-1]))

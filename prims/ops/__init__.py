@@ -12,6 +12,7 @@ Every function also takes these keywords:
 """
 
 from prims.ops.copies import concat, reorder
+from prims.ops.layers import gated_mlp
 from prims.ops.pointwise import binary, eltwise, eltwise_backward, sum
 from prims.ops.products import convolution, convolution_backward_data, convolution_backward_weights, matmul
 from prims.ops.rows import reduction, softmax, softmax_backward
@@ -24,6 +25,7 @@ __all__ = [
     "convolution_backward_weights",
     "eltwise",
     "eltwise_backward",
+    "gated_mlp",
     "matmul",
     "reduction",
     "reorder",

@@ -20,6 +20,7 @@ from prims.kinds.binary import Binary
 from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
 from prims.kinds.eltwise import Eltwise
+from prims.kinds.gated_mlp import ACTIVATIONS, GatedMlp
 from prims.kinds.matmul import Matmul
 from prims.kinds.operation import Operation
 from prims.kinds.reduction import ALGORITHMS, Reduction
@@ -188,6 +189,21 @@ def _matmul(dice: Dice) -> Matmul:
     op = Matmul(src, weights.with_format("any") if dice.chance(0.15) else weights)
     bias = dice.tensor(dice.choice([[n], dice.broadcast(op.dst.dims)])) if dice.chance(0.4) else None
     return op.replace(bias=bias, dst=op.dst.with_format(Tag(tuple(range(op.dst.ndim)))))
+
+
+@register_generator("gated_mlp")
+def _gated_mlp(dice: Dice) -> GatedMlp:
+    batch = [dice.randint(1, 3) for _ in range(dice.choice([0, 0, 1]))]
+    rows, channels, hidden = dice.size(40), dice.size(72), dice.size(136)
+    layout, leading = dice.choice(["ab", "ba", "ba", "any"]), [1] * len(batch) * dice.chance(0.3)
+
+    def weights(*dims: int) -> MemoryDesc:
+        return MemoryDesc(dims, dice.dtype(), layout) if dice.is_plain else dice.tensor([*leading, *dims])
+
+    dims = [*batch, rows, channels]
+    src = MemoryDesc(dims, dice.dtype()) if dice.is_plain else dice.tensor(dims)
+    gate, up, down = weights(channels, hidden), weights(channels, hidden), weights(hidden, channels)
+    return GatedMlp(src, gate, up, down, activation=dice.choice(ACTIVATIONS))
 
 
 @register_generator("convolution")

@@ -50,9 +50,9 @@ class ProductRule(Rule):
         if self._sums_exactly(*factors.values()):
             return {name: Estimate(total) for name, total in sums.items()}
         magnitudes = reference(op, {name: abs(values) for name, values in factors.items()})
-        return {name: Estimate(x, self._error(magnitude(magnitudes[name]), magnitude(x))) for name, x in sums.items()}
+        return {name: Estimate(x, self.sum_error(magnitude(magnitudes[name]), magnitude(x))) for name, x in sums.items()}
 
-    def _error(self, terms: NDArray, total: NDArray) -> NDArray:
+    def sum_error(self, terms: NDArray, total: NDArray) -> NDArray:
         """The bound for sums of `total` whose terms' magnitudes add up to `terms`."""
         length, types = max(self.op.sum_length, 1), [self.descs[name].dtype for name in self.op.factors]
         if self._sums_integers():  # what is left is the scales' rounding, and the reference's own

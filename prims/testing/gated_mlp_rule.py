@@ -1,0 +1,94 @@
+"""The rule for the gated MLP: matmul's bound for each of its three products, carried from one to the next."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+from prims.kinds.gated_mlp import GatedMlp
+from prims.kinds.matmul import Matmul
+from prims.memory import dtypes
+from prims.memory.rounding import limits
+from prims.testing.estimate import Arithmetic, Estimate, magnitude
+from prims.testing.product_rules import MatmulRule
+from prims.testing.rule import TYPICAL, Data, Rule, register_rule
+from prims.testing.sampling import Part, Picks, everything, scattered
+
+_ROWS, _COLUMNS = 32, 512  # of a sample. It needs all of the gate and up weights, whose reading is most of its cost
+_DEVIATIONS = 6  # a sum of independent errors exceeds this many times their root sum of squares once in 3e7
+
+
+@register_rule
+class GatedMlpRule(Rule):
+    """A sample is some rows by some columns."""
+
+    kind = "gated_mlp"
+    op: GatedMlp
+
+    def datasets(self) -> list[dict[str, Data]]:
+        """The gate's sums span the bend of the activation."""
+
+        def growth(name: str) -> float:
+            can_cancel = limits(self.descs[name].dtype).lowest < 0 or name in self.attr.zero_points
+            return max(self.descs[name].dims[-2], 1) ** (0.5 if can_cancel else 1)
+
+        sizes = {"src": self.fit("src", math.sqrt(TYPICAL / growth("weights_gate")))}
+        gated = 1 / 4  # the product of two sums is typically this far below the product of their sizes
+        for name in ("weights_gate", "weights_up"):
+            sizes[name] = self.fit(name, TYPICAL / growth(name) / sizes["src"])
+            gated *= sizes["src"] * sizes[name] * growth(name)
+        reach = gated * growth("weights_down")
+        sizes["weights_down"] = self.fit("weights_down", self.capacity() / reach, TYPICAL / reach)
+        sizes["dst"] = reach * sizes["weights_down"]
+        return [{name: Data(size / 4, size) for name, size in sizes.items()}]
+
+    def estimate(self, op: Any, inputs: Mapping[str, Estimate]) -> dict[str, Estimate]:
+        src, gate, up, down = (_matrix(inputs[name].value) for name in self.inputs)
+        gated = self._gated(self._product("weights_gate", src, gate), self._product("weights_up", src, up))
+        value, error = self._product("weights_down", gated.value, down)
+
+        # The intermediate's errors add as a random walk, or where its values repeat, as the terms themselves do.
+        finite, sizes = magnitude(gated.error), magnitude(down)
+        walk = _DEVIATIONS * numpy.sqrt(finite**2 @ sizes**2) + magnitude((finite * numpy.sign(gated.value)) @ down)
+        error = error + numpy.minimum(walk, finite @ sizes)
+        error[~numpy.isfinite(gated.error).all(axis=1)] = numpy.inf
+        dims = (*inputs["src"].value.shape[:-1], down.shape[1])
+        return {"dst": Estimate(value.reshape(dims), error.reshape(dims))}
+
+    def _product(self, name: str, rows: NDArray, weights: NDArray) -> Estimate:
+        """rows @ weights. The product of their norms bounds the terms' magnitudes without a copy of the weights."""
+        is_down = name == "weights_down"
+        op = Matmul(self.op.intermediate if is_down else self.op.src, self.descs[name])
+        rule = MatmulRule(op, self.attr.for_arguments({"weights": name} | ({} if is_down else {"src": "src"})))
+        squares = numpy.outer(numpy.einsum("mk,mk->m", rows, rows), numpy.einsum("kn,kn->n", weights, weights))
+        total = rows @ weights
+        return Estimate(total, rule.sum_error(magnitude(numpy.sqrt(squares)), magnitude(total)))
+
+    def _gated(self, gate: Estimate, up: Estimate) -> Estimate:
+        dtype, activation = self.op.intermediate_dtype, self.op.gate
+        math, stored = Arithmetic(dtypes.f64 if dtype == dtypes.f64 else dtypes.f32), limits(dtype)
+        value, error = math.binary("mul", math.eltwise(activation.alg, gate, activation.alpha, activation.beta), up)
+        size = magnitude(value) + error
+        error = error + stored.roundoff * size + stored.least
+        return Estimate(value, numpy.where(size > stored.highest, numpy.inf, error))
+
+    def samples(self, rng: numpy.random.Generator) -> list[Picks]:
+        *dims, channels = self.op.dst.dims
+        counts = list(dims)
+        while math.prod(counts) > _ROWS:
+            counts[counts.index(max(counts))] = math.ceil(max(counts) / 2)
+        rows = [scattered(size, count, rng, "high") for size, count in zip(dims, counts, strict=True)]
+        return [[*rows, scattered(channels, _COLUMNS, rng)]]
+
+    def part(self, picks: Picks) -> Part:
+        """No descriptor has fewer columns in dst than in src, so `estimate` takes the sizes from its inputs."""
+        chosen = {name: everything(desc.dims) for name, desc in self.descs.items()}
+        chosen["src"] = [*picks[:-1], chosen["src"][-1]]
+        chosen["weights_down"] = [*chosen["weights_down"][:-1], picks[-1]]
+        return Part(self.op, chosen | {"dst": picks})
+
+
+def _matrix(values: NDArray) -> NDArray:
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
