@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from prims.dispatch.impl import require
 from prims.kinds import post_ops
-from prims.kinds.attr import Attr
+from prims.kinds.attr import Attr, Quantization
 from prims.memory import MemoryDesc, dtypes
 from prims.memory.tags import Tag, channels_last
 
@@ -23,6 +23,7 @@ class Formula(NamedTuple):
     name: str
     function: Callable[[Tensors], Any]
     worth_compiling: bool = True  # False for a single call into a vendor's library
+    prepare: Callable[[Tensors], Tensors] = dict  # what a user would do to the arguments ahead of time
 
 
 def formulas(op: Any, attr: Attr, descs: Descs) -> list[Formula]:
@@ -31,7 +32,8 @@ def formulas(op: Any, attr: Attr, descs: Descs) -> list[Formula]:
     `descs` has the layouts that we use. Where the problem says `any`, it is changed to what PyTorch is fastest on.
     """
     require(op.kind in _KINDS, "none is written for {}", op.kind)
-    require(op.blend == (1, 0) and not (attr.zero_points or attr.dropout), "none takes these attributes")
+    require(op.blend == (1, 0) and not attr.dropout, "none takes these attributes")
+    require(op.kind == "matmul" or not attr.zero_points, "none takes zero points on a {}", op.kind)
     require(op.kind in ("matmul", "reorder") or not attr.scales, "none takes scales on a {}", op.kind)
     require(op.kind == "convolution" or op.is_forward, "none is written for this pass")
     return list(_KINDS[op.kind](op, attr, descs))
@@ -41,10 +43,16 @@ def _matmul(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
     for name in ("src", "weights"):
         if op.tensors()[name].is_any:
             descs[name] = op.default_layout(name, {})
-    if attr.scales or op.src.dtype.bits == 8:
-        yield _scaled_matmul(op, attr, descs)
+    if op.src.dtype.bits == 8:
+        require(not attr.zero_points, "none takes zero points with 8-bit activations")
+        yield _with_post_ops(_scaled_matmul(op, attr, descs) if op.src.dtype.is_float else _int8_matmul(op, attr), attr)
         return
-    _require_one_float_type(op)
+    prepare: Callable[[Tensors], Tensors] = dict
+    if op.weights.dtype.bits <= 8:
+        prepare = _decoding_weights(op, attr, descs)
+    else:
+        require(not (attr.scales or attr.zero_points), "none takes scales or zero points with wide factors")
+        _require_one_float_type(op)
     is_column_major = op.dst.ndim == 2 and descs["dst"].axis_order == (1, 0)
 
     def product(t: Tensors) -> Any:
@@ -53,29 +61,71 @@ def _matmul(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
         result = (t["weights"].T @ t["src"].T).T if is_column_major else t["src"] @ t["weights"]
         return result if op.bias is None else result + t["bias"]
 
-    yield _with_post_ops(Formula("cuBLAS", product, worth_compiling=False), attr)
+    yield _with_post_ops(Formula("cuBLAS", product, worth_compiling=False, prepare=prepare), attr)
+
+
+def _decoding_weights(op: Any, attr: Attr, descs: Descs) -> Callable[[Tensors], Tensors]:
+    """The peer of quantized weights is the model that was never quantized: it gets them decoded, in src's type."""
+    require({*attr.scales, *attr.zero_points} <= {"weights"}, "none takes scales or zero points on these arguments")
+    for name in ("weights", "weights_zero_point"):
+        if name in descs and descs[name].dtype.bits == 4:
+            descs[name] = descs[name].with_dtype(dtypes.s8)
+    dims = op.weights.dims
+
+    def spread(t: Tensors, form: Quantization) -> Any:
+        groups = form.groups_by_axis("weights", op.weights)
+        values = t["weights" + form.SUFFIX].reshape([size // groups.get(axis, size) for axis, size in enumerate(dims)])
+        for axis, group in groups.items():
+            values = values.float().repeat_interleave(group, axis)
+        return values.float()
+
+    def decode(t: Tensors) -> Tensors:
+        weights = t["weights"].to(torch.float32, copy=True)  # which keeps the layout
+        if attr.zero_points:
+            weights -= spread(t, attr.zero_points["weights"])
+        if attr.scales:
+            weights *= spread(t, attr.scales["weights"])
+        return {**t, "weights": weights.to(t["src"].dtype)}
+
+    return decode
+
+
+def _int8_matmul(op: Any, attr: Attr) -> Formula:
+    is_plain = op.dst.ndim == 2 and op.bias is None and not attr.scales
+    require(is_plain and op.src.dtype == op.weights.dtype == dtypes.s8, "torch._int_mm takes two s8 matrices alone")
+    return Formula("cuBLASLt", lambda t: torch._int_mm(t["src"], t["weights"]), worth_compiling=False)
 
 
 def _scaled_matmul(op: Any, attr: Attr, descs: Descs) -> Formula:
-    require(op.src.dtype.name.startswith("f8") and op.dst.ndim == 2, "only 2-D fp8 products with scales have one")
+    require(op.dst.ndim == 2, "only 2-D fp8 products with scales have one")
     forms = {name: scale.groups_by_axis(name, descs[name]) for name, scale in attr.scales.items()}
+    in_blocks = forms == {"src": {0: 1, 1: 128}, "weights": {0: 128, 1: 128}}
     require(
-        forms in ({"src": {0: 1}, "weights": {1: 1}}, {"src": {}, "weights": {}}),
-        "torch._scaled_mm needs a scale for each factor, or for each row and each column",
+        in_blocks or forms in ({"src": {0: 1}, "weights": {1: 1}}, {"src": {}, "weights": {}}),
+        "torch._scaled_mm needs a scale for each factor, for each row and column, or for 1x128 and 128x128 blocks",
     )
+    m, _, k = op.mnk
+    require(not in_blocks or (m % 4, k % 512) == (0, 0), "cuBLASLt's block scales need M % 4 == 0 and K % 512 == 0")
+
+    def arrange_scales(t: Tensors) -> Tensors:
+        """cuBLASLt reads both tables of block scales column by column."""
+        rows, columns = t["src_scale"], t["weights_scale"]
+        if in_blocks:
+            return {**t, "src_scale": rows.T.contiguous().T, "weights_scale": columns.T.contiguous().T}
+        return {**t, "src_scale": rows.view(-1, 1), "weights_scale": columns.view(1, -1)}
 
     def product(t: Tensors) -> Any:
         return torch._scaled_mm(
             t["src"],
             t["weights"],
-            t["src_scale"].view(-1, 1),
-            t["weights_scale"].view(1, -1),
+            t["src_scale"],
+            t["weights_scale"],
             bias=t.get("bias"),
             out_dtype=getattr(torch, op.dst.dtype.long_name),
-            use_fast_accum=attr.accumulation in ("relaxed", "any"),
+            use_fast_accum=attr.accumulation in ("relaxed", "any") and not in_blocks,
         )
 
-    return _with_post_ops(Formula("torch._scaled_mm", product, worth_compiling=False), attr)
+    return Formula("torch._scaled_mm", product, worth_compiling=False, prepare=arrange_scales)
 
 
 def _convolution(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
@@ -204,7 +254,7 @@ def _with_post_ops(formula: Formula, attr: Attr) -> Formula:
             result = step(result) if operand is None else step(result, t[operand])
         return result
 
-    return Formula(EAGER, fused)
+    return Formula(EAGER, fused, prepare=formula.prepare)
 
 
 def _activation(op: Any) -> Callable[[Any], Any]:

@@ -11,7 +11,7 @@ import torch
 from prims import ops
 from prims.dispatch.impl import Declined, require
 from prims.dispatch.primitive_desc import PrimitiveDesc
-from prims.harness.formulas import EAGER, Tensors, formulas
+from prims.harness.formulas import EAGER, Formula, Tensors, formulas
 from prims.harness.workload import Workload
 from prims.memory import Memory, MemoryDesc
 from prims.runtime.engine import Engine
@@ -92,19 +92,19 @@ def find_peers(pd: PrimitiveDesc, workload: Workload, engine: Engine, compiled: 
         for index in range(workload.set_count)
     ]
 
-    functions: dict[str, Callable[[Tensors], Any]] = {}
+    functions: dict[str, tuple[Callable[[Tensors], Any], Formula]] = {}
     for way in ways:
         function = _stored_as(result, way.function, copy=op.kind == "reorder")
-        functions.setdefault(way.name if on_gpu else EAGER, function)
+        functions.setdefault(way.name if on_gpu else EAGER, (function, way))
         if compiled and way.worth_compiling:
             torch.compiler.reset()  # or after a few problems it would take the formula for dynamic, and run it eagerly
-            functions["torch.compile"] = torch.compile(function, dynamic=False, fullgraph=True)
+            functions["torch.compile"] = torch.compile(function, dynamic=False, fullgraph=True), way
 
     engine.synchronize()
     peers, reasons = [], []
-    for name, function in functions.items():
+    for name, (function, way) in functions.items():
         try:
-            peers.append(Peer(name, function, sets, result))
+            peers.append(Peer(name, function, [way.prepare(tensors) for tensors in sets], result))
         except Exception as error:  # PyTorch has no one class for "I cannot do that"
             reasons.append(f"{name} failed: {(str(error).strip() or repr(error)).splitlines()[0]}")
     if not peers:
