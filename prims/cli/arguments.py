@@ -15,7 +15,11 @@ _COMMANDS = {
     "bench": "check, then time beside the peer and the floor",
     "compile": "compile every kernel instance with no GPU, and report registers and spills",
 }
-_PROBLEM = "a built-in suite such as gemm, a YAML suite, a PRIMS_VERBOSE log, or one case as '{kind: ...}'"
+_PROBLEM = """a PROBLEM is one of:
+  a built-in suite      gemm
+  a file                a YAML suite, or a PRIMS_VERBOSE log
+  one case              '{kind: matmul, src: 16x64:f16, weights: 64x32:f16}'
+  benchdnn arguments    --matmul --dt=bf16 16x64:64x32 --batch=FILE"""
 _EPILOG = """examples:
   prims explain gemm_llm --target sm_90a
   prims check conv_sample --sample 5 --all-impls
@@ -36,11 +40,24 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"prims {prims.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        _add_options(name, commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+        usage = {"info": "", "compile": " [PROBLEM ...]"}.get(name, " PROBLEM [PROBLEM ...]")
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            usage=f"prims {name} [options]{usage}",
+            epilog=_PROBLEM if usage else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        _add_options(name, command)
+    # The problems are whatever is left, because argparse would not keep benchdnn's options in order among them.
     arguments, rest = parser.parse_known_args(argv)
-    if arguments.command == "info" or any(word.startswith("-") for word in rest):
+    if arguments.command == "info":
         return parser.parse_args(argv)
-    arguments.problems += rest  # argparse leaves the problems that follow an option
+    arguments.problems = [word for word in rest if word != "--"]
+    if not arguments.problems and arguments.command != "compile":
+        commands.choices[arguments.command].error("the following arguments are required: PROBLEM")
     return arguments
 
 
@@ -53,10 +70,6 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     if command == "info":
         return
-    if command == "compile":
-        parser.add_argument("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM}; the default covers them all")
-    else:
-        parser.add_argument("problems", nargs="+", metavar="PROBLEM", help=_PROBLEM)
     option("--engine", "explain check bench", help="gpu, gpu:1, cpu, emulator or emulator:ARCH; default: gpu, else cpu")
     option("--target", "explain compile", help="a GPU that need not be there, such as sm_90a or gfx942")
     option(

@@ -31,11 +31,14 @@ def run_command(arguments: Namespace) -> list[Result]:
     """Whatever is wrong with the command line raises before the first case runs."""
     command, path = arguments.command, arguments.json
     cases = read_problems(arguments.problems)
+    if arguments.problems and not cases:
+        raise InvalidArguments(f"there is no problem in `{' '.join(arguments.problems)}`")
     if arguments.resume and path is None:
         raise InvalidArguments("--resume needs the --json FILE to go on from")
     if path is not None:
         results.require_writable(path)
-        if path.exists() and any(os.path.exists(word) and path.samefile(word) for word in arguments.problems):
+        inputs = [word.removeprefix("--batch=") for word in arguments.problems]
+        if path.exists() and any(os.path.exists(word) and path.samefile(word) for word in inputs):
             raise InvalidArguments(f"--json {path} would overwrite a PROBLEM: choose another file")
     if arguments.plot is not None:
         plot.require_drawable(arguments.plot)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from prims.dispatch.primitive_desc import PrimitiveDesc
-from prims.errors import Unimplemented, unknown
+from prims.errors import Error, Unimplemented, unknown
 from prims.kinds.attr import Attr
 from prims.kinds.cases import from_case
 from prims.kinds.catalog import kind_names
@@ -20,9 +20,12 @@ class Case(NamedTuple):
     name: str
     fields: Mapping[str, Any]  # as `prims.kinds.cases` defines them
     form: str = ""  # cases of one suite and form share a mean
+    refusal: Error | None = None  # why the notation that it came in has no `fields` for it
 
     def problem(self) -> tuple[Operation, Attr]:
         """Raises `InvalidArguments` for an inconsistent problem, and `Unimplemented` for a kind that is not there."""
+        if self.refusal is not None:
+            raise self.refusal
         if isinstance(kind := self.fields.get("kind"), str) and kind not in kind_names():
             raise Unimplemented(str(unknown("kind", kind, kind_names())))
         return from_case(self.fields)

@@ -1,20 +1,21 @@
 """From the PROBLEM words of a command line to cases. A new notation is one more function in `READERS`."""
 
-import codecs
 import contextlib
 import json
 import os
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from prims.errors import InvalidArguments
 from prims.harness import suites
+from prims.harness.benchdnn import Interpreter
 from prims.harness.case import Case
+from prims.harness.text import read_text
 
 Reader = Callable[[str], list[Case] | None]
 """The cases that a word stands for, or None if the word is not in this reader's notation."""
@@ -24,17 +25,31 @@ _LOGGED_CASE = re.compile(r' case: (\{"kind": .*)')
 
 def read_problems(words: Iterable[str]) -> list[Case]:
     """The cases of every word, in order. Within a suite each has its own name."""
-    cases = []
-    for word in dict.fromkeys(words):
-        found = next((found for reader in READERS if (found := reader(word)) is not None), None)
-        if found is None:
-            near = get_close_matches(word.lower(), suites.BUILT_IN, n=1)
-            raise InvalidArguments(
-                f"{word!r} is not a built-in suite, a file or a case.{f' Did you mean {near[0]!r}?' if near else ''} "
-                f"The suites are {', '.join(suites.BUILT_IN)}"
-            )
-        cases += found
-    return with_distinct_names(cases)
+    return with_distinct_names(_stream(words))
+
+
+def _stream(words: Iterable[str]) -> Iterator[Case]:
+    """benchdnn's tokens depend on those before them. Every other word stands alone, and counts once."""
+    benchdnn, seen = Interpreter(), set()
+    for word in words:
+        stands_alone = word in suites.BUILT_IN or word.lstrip().startswith("{") or os.path.isfile(word)
+        if word.startswith("-") or (benchdnn.driver and not stands_alone and not _LOGGED_CASE.search(word)):
+            for token in [word] if word.startswith("--batch=") and os.path.isfile(word[8:]) else word.split():
+                yield from benchdnn.read(token)
+        elif word not in seen:
+            seen.add(word)
+            yield from _cases_of(word)
+
+
+def _cases_of(word: str) -> list[Case]:
+    for reader in READERS:
+        if (found := reader(word)) is not None:
+            return found
+    near = get_close_matches(word.lower(), suites.BUILT_IN, n=1)
+    raise InvalidArguments(
+        f"{word!r} is not a built-in suite, a file or a case.{f' Did you mean {near[0]!r}?' if near else ''} "
+        f"The suites are {', '.join(suites.BUILT_IN)}"
+    )
 
 
 def with_distinct_names(cases: Iterable[Case]) -> list[Case]:
@@ -49,26 +64,20 @@ def with_distinct_names(cases: Iterable[Case]) -> list[Case]:
 
 
 def select(cases: Sequence[Case], filters: Sequence[str] = (), sample: int | None = None) -> list[Case]:
-    """The cases whose names contain a match of any of the glob patterns, then a seeded sample of them, in order."""
+    """The cases whose names contain a match of any of the glob patterns, then a seeded sample of them, in order.
+
+    A sample holds no problem twice, whatever its names.
+    """
     kept = [c for c in cases if not filters or any(f in c.name or fnmatchcase(c.name, f"*{f}*") for f in filters)]
     if cases and not kept:
         raise InvalidArguments(f"no case matches {' or '.join(map(repr, filters))}; one is named {cases[0].name!r}")
-    if sample is None or sample >= len(kept):
+    if sample is None:
         return kept
-    return [kept[index] for index in sorted(random.Random(0).sample(range(len(kept)), sample))]
-
-
-def read_text(path: Path) -> str:
-    """A file as any editor or shell writes it: UTF-8 or UTF-16, with or without a byte order mark."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InvalidArguments(f"cannot read it: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8-sig")
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n")
+    distinct: dict[str, Case] = {}
+    for case in kept:
+        distinct.setdefault(json.dumps(case.fields or case.name, sort_keys=True), case)
+    kept = list(distinct.values())
+    return [kept[index] for index in sorted(random.Random(0).sample(range(len(kept)), min(sample, len(kept))))]
 
 
 def _built_in(word: str) -> list[Case] | None:

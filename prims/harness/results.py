@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from prims.errors import InvalidArguments
 from prims.harness.case import Case
-from prims.harness.problems import read_text
+from prims.harness.text import read_text
 
 VERSION = 1
 STATUSES = ("passed", "failed", "invalid", "unsupported")

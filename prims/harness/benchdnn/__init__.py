@@ -1,0 +1,5 @@
+"""The input language of oneDNN's benchdnn. A further driver is one module with a `Driver`, named in `DRIVERS`."""
+
+from prims.harness.benchdnn.interpreter import DRIVERS, Interpreter
+
+__all__ = ["DRIVERS", "Interpreter"]

@@ -1,0 +1,147 @@
+"""Turning benchdnn's tokens into cases, one at a time: a few lines of options can stand for millions of them."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prims.errors import Error, InvalidArguments, Unimplemented, unknown
+from prims.harness.benchdnn.driver import Driver
+from prims.harness.benchdnn.matmul import MATMUL
+from prims.harness.case import Case
+from prims.harness.text import read_text
+
+DRIVERS = {driver.name: driver for driver in (MATMUL,)}
+
+_UNREAD_DRIVERS = (
+    *("conv", "deconv", "ip", "pool", "bnorm", "gnorm", "lnorm", "lrn", "eltwise", "softmax", "reduction", "binary"),
+    *("concat", "sum", "reorder", "shuffle", "resampling", "prelu", "rnn", "sdpa", "zeropad", "brgemm", "graph"),
+)
+# These steer benchdnn itself or name oneDNN's implementations, and say nothing about the problem.
+_IGNORED = (
+    *("engine", "mode", "mode-modifier", "verbose", "max-ms-per-prb", "fix-times-per-prb", "repeats-per-prb"),
+    *("start", "canonical", "cold-cache", "allow-enum-tags-only", "fast-ref", "mem-check", "perf-template"),
+    *("impl", "skip-impl"),
+)
+_DEEPEST_NESTING = 64
+
+
+class _Choice(NamedTuple):
+    """An element of an option's list."""
+
+    spelling: str  # in a case's name, where a default is left out
+    value: Any
+
+
+class Interpreter:
+    """The settings that tokens change, from left to right. A batch file shares them with whoever names it."""
+
+    def __init__(self) -> None:
+        self.driver: Driver | None = None
+        self._lists: dict[str, list[_Choice]] = {}
+        self._match = re.compile("")
+        self._open_files: list[Path] = []
+        self._folders: dict[Path, None] = {}  # of the batch files so far, oldest first
+
+    def read(self, token: str) -> Iterator[Case]:
+        """The cases of a problem or a batch file. Any other token changes the settings."""
+        name, has_value, value = token.removeprefix("--").partition("=")
+        if token.startswith("--batch="):
+            yield from self._batch(value)
+        elif not token.startswith("-"):
+            yield from self._cases(token)
+        elif not has_value and (name in DRIVERS or name in _UNREAD_DRIVERS):
+            self._start(name)
+        elif token == "--reset":
+            self._start(self._driver_for(token).name)
+        elif token.startswith("--match="):
+            try:
+                self._match = re.compile(value)
+            except re.error as error:
+                raise InvalidArguments(f"{token}: not a regular expression: {error}") from None
+        elif not (name in _IGNORED or re.fullmatch(r"-v[0-9]+", token)):
+            self._set(token)
+
+    def _start(self, name: str) -> None:
+        if name not in DRIVERS:
+            raise InvalidArguments(f"benchdnn's {name} driver is not supported. These are: {', '.join(DRIVERS)}")
+        self.driver, self._match = DRIVERS[name], re.compile("")
+        self._lists = {name: [_Choice("", item.parse(item.default))] for name, item in self.driver.options.items()}
+
+    def _driver_for(self, token: str) -> Driver:
+        if self.driver is None:
+            what = "unknown option" if token.startswith("-") else "cannot read"
+            raise InvalidArguments(f"{what} {token}. If it is benchdnn's, put a driver such as --matmul before it")
+        return self.driver
+
+    def _set(self, token: str) -> None:
+        driver = self._driver_for(token)
+        name, has_value, text = token.removeprefix("--").partition("=")
+        name = driver.old_spellings.get(name, name)
+        if name not in driver.options:
+            raise unknown(f"{driver.name} option", f"--{name}", [f"--{known}" for known in driver.options])
+        if not has_value:
+            raise InvalidArguments(f"{token} needs a value, as in {token}=VALUE")
+        parse, default = driver.options[name]
+        try:
+            items = [item or default for item in text.split(",")]
+            self._lists[name] = [_Choice(f"--{name}={item} " * (item != default), parse(item)) for item in items]
+        except InvalidArguments as error:
+            raise InvalidArguments(f"--{name}: {error}") from None
+
+    def _cases(self, descriptor: str) -> Iterator[Case]:
+        driver = self._driver_for(descriptor)
+        try:
+            problem = driver.parse(descriptor)
+        except InvalidArguments as error:
+            raise InvalidArguments(f"{driver.name} problem {descriptor!r}: {error}") from None
+        suite = f"benchdnn_{driver.name}"
+        for choices in itertools.product(*self._lists.values()):
+            name = "".join(choice.spelling for choice in choices) + descriptor
+            if not self._match.search(f"--{driver.name} {name}"):
+                continue
+            values = {option: choice.value for option, choice in zip(self._lists, choices, strict=True)}
+            try:
+                case = Case(suite, name, driver.build(problem, values))
+            except (InvalidArguments, Unimplemented) as error:
+                case = Case(suite, name, {}, refusal=error.with_traceback(None))
+            yield case
+
+    def _batch(self, name: str) -> Iterator[Case]:
+        places = [Path(name), *(folder / name for folder in self._folders)]
+        if self._open_files:  # stock files of different drivers share names
+            places.insert(0, self._open_files[-1].parent / name)
+        if (path := next((place for place in places if os.path.isfile(place)), None)) is None:
+            raise InvalidArguments(f"--batch={name}: no such file")
+        if any(path.samefile(other) for other in self._open_files) or len(self._open_files) >= _DEEPEST_NESTING:
+            raise InvalidArguments(f"--batch={name}: it includes itself, or the files nest too deeply")
+        folder = path.resolve().parent.name
+        if self.driver is None and (folder in DRIVERS or folder in _UNREAD_DRIVERS):
+            self._start(folder)
+        self._folders[path.parent] = None
+        self._open_files.append(path)
+        where = str(path)
+        try:
+            for line, token in _tokens(read_text(path)):
+                where = f"{path}:{line}"
+                yield from self.read(token)
+        except Error as error:
+            raise InvalidArguments(f"{where}: {error}") from None
+        finally:
+            self._open_files.pop()
+
+
+def _tokens(text: str) -> Iterator[tuple[int, str]]:
+    """Each token with the number of its first line. A backslash at a token's end, or alone, glues on the next."""
+    start, token, is_open = 0, "", False
+    for number, line in enumerate(text.split("\n"), 1):
+        for word in itertools.takewhile(lambda word: not word.startswith("#"), line.split()):
+            if not (is_open or word == "\\"):
+                if token:
+                    yield start, token
+                start, token = number, ""
+            token, is_open = token + word.removesuffix("\\"), word.endswith("\\")
+    if token:
+        yield start, token
