@@ -13,13 +13,12 @@ from . import tiles
 from .atoms import ARCHS, Atom, atom_for
 from .contraction import VECTOR_BYTES, Access, Contraction, Phase, widest_access
 from .encoding import INDEX_LIMIT
-from .launches import Operand, Route, launches
+from .launches import Operand, Route, fits, launches
 from .repack import padded_size, repack
-from .tiles import Choice, Tile
+from .tiles import Tile
 from .trials import trial_for
 
 _LEAST_DIRECT_BYTES = 8  # with narrower loads than this, a copy pays for itself
-_MOST_LOADS = 24  # of a thread for each tile; more would not fit in its registers
 
 
 class Contracting(prims.Impl):
@@ -67,7 +66,7 @@ def candidates(contraction: Contraction, atom: Atom, target: prims.Target) -> It
     """
     for position, route in enumerate(_routes(contraction)):
         ranking = tiles.ranked(atom.family, target, _work(contraction, route), contraction.packed_size)
-        choices = (choice for choice in ranking if _suits(choice, route, contraction, target))
+        choices = (choice for choice in ranking if fits(contraction, route, choice.tile, target))
         for _, tile, splits in choices:
             if position == 0 or splits == 1:
                 yield route, tile, splits
@@ -134,19 +133,12 @@ def _route(contraction: Contraction, copies: Sequence[bool], vectors: bool = Tru
 
 
 def _work(contraction: Contraction, route: Route) -> tiles.Work:
-    phases, descs = route.phases, contraction.problem.descs
-    places = [factor.place for factor in (contraction.a, contraction.b) if isinstance(factor.place, prims.Arg)]
-    return tiles.Work(
-        batches=len(phases) * phases[0].batches.size,
-        rows=max([phase.rows.size for phase in phases]),
-        columns=max([phase.columns.size for phase in phases]),
-        depth_bytes=sum([phase.length for phase in phases]) * contraction.a.dtype.itemsize // len(phases),
-        memory_bytes=sum([descs[name].nbytes for name in {contraction.output, *[place.name for place in places]}]),
-    )
-
-
-def _suits(choice: Choice, route: Route, contraction: Contraction, target: prims.Target) -> bool:
-    tile, a, b = choice.tile, route.a.access.vector, route.b.access.vector
-    vectors = tile.m / a + (tile.n / b if contraction.b_feed == "SharedFeed" else 0)
-    loads = vectors * tile.k_bytes / contraction.a.dtype.itemsize / (tile.waves * target.lanes)
-    return a >= tile.least_run and loads * tile.prefetch <= _MOST_LOADS
+    phases, descs, itemsize = route.phases, contraction.problem.descs, contraction.a.dtype.itemsize
+    batches, length = phases[0].batches.size, sum([phase.length for phase in phases])
+    rows, columns = max([phase.rows.size for phase in phases]), max([phase.columns.size for phase in phases])
+    memory_bytes = descs[contraction.output].nbytes
+    for factor, lines in ((contraction.a, rows), (contraction.b, columns)):  # a stride may skip most of an image
+        assert isinstance(factor.place, prims.Arg)
+        memory_bytes += min(descs[factor.place.name].nbytes, batches * lines * length * itemsize)
+    has_carries = any(len(view.depth.digits) > 1 for view in (phases[0].a, phases[0].b))
+    return tiles.Work(len(phases) * batches, rows, columns, length * itemsize // len(phases), memory_bytes, has_carries)

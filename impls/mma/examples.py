@@ -1,4 +1,4 @@
-"""Problems that between them reach every instance. Each is large enough for the largest tile."""
+"""Problems that between them reach every instance. Most are large, so that every tile suits them."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from .packing import SIZES, packed_tag
 
 Example = tuple[Operation, prims.Attr]
 
+_ORDERS = (("ab", "ba"), ("ba", "ab"), ("ab", "ab"), ("ba", "ba"))
 _PASSES = ("forward_inference", "backward_data", "backward_weights")
 
 
@@ -23,9 +24,8 @@ def _types(target: prims.Target) -> Iterator[tuple[str, str, prims.Attr]]:
 
 def matmuls(target: prims.Target) -> Iterator[Example]:
     for a, b, attr in _types(target):
-        for first, second in [("ab", "ba"), ("ba", "ab")] + [("ab", "ab"), ("ba", "ba")] * (a in ("f16", "f32")):
-            src, weights = MemoryDesc((272, 128), a, first), MemoryDesc((128, 272), b, second)
-            op = prims.Matmul(src, weights)
+        for first, second in _ORDERS[: {"f16": 4, "bf16": 1}.get(a, 2)]:
+            op = prims.Matmul(MemoryDesc((8192, 256), a, first), MemoryDesc((256, 8192), b, second))
             yield op.replace(dst=op.dst.with_format("ab")), attr
     yield prims.Matmul(MemoryDesc((40, 4096), "f16"), MemoryDesc((4096, 40), "f16", "ba")), prims.Attr()  # split
     yield prims.Matmul(MemoryDesc((33, 77), "f16"), MemoryDesc((77, 35), "f16")), prims.Attr()  # repacked
@@ -36,15 +36,18 @@ def preshuffled(target: prims.Target) -> Iterator[Example]:
     attr = prims.Attr(scales={"src": prims.Scale(axes=(0,)), "weights": prims.Scale(axes=(1,))})
     for name in [names[0] for names in type_sets(target) if names[0] not in ("f32", "s8")]:
         for size, (n, k) in itertools.product(SIZES, [(256, 512), (264, 528)]):
-            src = MemoryDesc((272, k), name)
+            src = MemoryDesc((2**17, k), name)
             yield prims.Matmul(src, MemoryDesc((k, n), name, packed_tag(src.dtype, size))), attr
 
 
 def convolutions(target: prims.Target) -> Iterator[Example]:
     for a, b, attr in _types(target):
         for prop in _PASSES if a == "f16" else ["backward_data"] * (a in ("bf16", "f32")) or _PASSES[:1]:
-            src, weights = MemoryDesc((2, 256, 6, 10, 12), a, "ndhwc"), MemoryDesc((256, 256, 3, 3, 3), b, "any")
-            yield prims.Convolution(src, weights, stride=(1, 1, 2), padding=1, prop=prop), attr
+            src, weights = MemoryDesc((8, 4096, 6, 10, 12), a, "ndhwc"), MemoryDesc((4096, 256, 3, 3, 3), b, "any")
+            yield prims.Convolution(src, weights, stride=(1, 1, 2), padding=1, groups=16, prop=prop), attr
+    for channels in (3, 64):  # repacked, and a plain GEMM
+        src, weights = MemoryDesc((1, channels, 4, 4), "f16", "nhwc"), MemoryDesc((16, channels, 1, 1), "f16", "any")
+        yield prims.Convolution(src, weights), prims.Attr()
     for prop in _PASSES:  # channels first, with diff_bias
         src, weights = MemoryDesc((1, 24, 4, 4), "f16"), MemoryDesc((24, 24, 3, 3), "f16")
         yield prims.Convolution(src, weights, MemoryDesc((24,), "f16"), padding=1, prop=prop), prims.Attr()

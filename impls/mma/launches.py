@@ -14,11 +14,13 @@ from . import encoding
 from .atoms import Atom
 from .contraction import VECTOR_BYTES, Access, Contraction, Phase
 from .modes import Factor
-from .tiles import Tile
+from .tiles import STRIP_PADDING, Tile
 
 _PARAMETER_BYTES = 4096 - 256  # what every driver takes, less the fixed parameters
 _BAND_COLUMNS = 2048
 _REDUCE_THREADS = 128
+_MOST_LOADS = 24  # of a thread, in flight or for each tile
+_NVIDIA_REGISTERS = 255
 
 
 class Operand(NamedTuple):
@@ -65,9 +67,9 @@ def launches(
         "kWavesN": tile.waves_n,
         "kStages": tile.stages,
         "kPrefetch": tile.prefetch,
-        "kStripPadding": tile.strip_padding,
+        "kStripPadding": STRIP_PADDING,
         "kSharedBytes": tile.shared_bytes,
-        "kBlocksPerSm": tile.residents(target),
+        "kBlocksPerSm": tile.residents(target, more_registers(contraction, route, tile, target)),
         "kRun": run,
         "kSplits": splits > 1,
     }
@@ -104,6 +106,36 @@ def launches(
             steps.append(prims.Launch(source, "reduce", grid, _REDUCE_THREADS, args, options=tile.options))
     partial_bytes = 4 * per_launch * splits * batches * rows * runs_per_row * run if splits > 1 else 0
     return steps, route.scratch_bytes + partial_bytes
+
+
+def fits(contraction: Contraction, route: Route, tile: Tile, target: prims.Target) -> bool:
+    """Whether the tile can load this route's factors without running out of registers."""
+    if route.a.access.vector < tile.least_run:
+        return False
+    if sum([loads for _, loads in _loads(contraction, route, tile, target)]) * tile.prefetch > _MOST_LOADS:
+        return False
+    registers = tile.registers(target.lanes) + more_registers(contraction, route, tile, target)
+    return target.vendor != "nvidia" or registers <= _NVIDIA_REGISTERS
+
+
+def more_registers(contraction: Contraction, route: Route, tile: Tile, target: prims.Target) -> int:
+    """What an NVIDIA thread needs beyond 16-bit factors in 16-byte asynchronous copies, judging by ptxas's reports."""
+    dtype = contraction.a.dtype
+    count = 0 if dtype.bits == 16 or dtype.is_integer else 24 if dtype.bits == 32 else 56  # to convert, and to promote
+    for side, loads in _loads(contraction, route, tile, target):
+        nbytes = side.access.vector * dtype.itemsize
+        if nbytes < 4 or not (side.access.along_depth or dtype.bits == 16):  # it passes through registers
+            count += 16 + math.ceil(loads * (1 + max(1, nbytes / 4)))
+        elif nbytes < VECTOR_BYTES:
+            count += 8 + math.ceil(2 * loads)
+    return count
+
+
+def _loads(contraction: Contraction, route: Route, tile: Tile, target: prims.Target) -> list[tuple[Operand, float]]:
+    """The factors that pass through shared memory, each with a thread's accesses for one tile."""
+    sides = [(route.a, tile.m), (route.b, tile.n)][: 2 if contraction.b_feed == "SharedFeed" else 1]
+    elements = tile.k_bytes / contraction.a.dtype.itemsize / (tile.waves * target.lanes)
+    return [(side, lines * elements / side.access.vector) for side, lines in sides]
 
 
 def is_ragged(phase: Phase, tile: Tile, depth: int) -> bool:

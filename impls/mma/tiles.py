@@ -1,15 +1,20 @@
 """The instance tables, and the cost model that ranks their tiles for a problem."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import prims
 from prims.dispatch.registry import read_table
 
+STRIP_PADDING = 8  # words after each row of the epilogue's strips, which spread the atom's stores over the banks
+
 _COLUMNS = ("m", "n", "k_bytes", "waves_m", "waves_n", "stages")
 _LEAST_TILES_PER_SPLIT = 4
 _MOST_SPLITS = 128
+_MOST_RESIDENTS = 4
+_SCHEDULERS = 4  # of a multiprocessor; a block with fewer waves cannot keep it busy alone
 _SMALLEST = 32  # a tile this wide is worth offering however narrow the problem is
 _NVIDIA_RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -21,8 +26,9 @@ class Rates(NamedTuple):
     shared: float
     l2: float
     memory: float
-    latency: float
+    carries: float
     barrier: float
+    latency: float
     start: float
     drain: float
     launch: float
@@ -57,27 +63,22 @@ class Tile(NamedTuple):
         return self.waves_m * self.waves_n
 
     @property
-    def strip_padding(self) -> int:
-        """Words after each row of the epilogue's strips, which spread the atom's stores over the banks."""
-        return 8
-
-    @property
     def shared_bytes(self) -> int:
         ring = self.stages * (self.m + (0 if self.packed else self.n)) * self.k_bytes
-        return max(ring, self.waves * self.size * (self.n // self.waves_n + self.strip_padding) * 4)
+        return max(ring, self.waves * self.size * (self.n // self.waves_n + STRIP_PADDING) * 4)
 
     def registers(self, lanes: int) -> int:
-        """An estimate for one thread: the sums, two steps of fragments, tiles in flight, and addresses."""
+        """An estimate for one thread in the plainest case: sums, two steps of fragments, tiles in flight, addresses."""
         m, n = self.m // self.waves_m, self.n // self.waves_n
         waiting = (self.m + self.n) * self.k_bytes * self.prefetch // (4 * self.waves * lanes)
         return m * n // lanes + 8 * (m + n) // self.size + (0 if self.family == "sync" else waiting) + 48
 
-    def residents(self, target: prims.Target) -> int:
+    def residents(self, target: prims.Target, more_registers: int = 0) -> int:
         """How many blocks a multiprocessor holds at once."""
         reserved = _NVIDIA_RESERVED_BYTES if target.vendor == "nvidia" else 0
         by_memory = (target.shared_bytes + reserved) // (self.shared_bytes + reserved)
-        by_registers = rates(self.family).registers // (self.registers(target.lanes) * self.waves * target.lanes)
-        return max(1, min(by_memory, by_registers, 4))
+        registers = (self.registers(target.lanes) + more_registers) * self.waves * target.lanes
+        return max(1, min(by_memory, rates(self.family).registers // registers, _MOST_RESIDENTS))
 
 
 class Work(NamedTuple):
@@ -88,6 +89,7 @@ class Work(NamedTuple):
     columns: int
     depth_bytes: int  # the mean over the phases
     memory_bytes: int  # of both factors and the output
+    has_carries: bool  # k has several digits
 
 
 class Choice(NamedTuple):
@@ -101,9 +103,9 @@ class _Profile(NamedTuple):
 
     tile: Tile
     residents: int
-    busy: float  # of the most loaded unit, for each tile of the sum
-    alone: float  # for each tile of the sum, when no other block fills its stalls
-    drain: float
+    busy: float  # for each tile of the sum
+    latency: float  # the least time between two tiles of one block
+    drain: float  # once for each block
 
 
 @functools.cache
@@ -127,41 +129,49 @@ def tiles_for(family: str, target: prims.Target, packed_size: int | None = None)
     return [tile for tile in tiles if (tile.size if tile.packed else None) == packed_size]
 
 
+def _overlapped(a: float, b: float) -> float:
+    """The time of two things that run side by side, and get in each other's way when both take about as long."""
+    return (a**4 + b**4) ** 0.25
+
+
 @functools.cache
-def _profiles(family: str, target: prims.Target, packed_size: int | None) -> list[_Profile]:
+def _profiles(family: str, target: prims.Target, packed_size: int | None, has_carries: bool) -> list[_Profile]:
     rate, profiles = rates(family), []
     for tile in tiles_for(family, target, packed_size):
         m, n, k = tile.m, tile.n, tile.k_bytes
         shared = k * (m * (1 + tile.waves_n) + (0 if tile.packed else n * (1 + tile.waves_m)))
-        loaded = k * (m + n * (tile.waves_m if tile.packed else 1))
-        busy = max(m * n * k / rate.multiply, shared / rate.shared, loaded / rate.l2)
-        ahead = max(1, tile.stages - 2) if family == "sync" else tile.prefetch
-        alone = max(busy * max(1, 4 / tile.waves) + rate.barrier * (2 if tile.stages == 1 else 1), rate.latency / ahead)
-        profiles.append(_Profile(tile, tile.residents(target), busy, alone, m * n * rate.drain))
+        issue = m * n * k / rate.multiply + shared / rate.shared + has_carries * tile.waves * rate.carries
+        latency = rate.latency / (tile.stages - 1 if family == "sync" else tile.prefetch)
+        busy = _overlapped(issue, k * (m + n) / rate.l2)
+        overrun = (tile.prefetch - 1) * k * (m + n) / rate.l2  # a deeper prefetch loads further past the end
+        profiles.append(_Profile(tile, tile.residents(target), busy, latency, m * n * rate.drain + overrun))
     return profiles
 
 
 def ranked(family: str, target: prims.Target, work: Work, packed_size: int | None = None) -> Sequence[Choice]:
     """The tiles that are not far too large for the problem, each also with a split sum if it leaves the card idle."""
     rate, sms, choices = rates(family), target.sm_count, []
-    batches, rows, columns, depth_bytes, memory_bytes = work
-    floor = memory_bytes / (rate.memory * sms)
-    profiles = _profiles(family, target, packed_size)
+    batches, rows, columns, depth_bytes, memory_bytes, has_carries = work
+    bandwidth, profiles = rate.memory * sms, _profiles(family, target, packed_size, has_carries)
     most_m = 2 * max(rows, _SMALLEST)
     most_n = 2 * max(columns, min([profile.tile.n for profile in profiles if profile.tile.m < most_m]), _SMALLEST)
 
-    for tile, residents, busy, alone, drain in profiles:
+    for tile, residents, busy, latency, drain in profiles:
         if tile.m >= most_m or tile.n >= most_n:
             continue
         blocks, length = batches * -(-rows // tile.m) * -(-columns // tile.n), -(-depth_bytes // tile.k_bytes)
         most = min(sms * residents // blocks, length // _LEAST_TILES_PER_SPLIT, _MOST_SPLITS)
         for splits in (1, most) if most > 1 else (1,):
-            share, each = -(-length // splits), -(-blocks * splits // sms)
+            share = -(-length // splits)
             splits = -(-length // share) if share else 1
+            each = -(-blocks * splits // sms)  # on the busiest multiprocessor
             rounds = -(-each // residents)
-            cycles = max(each * (share * busy + drain), rounds * (share * alone + drain), floor) + rounds * rate.start
+            stall = max(rate.barrier * (2 if tile.stages == 1 else 1), latency - min(each, residents) * busy)
+            cycles = max(each, _SCHEDULERS / tile.waves) * (share * busy + drain) + rounds * (
+                share * stall + rate.start
+            )
+            cycles = _overlapped(cycles, memory_bytes / bandwidth)
             if splits > 1:
-                cycles += rate.launch + 8 * splits * batches * rows * columns / (rate.l2 * sms)
+                cycles += rate.launch + 4 * splits * batches * rows * columns / bandwidth
             choices.append(Choice(cycles, tile, splits))
-    choices.sort(key=lambda choice: choice.cycles)
-    return choices
+    return sorted(choices, key=operator.itemgetter(0))

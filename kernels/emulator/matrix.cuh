@@ -139,7 +139,9 @@ void wmma(Registers<SumOf<A>, 8>& d, Bits<kWmmaWords<A>> a, Bits<kWmmaWords<A>> 
     }
     const auto* lanes = emulator::exchange_factors<A, B>(a, b, site);
     const int x = emulator::lane() % 16, g = emulator::lane() / 16;
-    for (int e = 0; e < 8; ++e) d[e] = emulator::dot<16, kIsRdna3 ? 1 : 2>(lanes, kIsRdna3 ? 2 * e + g : 8 * g + e, x, d[e]);
+    for (int e = 0; e < 8; ++e) {
+        d[e] = emulator::dot<16, kIsRdna3 ? 1 : 2>(lanes, kIsRdna3 ? 2 * e + g : 8 * g + e, x, d[e]);
+    }
 }
 
 }  // namespace prims::mma

@@ -133,7 +133,9 @@ template <class A, class B>
 struct Wmma : AmdAtom<A, 16, kIsRdna3 ? 1 : 2, kIsRdna3 ? sizeof(A) : 1> {
     static constexpr int kRun = kIsRdna3 ? 1 : 4;
 
-    static PRIMS_INLINE u32 column(u32 lane, int slot) { return kIsRdna3 ? 2 * slot + lane / 16 : lane / 16 * 8 + slot; }
+    static PRIMS_INLINE u32 column(u32 lane, int slot) {
+        return kIsRdna3 ? 2 * slot + lane / 16 : lane / 16 * 8 + slot;
+    }
 
     template <int N>
     static PRIMS_INLINE void multiply(typename Wmma::Sums& sums, const Bits<N>& a, const Bits<N>& b) {

@@ -214,15 +214,17 @@ contract(const FormA::Element* a, const FormB::Element* b, PRIMS_IN_PLACE Array<
     const auto block = schedule.order.digits(blockIdx.x);
     const u32 batch = block[Schedule::kNearBatch] + block[Schedule::kFarBatch];  // one of the two is always 0
     const u32 row = block[Schedule::kRow] * kTileM;
-    const u32 column = (block[Schedule::kBand] * schedule.size(Schedule::kColumnInBand) + block[Schedule::kColumnInBand]) * kTileN;
+    const u32 band = block[Schedule::kBand] * schedule.size(Schedule::kColumnInBand);
+    const u32 column = (band + block[Schedule::kColumnInBand]) * kTileN;
     const u32 rows = phase.outputs.rows.count, columns = phase.outputs.columns.count;
     if (row >= rows || column >= columns) return;
 
     const u32 split = kSplits ? block[Schedule::kSplit] : 0;
     const u32 first = minimum(split * u32(phase.tiles_per_split), u32(phase.tiles));
     const u32 last = minimum(first + u32(phase.tiles_per_split), u32(phase.tiles));
-    FeedA feed_a(a, phase.a, {batch, row, first * kTileK, last * kTileK}, dynamic_shared());
-    FeedB feed_b(b, phase.b, {batch, column, first * kTileK, last * kTileK}, dynamic_shared() + kStages * FeedA::kStageBytes);
+    u8* stages = dynamic_shared();
+    FeedA feed_a(a, phase.a, {batch, row, first * kTileK, last * kTileK}, stages);
+    FeedB feed_b(b, phase.b, {batch, column, first * kTileK, last * kTileK}, stages + kStages * FeedA::kStageBytes);
     WaveSums sums = {};
     multiply_tiles(feed_a, feed_b, last - first, sums);
 
@@ -251,11 +253,13 @@ contract(const FormA::Element* a, const FormB::Element* b, PRIMS_IN_PLACE Array<
 }
 
 // Adds the splits in a fixed order and finishes them. `ways` neighbouring lanes, a power of two, share each run.
-extern "C" __global__ void reduce(PRIMS_IN_PLACE Array<Phase, kPhases> phases, Partials partials, Epilogue epilogue, u32 ways) {
+extern "C" __global__ void
+reduce(PRIMS_IN_PLACE Array<Phase, kPhases> phases, Partials partials, Epilogue epilogue, u32 ways) {
     if constexpr (kSplits) {
         const Outputs& outputs = phases[kPhases == 1 ? 0 : blockIdx.y].outputs;
-        const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, way = thread % ways, line = thread / ways / partials.runs_per_row;
-        const u32 column = thread / ways % partials.runs_per_row * kRun, row = line % partials.rows, batch = line / partials.rows;
+        const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, way = thread % ways, number = thread / ways;
+        const u32 line = number / partials.runs_per_row, column = number % partials.runs_per_row * kRun;
+        const u32 batch = line / partials.rows, row = line % partials.rows;
         const bool exists = batch < partials.batches && row < outputs.rows.count && column < outputs.columns.count;
 
         Run total = {};

@@ -58,7 +58,7 @@ struct Swizzle {
     static_assert(kLineBytes % 16 == 0, "a line is whole pieces");
     static constexpr u32 kSpan = gcd(kLineBytes / 16, 8);
 
-    // The pattern repeats every eight lines. So a constant `further` lines on mostly costs an immediate, not a register.
+    // The pattern repeats every eight lines, so going a constant `further` lines costs an immediate, not a register.
     static PRIMS_INLINE u8* at(u8* tile, u32 line, u32 byte, u32 further = 0) {
         line += further % 8;
         return tile + (line * kLineBytes + (byte ^ line / (8 / kSpan) % kSpan * 16)) + further / 8 * 8 * kLineBytes;
@@ -70,7 +70,8 @@ template <class Form, class Shape, class Atom>
 class SharedFeed : public IdleFeed {
     using T = typename Form::Element;
     using Place = mma::Place<typename Form::Word>;
-    using Vector = Raw<sizeof(T) * Form::kVector>;
+    using Elements = Array<T, Form::kVector>;
+    using Vector = Raw<sizeof(Elements)>;
     static constexpr int kItem = sizeof(T), kVector = Form::kVector, kThreads = Shape::kThreads;
 
     // A tile keeps the order that it has in global memory if the atom can read that. Otherwise each thread loads the
@@ -82,12 +83,14 @@ class SharedFeed : public IdleFeed {
 
     // Threads lie first along kLow vectors of the outer index, then along k, then along the rest of the outer index.
     // A transposing store is free of conflicts with lanes along k, so it puts only narrow vectors side by side.
-    static constexpr int kOuterUnit = Form::kAlongDepth ? 1 : kVector, kDepthUnit = Form::kAlongDepth ? kVector : kBundle;
+    static constexpr int kOuterUnit = Form::kAlongDepth ? 1 : kVector;
+    static constexpr int kDepthUnit = Form::kAlongDepth ? kVector : kBundle;
     static constexpr int kOuterUnits = Shape::kOuter / kOuterUnit, kDepthUnits = Shape::kDepth / kDepthUnit;
     static constexpr int kSideBySide = !kTransposes ? kThreads : sizeof(Vector) == 16 ? 1 : 32 / sizeof(Vector);
     static constexpr int kLow = Form::kAlongDepth ? 1 : gcd(kOuterUnits, kSideBySide);
     static constexpr int kDepthThreads = gcd(kDepthUnits, kThreads / kLow), kOuterThreads = kThreads / kDepthThreads;
-    static constexpr int kOuterPasses = ceil_div(kOuterUnits, kOuterThreads), kAccesses = kOuterPasses * kDepthUnits / kDepthThreads;
+    static constexpr int kOuterPasses = ceil_div(kOuterUnits, kOuterThreads);
+    static constexpr int kAccesses = kOuterPasses * (kDepthUnits / kDepthThreads);
 
 public:
     static constexpr bool kIsAsync = Atom::kCopiesAsync && !kTransposes && sizeof(Vector) >= 4;
@@ -96,7 +99,8 @@ public:
     using Lines = Swizzle<kLineBytes>;
 
     PRIMS_INLINE SharedFeed(const T* data, const View<Form>& view, const Slice& slice, u8* stages)
-        : data_(data), view_(view), stages_(stages), begin_(slice.depth), end_(minimum(slice.depth_end, view.depth.count())) {
+        : data_(data), view_(view), stages_(stages), begin_(slice.depth),
+          end_(minimum(slice.depth_end, view.depth.count())) {
         const Place origin = view.origin + view.batch(slice.batch);
 #pragma unroll
         for (int i = 0; i < kOuterPasses; ++i) {
@@ -131,7 +135,7 @@ public:
                     for (int e = 0; e < kVector; ++e) {
                         Array<T, kBundle> bundle;
 #pragma unroll
-                        for (int r = 0; r < kBundle; ++r) bundle[r] = bit_cast<Array<T, kVector>>(held_[slot][access][r])[e];
+                        for (int r = 0; r < kBundle; ++r) bundle[r] = bit_cast<Elements>(held_[slot][access][r])[e];
                         write(destination(stage, i, j, e), bit_cast<Raw<sizeof(bundle)>>(bundle));
                     }
                 } else {
@@ -185,8 +189,12 @@ private:
         const u32 thread = threadIdx.x;
         return (thread % kLow + thread / (kLow * kDepthThreads) * kLow + i * kOuterThreads) * kOuterUnit;
     }
-    static PRIMS_INLINE u32 depth(int j) { return (threadIdx.x / kLow % kDepthThreads + j * kDepthThreads) * kDepthUnit; }
-    static PRIMS_INLINE bool takes_part(int i) { return (i + 1) * kOuterThreads <= kOuterUnits || outer(i) < Shape::kOuter; }
+    static PRIMS_INLINE u32 depth(int j) {
+        return (threadIdx.x / kLow % kDepthThreads + j * kDepthThreads) * kDepthUnit;
+    }
+    static PRIMS_INLINE bool takes_part(int i) {
+        return (i + 1) * kOuterThreads <= kOuterUnits || outer(i) < Shape::kOuter;
+    }
 
     // With even tiles, the carries of k are worked out once for the whole block.
     PRIMS_INLINE Source locate(u32 tile, int i, int j, int r) const {
@@ -255,7 +263,8 @@ public:
 private:
     // What is loaded ahead past the last tile is never multiplied, so any valid address will do for it.
     PRIMS_INLINE void fetch(u32 tile, int slot, int step) {
-        const u32 index = Form::kIsRagged ? begin_ + tile * kSteps + step : minimum(begin_ + tile * kSteps, end_ - kSteps) + step;
+        const u32 first = begin_ + tile * kSteps;
+        const u32 index = (Form::kIsRagged ? first : minimum(first, end_ - kSteps)) + step;
 #pragma unroll
         for (int i = 0; i < kSquares; ++i) {
             const void* address = squares_[i] + view_.depth(index).signed_offset();

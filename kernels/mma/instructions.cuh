@@ -23,7 +23,9 @@ template <int kBytes> using Raw = conditional<kBytes == 1, u8, conditional<kByte
 
 // A block's barrier that orders only shared memory. On RDNA, the ordinary one also waits for every load in flight.
 #if PRIMS_ROCM && PRIMS_GFX >> 8 == 0x12
-PRIMS_INLINE void sync_shared() { asm volatile("s_wait_dscnt 0\n s_barrier_signal -1\n s_barrier_wait -1" ::: "memory"); }
+PRIMS_INLINE void sync_shared() {
+    asm volatile("s_wait_dscnt 0\n s_barrier_signal -1\n s_barrier_wait -1" ::: "memory");
+}
 #elif PRIMS_ROCM
 PRIMS_INLINE void sync_shared() { asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory"); }
 #elif PRIMS_EMULATOR

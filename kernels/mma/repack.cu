@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) repack(const T* from, T* 
 
 #pragma unroll
     for (u32 pass = 0; pass < kTileLines * kPiecesPerLine / kThreads; ++pass) {
-        const u32 piece = pass * kThreads + threadIdx.x, line = piece / kPiecesPerLine, k = piece % kPiecesPerLine * kPiece;
+        const u32 piece = pass * kThreads + threadIdx.x;
+        const u32 line = piece / kPiecesPerLine, k = piece % kPiecesPerLine * kPiece;
         if (first_line + line >= view.outer.count() || depth + k >= pitch) continue;
         const u8* source = Feed::Lines::at(dynamic_shared(), line, k * sizeof(T));
         store_vector(to + u64(first_line + line) * pitch + depth + k, load_vector<Bits<4>>(source));
