@@ -1,4 +1,11 @@
-"""Engines as fixtures. With a GPU, every test that takes `engine` or `kernel_engine` runs there too."""
+"""Engines as fixtures. With a GPU, every test that takes `engine` or `kernel_engine` runs there too.
+
+A test skips where the machine lacks its GPU or its compiler. `--require-compilers` makes the latter an error.
+"""
+
+import os
+import shutil
+import tempfile
 
 import numpy
 import pytest
@@ -6,7 +13,40 @@ import pytest
 import prims
 from prims.memory.libraries import import_cupy
 from prims.runtime.backend import LaunchShape, Region
+from prims.runtime.compilers import amd, host, nvrtc, zig
 from prims.runtime.source import KernelSource
+
+NO_ZIG = pytest.StashKey[str | None]()
+
+
+def pytest_addoption(parser):
+    text = "stop unless zig and NVRTC are there, and hiprtc too if ROCM_PATH is set"
+    parser.addoption("--require-compilers", action="store_true", help=text)
+
+
+def pytest_configure(config):
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    if not os.environ.get("PRIMS_CACHE_DIR"):  # xdist's workers and every other child inherit it
+        folder = tempfile.mkdtemp(prefix="prims-tests-")
+        patch.setenv("PRIMS_CACHE_DIR", folder)
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+    no_zig = config.stash[NO_ZIG] = why_missing(host.identity)
+    if config.getoption("require_compilers"):
+        no_hiprtc = os.environ.get("ROCM_PATH") and not amd.find_hiprtc() and "ROCM_PATH holds no libhiprtc"
+        if reason := no_zig or why_missing(nvrtc._bindings) or no_hiprtc:
+            raise pytest.UsageError(f"--require-compilers: {reason}")
+    elif no_zig:  # every use of zig starts by asking for its identity, and no `except Exception` stops a skip
+        patch.setattr(zig, "identity", lambda: pytest.skip(no_zig, allow_module_level=True))
+
+
+def why_missing(find):
+    try:
+        find()
+    except prims.EngineError as error:
+        return str(error)
+    return None
 
 
 def pytest_collection_modifyitems(items):
@@ -16,6 +56,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("zig") and (reason := item.config.stash[NO_ZIG]):
+        pytest.skip(reason)
     if item.get_closest_marker("gpu") and (reason := prims.Engine.why_no_gpu()):
         pytest.skip(reason.partition(".")[0])
     if item.get_closest_marker("hopper") and prims.Engine("gpu").target.arch != "sm_90a":
@@ -61,9 +103,9 @@ def run_kernel():
         grid, block = ((*numpy.ravel(sizes).tolist(), 1, 1)[:3] for sizes in (grid, block))
         shape = LaunchShape(grid, block, shared_bytes, tuple(offsets), len(image))
         engine.load(KernelSource(text), "k").launcher(shape)(image, 0, regions)
-        for host, device in copies:
-            if host.flags.writeable:
-                host.reshape(-1).view("u1")[:] = device.get()
+        for array, device in copies:
+            if array.flags.writeable:
+                array.reshape(-1).view("u1")[:] = device.get()
 
     return run
 

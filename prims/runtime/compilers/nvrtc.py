@@ -76,7 +76,7 @@ def _bindings() -> Any:
     except (ImportError, OSError, RuntimeError) as error:
         raise EngineError(
             f"compiling for NVIDIA GPUs needs NVRTC and cuda-bindings ({error}). "
-            "Install them with `pip install 'prims[cuda13]'`, or 'prims[cuda12]' for a CUDA 12 driver"
+            "In the prims checkout, run `pip install '.[cuda13]'`, or '.[cuda12]' for a CUDA 12 driver"
         ) from error
     return nvrtc
 
