@@ -10,7 +10,7 @@ convolution:
   backward_weights: ["mma:conv", "generic:conv", "reference:conv"]
 eltwise: ["generic:eltwise", "reference:eltwise"]
 gated_mlp: ["reference:gated_mlp"]
-matmul: ["hopper:matmul", "mma:preshuffled", "mma:matmul", "generic:matmul", "reference:matmul"]
+matmul: ["hopper:matmul", "mma:preshuffled", "mma:matmul", "generic:matmul_tiled", "generic:matmul", "reference:matmul"]
 reduction: ["generic:reduction", "reference:reduction"]
 reorder: ["generic:reorder", "reference:reorder"]
 softmax: ["generic:softmax", "reference:softmax"]
