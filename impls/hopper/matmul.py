@@ -1,53 +1,168 @@
-"""f16 and bf16 matmul on Hopper, with each of the three matrices row- or column-major."""
+"""Matmul on Hopper's tensor cores: f32, f16, bf16, fp8 and int8, in any layout."""
 
 import math
 from collections.abc import Iterator
 
 import prims
 from prims import codegen
+from prims.codegen.accessor import ABSENT
 
+from ..generic.matmul_tiled import tiled_launch
+from .arithmetic import Arithmetic, arithmetic
 from .choice import Shape
-from .product import Axis, HopperProduct, Product, ints, matrix_loader
-from .tile import TILE_K
+from .factor import Factor, Loader, axes_of, ints, merged
+from .product import Extras, HopperImpl, Product, launches, result_output
+from .repack import Repacked, repack
+from .tile import Tile
+
+_DEPTH_AXES = {"src": -1, "weights": -2}
+_LEAST_TO_REPACK = 2**24  # operations; below that, one launch of a slower kernel wins
+_MOST_SCALED_N = 64  # on wgmma's N side, a scale for every line takes three registers for each four lines
 
 
-class Matmul(HopperProduct):
+class Matmul(HopperImpl):
     name = "hopper:matmul"
     kind = "matmul"
 
-    def describe(self, op: prims.Matmul, problem: codegen.Problem) -> Product:
-        rank = op.dst.ndim
-        prims.require(rank <= 5, "dst has {} dims, but a tensor map has at most 5", rank)
-        src, weights, dst = (_axes(problem.descs[name].expand_rank(rank)) for name in ("src", "weights", "dst"))
-        batch_sizes = [size for size, _ in dst[2:]]
-        rows = matrix_loader("src", src[1], src[0], src[2:], batch_sizes)
-        columns = matrix_loader("weights", weights[0], weights[1], weights[2:], batch_sizes)
+    def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        how = arithmetic(op.src.dtype, op.weights.dtype, attr, op.sum_length)
+        problem, rank = codegen.Problem(op, attr), op.dst.ndim
+        most_dims = 4 if how.planes else 5
+        prims.require(rank <= most_dims, "dst has {} dims, but a tensor map has room for {}", rank, most_dims)
+        scales = {name: _block_scales(problem, name, how) for name in _DEPTH_AXES if problem.scales_on_load(name)}
+        if scales:
+            how = how._replace(promotes=True)
 
-        # The kernel's columns are the ones that are adjacent in dst, so a column-major dst is computed transposed.
-        order = problem.descs["dst"].axis_order
-        is_column_major = order.index(rank - 2) > order.index(rank - 1)
-        if is_column_major:
-            rows, columns, dst[0], dst[1] = columns, rows, dst[1], dst[0]
-        row_factor, column_factor = (op.weights, op.src) if is_column_major else (op.src, op.weights)
-        traffic = 2 * (row_factor.size + op.dst.size) // dst[1][0], 2 * column_factor.size
-        return Product(
-            "matmul",
-            problem,
-            Shape(math.prod(batch_sizes), dst[1][0], dst[0][0], -(-op.sum_length // TILE_K), *traffic),
-            rows,
-            columns,
-            column_axis=rank - 2 if is_column_major else rank - 1,
-            dst_axes=None if problem.descs["dst"].blocks else dst,
-            result_fields=ints(batch_sizes or [1]),
-            constants=(("kBatchRank", rank - 2), ("kColumnMajor", is_column_major)),
-        )
+        descs = {name: problem.descs[name].expand_rank(rank) for name in _DEPTH_AXES}
+        factors = {name: Factor.of(prims.Arg(name), descs[name], axis) for name, axis in _DEPTH_AXES.items()}
+        unfit = [name for name in factors if how.planes or descs[name].blocks or not factors[name].major(how)]
+        packing = None
+        if unfit:
+            _require_worth_repacking(op, how, descs[unfit[0]], unfit[0])
+            packing = repack({name: (descs[name], _DEPTH_AXES[name]) for name in unfit}, how, target)
+            factors |= packing.factors
+
+        product, (rows, columns) = _product(op, problem, how, factors, scales, packing)
+        before, after = [packing.launch] if packing else [], []
+        if packing and how.planes:  # infinities, NaN and extreme magnitudes go to the CUDA cores
+            after = [tiled_launch(problem, target, only_if=packing.flags)]
+
+        def suits(tile: Tile) -> bool:
+            on_n_side = scales.get(rows if tile.swapped else columns)
+            return on_n_side is None or tile.n <= _MOST_SCALED_N or on_n_side[1] % 32 == 0
+
+        for name, launch in launches(product, target, suits):
+            yield prims.Plan([*before, launch, *after], problem.descs, packing.scratchpad_bytes if packing else 0, name)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
-        for dtype, src_tag, weights_tag in (("f16", "ab", "ba"), ("bf16", "ba", "ab")):
-            src, weights = prims.MemoryDesc((64, 512), dtype, src_tag), prims.MemoryDesc((512, 64), dtype, weights_tag)
-            yield prims.Matmul(src, weights), prims.Attr()
+        def product(dtype: str, src: str = "ab", weights: str = "ba", size: int = 128) -> prims.Matmul:
+            return prims.Matmul(
+                prims.MemoryDesc((size, 16 * size), dtype, src), prims.MemoryDesc((16 * size, size), dtype, weights)
+            )
+
+        blocks = {"src": prims.Scale((0, 1), (1, 128)), "weights": prims.Scale((0, 1), (128, 128))}
+        yield product("f16"), prims.Attr()
+        yield product("bf16", "ba", "ab"), prims.Attr()
+        yield product("s8", weights="ab"), prims.Attr()
+        yield product("f32", size=384), prims.Attr()
+        yield product("f32"), prims.Attr(fpmath="tf32")
+        yield product("f8_e4m3"), prims.Attr(scales={"src": prims.Scale((0,)), "weights": prims.Scale((1,))})
+        yield product("f8_e4m3"), prims.Attr(scales=blocks)
 
 
-def _axes(desc: prims.MemoryDesc) -> list[Axis]:
-    """The last axis first."""
-    return list(zip(reversed(desc.dims), reversed(desc.strides), strict=True))
+def _product(
+    op: prims.Matmul,
+    problem: codegen.Problem,
+    how: Arithmetic,
+    factors: dict[str, Factor],
+    scales: dict[str, tuple[codegen.Piece, int]],
+    packing: Repacked | None,
+) -> tuple[Product, tuple[str, str]]:
+    """Also returns which arguments play the rows and the columns."""
+    dst, rank = problem.descs["dst"], op.dst.ndim
+    axes = axes_of(dst)
+    all_batches = batch_sizes = [size for size, _ in axes[2:]]
+
+    # The kernel's columns are the ones that are adjacent in dst, so a column-major dst is computed transposed.
+    is_column_major = dst.axis_order.index(rank - 2) > dst.axis_order.index(rank - 1)
+    names = ("weights", "src") if is_column_major else ("src", "weights")
+    if is_column_major:
+        axes[:2], how = axes[1::-1], how.mirrored()
+    rows, columns = factors[names[0]], factors[names[1]]
+    column_axis, batch_rows = rank - 2 if is_column_major else rank - 1, axes[1][0]
+
+    # Batches that share the columns' factor are one tall matrix, if their rows are evenly spaced.
+    is_folded = False
+    if rank > 2 and not scales and all(size == 1 for size, _ in columns.batch[: rank - 2]):
+        lines, dst_rows = merged([rows.lines, *rows.batch[: rank - 2]]), merged(axes[1:])
+        tall = rows._replace(lines=lines or rows.lines, batch=rows.batch[rank - 2 :])
+        if lines and dst_rows and lines[0] == dst_rows[0] and tall.major(how):
+            rows, columns = tall, columns._replace(batch=columns.batch[rank - 2 :])
+            is_folded, axes, batch_sizes = True, [axes[0], dst_rows], []
+
+    cheap_axes = frozenset([column_axis] if is_folded else range(rank))
+    extras = Extras(*[scales[name][0] if name in scales else ABSENT for name in names])
+    if packing and how.planes:
+        extras = extras._replace(veto=codegen.Piece("Veto", prims.Struct((packing.flags[0], ints([packing.flags[1]])))))
+    row_bytes = (problem.descs[names[0]].size * how.itemsize + dst.size * dst.dtype.itemsize) // axes[1][0]
+    steps, other_bytes = -(-op.sum_length // how.tile_k), problem.descs[names[1]].size * how.itemsize
+    product = Product(
+        "matmul",
+        how,
+        Shape(math.prod(batch_sizes), axes[1][0], axes[0][0], steps, row_bytes, other_bytes),
+        _loader(rows, how, batch_sizes, 0),
+        _loader(columns, how, batch_sizes, 1),
+        result_output(problem, column_axis, axes, cheap_axes, [batch_rows, *(all_batches or [1])]),
+        (("kBatchRank", rank - 2), ("kColumnMajor", is_column_major), ("kFolded", is_folded)),
+        extras,
+    )
+    return product, names
+
+
+def _loader(factor: Factor, how: Arithmetic, batch_sizes: list[int], side: int) -> Loader:
+    if not how.planes:
+        return factor.loader(how, batch_sizes)
+    matrix, planes = factor.loader(how, [*batch_sizes, 1]), how.planes[side]
+
+    def loader(extent: int, is_shared: bool) -> codegen.Piece:
+        piece = matrix(extent, is_shared)
+        return piece._replace(type=f"PlaneLoader<{piece.type}, {planes:#x}>")
+
+    return loader
+
+
+def _block_scales(problem: codegen.Problem, name: str, how: Arithmetic) -> tuple[codegen.Piece, int]:
+    """The `BlockScales` of a factor whose scale varies along the sum, and how many lines share each value."""
+    desc, form, values = problem.descs[name], problem.attr.scales[name], problem.descs[name + "_scale"]
+    prims.require(how.operands[0] in ("e4m3", "e5m2"), "the scale of {} varies along the sum, which needs fp8", name)
+    depth_axis = desc.ndim + _DEPTH_AXES[name]
+    line_axis = 2 * desc.ndim - 3 - depth_axis
+    groups = form.varying_axes(name, desc)
+    prims.require(
+        groups.keys() <= {depth_axis, line_axis}, "the scale of {} varies along both the sum and a batch", name
+    )
+    prims.require(
+        groups[depth_axis] % how.tile_k == 0,
+        "{}_scale has groups of {} along K, needs a multiple of 128",
+        name,
+        groups[depth_axis],
+    )
+    prims.require(values.size < 2**31, "{}_scale has {} values, which need 64-bit offsets", name, values.size)
+
+    strides = dict(zip(form.groups_by_axis(name, desc), values.strides, strict=True))
+    line_group, line_stride = (groups[line_axis], strides[line_axis]) if line_axis in groups else (2**30, 0)
+    fields = ints([line_stride, strides[depth_axis], groups[depth_axis] // how.tile_k, desc.dims[line_axis] - 1])
+    value = prims.Struct((prims.Arg(name + "_scale"), fields))
+    return codegen.Piece(f"BlockScales<{codegen.type_name(values.dtype)}, {line_group}>", value), line_group
+
+
+def _require_worth_repacking(op: prims.Matmul, how: Arithmetic, desc: prims.MemoryDesc, name: str) -> None:
+    operations = op.operation_count()
+    if not how.planes:
+        reason = "{} is {}, which the copy engine cannot address, and {} operations do not pay for a copy"
+        prims.require(operations >= _LEAST_TO_REPACK, reason, name, desc, operations)
+        return
+    # Microseconds on an H100: three launches, cutting at 10 bytes a value, and six bf16 products; against CUDA cores.
+    values = op.src.size + op.weights.size
+    cut, plain = 7 + values * 10 / 2.5e6 + 6 * operations / 6e8, 2 + max(operations / 2.8e7, values * 4 / 2.5e6)
+    prims.require(cut < plain, "{} operations on {} values do not pay for cutting f32 into bf16", operations, values)

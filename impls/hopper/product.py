@@ -1,4 +1,4 @@
-"""What matmul and convolution share on Hopper: the checks, the choice of writer, the schedule and the launch."""
+"""From a product and a tile to a launch: the choice of writer, the schedule and the source."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,189 +9,220 @@ import numpy
 import prims
 from prims import codegen
 from prims.codegen.accessor import ABSENT, holds_vectors
-from prims.runtime.tensor_map import ADDRESS_ALIGNMENT, MapLayout
 
 from . import tile as tiling
+from .arithmetic import Arithmetic
 from .choice import Choice, Shape, choices
+from .factor import INDEX_LIMIT, Axis, Loader, ints, is_mappable, map_layout
 
-INDEX_LIMIT = 2**31 - 1024  # coordinates are 32-bit, and a tile may hang over an edge
 _BAND_ROWS = 2048  # 132 tiles of 128 x 256 then cover about 2048 x 2048
-_WARM_STEPS = 8
+_WARM_STAGES = 8
 _SHORT_ELTWISE = ("abs", "clip", "hardsigmoid", "hardswish", "linear", "relu", "square")
 
-Axis = tuple[int, int]
-"""A size and a stride, in elements."""
 
-Loader = Callable[[int, bool], tuple[str, prims.Struct]]
-"""Given the lines in a tile and whether a pair of blocks shares them, a loader's C++ type and value."""
+class Output(NamedTuple):
+    """Where a product goes, and through what."""
+
+    place: prims.Arg | prims.Scratch
+    desc: prims.MemoryDesc
+    column_axis: int
+    axes: Sequence[Axis] | None  # as (columns, rows, batch...), if strides can say that
+    cheap_axes: frozenset[int]  # those of `desc` on which an element's index takes no division
+    epilogue: Callable[[codegen.Runs], codegen.Piece]
+    is_short: bool  # the epilogue is in f32, and short enough to unroll
+    fields: numpy.ndarray  # the members of the kernel's `Result` that follow its map
+
+
+class Extras(NamedTuple):
+    """The members of `ExtrasOf` in "hopper/extras.cuh"."""
+
+    row_scales: codegen.Piece = ABSENT
+    column_scales: codegen.Piece = ABSENT
+    veto: codegen.Piece = ABSENT
+    activation: codegen.Piece = ABSENT
 
 
 class Product(NamedTuple):
-    """A problem in the terms of "hopper/product.cuh"."""
+    """A problem in the terms of "hopper/product.cuh". The arithmetic's first factor is the rows'."""
 
     entry: str  # of the file hopper/ENTRY.cu
-    problem: codegen.Problem
+    arithmetic: Arithmetic
     shape: Shape
     rows: Loader
     columns: Loader
-    column_axis: int  # of dst
-    dst_axes: Sequence[Axis] | None  # dst as (columns, rows, batch...), if strides can say that
-    result_fields: numpy.ndarray  # the members of `Result` that follow its map
+    output: Output
     constants: tuple[tuple[str, int], ...]
+    extras: Extras = Extras()
+
+    @property
+    def is_gated(self) -> bool:
+        return self.extras.activation is not ABSENT
 
 
-class HopperProduct(prims.Impl):
-    """A subclass gives `describe`, which declines or returns a `Product`."""
+class HopperImpl(prims.Impl):
+    """A subclass defines `instances`."""
 
     engines = ("gpu",)
     archs = ("sm_90a",)
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
 
-    def describe(self, op: Any, problem: codegen.Problem) -> Product:
-        raise NotImplementedError
-
     def init(self, op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         return next(self.instances(op, attr, target))
 
-    def instances(self, op: Any, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
-        types = op.src.dtype, op.weights.dtype
-        is_half = types[0] == types[1] and types[0].name in ("f16", "bf16")
-        prims.require(is_half, "src is {} and weights {}, needs both f16 or both bf16", *types)
-        prims.require(op.dst.dtype.name != "f64", "dst is f64, but the sums are f32")
-        problem = codegen.Problem(op, attr)
-        for name in op.factors:
-            prims.require(not problem.descs[name].blocks, "{} is blocked: {}", name, problem.descs[name])
-            prims.require(name not in attr.zero_points, "{} has a zero point", name)
-            prims.require(not problem.scales_on_load(name), "the scale of {} varies along the sum", name)
-        dst = problem.descs["dst"]
-        prims.require(dst.padded_dims == dst.dims, "dst has padding: {}", dst)
 
-        product = self.describe(op, problem)
-        batch, rows, columns, steps, *_ = product.shape
-        fits = max(rows, columns, 8 * steps, batch * -(-rows // 16) * -(-columns // 16)) < INDEX_LIMIT
-        prims.require(fits, "{} results of {} x {} need 64-bit coordinates", batch, rows, columns)
-        for choice in choices(product.shape, target.sm_count):
-            yield _plan(product, choice, target)
-
-
-def map_layout(axes: Sequence[Axis], box: Sequence[int], swizzle_bytes: int = 128) -> MapLayout:
-    """A tensor map's layout over 16-bit elements. `box` is 1 on the axes that it leaves out."""
-    dims = tuple([size for size, _ in axes])
-    byte_strides = tuple([2 * stride if size > 1 else ADDRESS_ALIGNMENT for size, stride in axes[1:]])
-    return MapLayout(2, dims, byte_strides, (*box, *[1] * (len(axes) - len(box))), swizzle_bytes)
-
-
-def is_mappable(axes: Sequence[Axis]) -> bool:
-    """Whether the copy engine can address these axes: the first contiguous, the others 16 bytes apart or a multiple."""
-    (size, stride), *outer = axes
-    steps_fit = all(n == 1 or (0 < step < 2**39 and 2 * step % ADDRESS_ALIGNMENT == 0) for n, step in outer)
-    return (size == 1 or stride == 1) and steps_fit and max(axes)[0] < INDEX_LIMIT
-
-
-def matrix_loader(name: str, lines: Axis, depth: Axis, batch: Sequence[Axis], batch_sizes: Sequence[int]) -> Loader:
-    """The loader of a factor that is `lines` x `depth`, the sum's axis. Batch axes are listed innermost first."""
-    batch = [(size, stride) if stride else (1, 0) for size, stride in batch]
-    is_k_major = is_mappable([depth, lines, *batch])
-    prims.require(
-        is_k_major or is_mappable([lines, depth, *batch]),
-        "{} has the strides {}, needs one of 1 and the others multiples of 8",
-        name,
-        tuple([stride for _, stride in (*reversed(batch), lines, depth)]),
+def result_output(
+    problem: codegen.Problem,
+    column_axis: int,
+    axes: Sequence[Axis] | None,
+    cheap_axes: frozenset[int],
+    fields: Sequence[int],
+) -> Output:
+    """The problem's own dst and epilogue. Declines what no writer can do."""
+    dst, attr = problem.descs["dst"], problem.attr
+    prims.require(dst.dtype.name != "f64", "dst is f64, but the sums are f32")
+    prims.require(dst.padded_dims == dst.dims, "dst has padding: {}", dst)
+    for name in attr.zero_points:
+        prims.require(name not in ("src", "weights"), "{} has a zero point", name)
+    algs = [post_op.alg for post_op in attr.post_ops if isinstance(post_op, prims.post_ops.Eltwise)]
+    is_short = all(alg.startswith(_SHORT_ELTWISE) for alg in algs)
+    epilogue = functools.partial(problem.epilogue, "dst")
+    return Output(
+        prims.Arg("dst"), dst, column_axis, None if dst.blocks else axes, cheap_axes, epilogue, is_short, ints(fields)
     )
-    mask = sum([1 << axis for axis, (size, _) in enumerate(batch) if size > 1])
-
-    def loader(extent: int, is_shared: bool) -> tuple[str, prims.Struct]:
-        if is_k_major:
-            layout = map_layout([depth, lines, *batch], (tiling.TILE_K, extent // 2 if is_shared else extent))
-        else:
-            width = next(width for width in (64, 32, 16) if extent % width == 0)
-            layout = map_layout([lines, depth, *batch], (width, tiling.TILE_K), 2 * width)
-        value = prims.Struct((prims.TensorMap(prims.Arg(name), layout), ints(batch_sizes or [1])))
-        return f"MatrixLoader<{extent}, {is_shared:d}, {is_k_major:d}, {len(batch)}, {mask}>", value
-
-    return loader
 
 
-def ints(values: Sequence[int]) -> numpy.ndarray:
-    """Consecutive 32-bit members of a struct."""
-    return numpy.array(values, numpy.int32)
+def launches(
+    product: Product, target: prims.Target, suits: Callable[[tiling.Tile], bool] | None = None
+) -> Iterator[tuple[str, prims.Launch]]:
+    """The name and the launch of each instance, the fastest first."""
+    batch, rows, columns, steps, *_ = shape = product.shape
+    arithmetic = product.arithmetic
+    fits = max(rows, columns, steps * arithmetic.tile_k, batch * -(-rows // 16) * -(-columns // 16)) < INDEX_LIMIT
+    prims.require(fits, "{} results of {} x {} need 64-bit coordinates", batch, rows, columns)
+    family = (
+        "gated"
+        if product.is_gated
+        else "planes"
+        if arithmetic.planes
+        else "promoted"
+        if arithmetic.promotes
+        else "plain"
+    )
+    if product.is_gated:  # the estimate is of the sums, which are twice as many as the results
+        shape = shape._replace(columns=2 * columns)
+    for choice in choices(family, shape, arithmetic.terms, not _is_storable(product), target.sm_count):
+        if suits is None or suits(choice.tile):
+            yield choice.name, _launch(product, choice, target)
 
 
-def _plan(product: Product, choice: Choice, target: prims.Target) -> prims.Plan:
-    tile = choice.tile
-    is_bulk, run, epilogue = _writer(product, tile)
-    memory = tiling.storage(tile, is_bulk, target.shared_bytes)
-    result = prims.Struct((ABSENT.value, product.result_fields))
-    if is_bulk and product.dst_axes:
+def _launch(product: Product, choice: Choice, target: prims.Target) -> prims.Launch:
+    tile, output = choice.tile, product.output
+    writer, epilogue = _writer(product, tile)
+    memory = tiling.storage(tile, writer.is_bulk, product.is_gated, target.shared_bytes)
+    dst_map = ABSENT.value
+    if writer.is_bulk and output.axes:
         box = (64, memory.panel) if tile.swapped else (memory.panel, 64)
-        dst_map = prims.TensorMap(prims.Arg("dst"), map_layout(product.dst_axes, box, 2 * box[0]))
-        result = prims.Struct((dst_map, product.result_fields))
-    rows_type, rows = product.rows(tile.rows, tile.shares_rows)
-    columns_type, columns = product.columns(tile.columns, tile.shares_columns)
-    schedule, blocks = _schedule(product.shape, choice, target)
+        dst_map = prims.TensorMap(output.place, map_layout(output.axes, box, 2))
+    rows, columns = product.rows(tile.rows, tile.shares_rows), product.columns(tile.columns, tile.shares_columns)
+    schedule, blocks = _schedule(product, choice, target)
 
-    types = product.problem.descs["src"].dtype, rows_type, columns_type, epilogue.type, epilogue.headers
-    source = _source(product.entry, tile, memory, is_bulk, run, product.constants, *types)
-    args = [rows, columns, result, epilogue.value, schedule]
-    launch = prims.Launch(
-        source, product.entry, blocks, tile.threads, args, memory.shared_bytes, cluster=choice.cluster, early_start=True
+    pieces = (rows, columns, epilogue, *product.extras)
+    types = tuple([(piece.type, piece.headers) for piece in pieces])
+    source = _source(product.entry, product.arithmetic, tile, memory, writer, product.constants, types)
+    extras = prims.Struct([piece.value for piece in product.extras])
+    args = [rows.value, columns.value, prims.Struct((dst_map, output.fields)), epilogue.value, schedule, extras]
+    # A gate's result is rounded to 16 bits, so its division need not have the last of f32's.
+    options = ("--prec-div=false",) if product.is_gated else ()
+    return prims.Launch(
+        source,
+        product.entry,
+        blocks,
+        tile.threads,
+        args,
+        memory.shared_bytes,
+        {},
+        options,
+        choice.cluster,
+        early_start=True,
     )
-    return prims.Plan([launch], product.problem.descs, name=choice.name)
+
+
+class _Writer(NamedTuple):
+    is_bulk: bool
+    run: int
+
+
+def _is_storable(product: Product) -> bool:
+    """Whether the copy engine could store the result."""
+    output = product.output
+    fits = output.desc.dtype.bits == 16 and product.shape.columns % 8 == 0
+    return bool(fits and output.is_short and output.axes and is_mappable(output.axes, 2))
+
+
+def _writer(product: Product, tile: tiling.Tile) -> tuple[_Writer, codegen.Piece]:
+    """The writer's constants, and the epilogue for its runs."""
+    output, axis = product.output, product.output.column_axis
+    if not tile.split and _is_storable(product):
+        run = 1 if tile.swapped else 2
+        epilogue = output.epilogue(codegen.Runs(axis, run, fixes_broadcasts=True))
+        if all(len(axes) <= 1 and axes <= output.cheap_axes for axes in epilogue.reads):
+            return _Writer(True, run), epilogue
+    # A run is at most 16 bytes of dst, or of another block's sums. Without vectors, it is one element, so that
+    # neighbouring threads still write neighbouring memory.
+    most = 16 // max(output.desc.dtype.itemsize, 4 if tile.split else 2)
+    lengths = [length for length in (8, 4, 2) if length <= most and product.shape.columns % length == 0]
+    run = next((length for length in lengths if holds_vectors(output.desc, codegen.Runs(axis, length))), 1)
+    return _Writer(False, run), output.epilogue(codegen.Runs(axis, run))
+
+
+def _schedule(product: Product, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int]:
+    """The members of `Schedule`, and the number of blocks."""
+    batch, rows, columns, steps, *_ = product.shape
+    unit_rows, unit_columns = choice.tile.unit
+    row_units, column_units = (
+        -(-rows // unit_rows),
+        -(-columns // (unit_columns // 2 if product.is_gated else unit_columns)),
+    )
+    units = batch * row_units * column_units
+    blocks = min(units, choice.resident_clusters(target.sm_count)) * choice.cluster
+    band = min(row_units, max(1, _BAND_ROWS // unit_rows))
+    # A small grid starts on idle SMs, well before the previous kernel ends. A large one has no time to spare.
+    warm_stages = _WARM_STAGES if 2 * blocks <= target.sm_count else 0
+    return ints([rows, columns, row_units, column_units, units, band, steps, choice.splits, warm_stages]), blocks
 
 
 @functools.lru_cache(maxsize=256)
 def _source(
     entry: str,
+    arithmetic: Arithmetic,
     tile: tiling.Tile,
     memory: tiling.Storage,
-    is_bulk: bool,
-    run: int,
+    writer: _Writer,
     constants: tuple[tuple[str, int], ...],
-    dtype: prims.DType,
-    rows: str,
-    columns: str,
-    epilogue: str,
-    headers: tuple[str, ...],
+    types: tuple[tuple[str, tuple[str, ...]], ...],
 ) -> str:
     """Sizes are no part of it, so it is written once for all of them."""
-    declarations = {"Input": dtype, **tiling.constants(tile, memory), "kBulk": is_bulk, "kRun": run, **dict(constants)}
-    kernel = f'#include "hopper/loaders.cuh"\nusing Rows = hopper::{rows};\nusing Columns = hopper::{columns};\n'
-    return codegen.source(
-        f'{kernel}#include "hopper/{entry}.cu"\n',
-        declarations | {"Epilogue": codegen.Piece(epilogue, ABSENT.value, headers)},
-    )
-
-
-def _writer(product: Product, tile: tiling.Tile) -> tuple[bool, int, codegen.Piece]:
-    """Whether the bulk writer can take the epilogue; the length of a run; and the epilogue for such runs."""
-    problem, axis, columns = product.problem, product.column_axis, product.shape.columns
-    dst = problem.descs["dst"]
-    is_short = all(
-        post_op.alg.startswith(_SHORT_ELTWISE)
-        for post_op in problem.attr.post_ops
-        if isinstance(post_op, prims.post_ops.Eltwise)
-    )
-    is_storable = dst.dtype.bits == 16 and columns % 8 == 0 and product.dst_axes and is_mappable(product.dst_axes)
-    if not tile.split and is_storable and is_short and problem.op.real_dtype().name == "f32":
-        run = 1 if tile.swapped else 2
-        epilogue = problem.epilogue(runs=codegen.Runs(axis, run))
-        is_grouped = columns != dst.dims[axis]
-        if epilogue.axes <= (set() if is_grouped else {axis}):
-            return True, run, epilogue
-    # Without vectors, neighbouring threads should take neighbouring elements.
-    lengths = [length for length in (8, 4, 2) if columns % length == 0 and length * dst.dtype.itemsize <= 16]
-    run = next((length for length in lengths if holds_vectors(dst, codegen.Runs(axis, length))), 1)
-    return False, run, problem.epilogue(runs=codegen.Runs(axis, run))
-
-
-def _schedule(shape: Shape, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int]:
-    """The members of `Schedule`, and the number of blocks."""
-    unit_rows, unit_columns = choice.tile.unit
-    row_units, column_units = -(-shape.rows // unit_rows), -(-shape.columns // unit_columns)
-    units = shape.batch * row_units * column_units
-    blocks = min(units, choice.resident_clusters(target.sm_count)) * choice.cluster
-    band = min(row_units, max(1, _BAND_ROWS // unit_rows))
-    # A small grid starts on idle SMs, well before the previous kernel ends. A large one has no time to spare.
-    warm_steps = _WARM_STEPS if 2 * blocks <= target.sm_count else 0
-    fields = [shape.rows, shape.columns, row_units, column_units, units, band, shape.steps, choice.splits, warm_steps]
-    return ints(fields), blocks
+    rows, columns, epilogue, *scales_and_veto, activation = (codegen.Piece(t, ABSENT.value, h) for t, h in types)
+    declarations: dict[str, codegen.Constant] = {
+        "kInputBytes": arithmetic.itemsize,
+        "Sum": arithmetic.sum,
+        "kPromote": arithmetic.promotes,
+        "kTerms": arithmetic.terms,
+        "kGated": activation.type != ABSENT.type,
+        **tiling.constants(tile, memory),
+        "kBulk": writer.is_bulk,
+        "kRun": writer.run,
+        **dict(constants),
+        "Epilogue": epilogue,
+        "Activation": activation,
+    }
+    lines = [
+        f'#define PRIMS_WGMMA_TYPES "{(arithmetic.mirrored() if tile.swapped else arithmetic).instruction()}"',
+        '#include "hopper/product.cuh"',
+        "using namespace prims::hopper;",
+        f"using Rows = {rows.type};",
+        f"using Columns = {columns.type};",
+        f"using Extras = ExtrasOf<{', '.join(piece.type for piece in scales_and_veto)}, Activation>;",
+        f'#include "hopper/{entry}.cu"',
+    ]
+    return codegen.source("\n".join(lines) + "\n", declarations)

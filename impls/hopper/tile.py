@@ -6,8 +6,8 @@ from typing import NamedTuple
 from prims import codegen
 from prims.dispatch.registry import read_table
 
-TILE_K = 64
-ROW_BYTES = 2 * TILE_K
+from .arithmetic import ROW_BYTES
+
 _MOST_STAGES = 16
 _BARRIER_BYTES = 16  # for each stage
 
@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     swapped: bool = False
     share: str = ""  # "m" or "n": the side whose operand a pair of blocks loads together
     split: bool = False
+    promotes: bool = False  # set from the family: it holds one more slab of sums
 
     @property
     def name(self) -> str:
@@ -57,7 +58,7 @@ class Tile(NamedTuple):
     @property
     def threads(self) -> int:
         """Two consumers and a producer warp can have 168 registers each. More takes a producer warpgroup's share."""
-        needs_more = self.consumers == 2 and self.sums_per_thread > 96
+        needs_more = self.consumers == 2 and self.sums_per_thread + self.promotes * self.n // 2 > 96
         return 128 * self.consumers + (128 if needs_more else 32)
 
 
@@ -71,22 +72,25 @@ class Storage(NamedTuple):
 
 
 @functools.cache
-def tiles() -> tuple[Tile, ...]:
-    return tuple(Tile(**row) for row in read_table("hopper/tiles.yaml"))
+def tiles(family: str) -> tuple[Tile, ...]:
+    """One of the tables of tiles.yaml."""
+    promotes = family in ("promoted", "planes")
+    return tuple(Tile(**row, promotes=promotes) for row in read_table("hopper/tiles.yaml")[family])
 
 
 @functools.cache
-def storage(tile: Tile, is_bulk: bool, available: int) -> Storage:
+def storage(tile: Tile, is_bulk: bool, is_gated: bool, available: int) -> Storage:
     """The ring gets as many stages as leave the writer its minimum, and the writer gets the rest."""
     stage_bytes = (tile.m + tile.n) * ROW_BYTES + _BARRIER_BYTES
+    n = tile.n // 2 if is_gated and not tile.swapped else tile.n  # of the result
     if tile.split:
-        panel, buffer_bytes, least, most = tile.n, 0, 0, 0
+        panel, buffer_bytes, least, most = n, 0, 0, 0
     elif is_bulk:  # an unswapped panel's width is that of a swizzle
-        panel = next(width for width in (64, 48, 32, 16) if tile.n % width == 0 and (tile.swapped or width != 48))
+        panel = next(width for width in (64, 48, 32, 16) if n % width == 0 and (tile.swapped or width != 48))
         buffer_bytes, least = tile.consumers * 64 * panel * 2, 2
         most = tile.sums_per_thread * 2 // panel + 1
     else:
-        panel = 32 if tile.n % 32 == 0 else 16
+        panel = 32 if n % 32 == 0 else 16
         buffer_bytes, least, most = tile.consumers * 4 * (panel * 68 if tile.swapped else 64 * (panel + 8)), 1, 1
     stages = min(_MOST_STAGES, (available - least * buffer_bytes) // stage_bytes)
     buffers = min(most, (available - stages * stage_bytes) // max(buffer_bytes, 1))

@@ -5,6 +5,8 @@
 //
 //     Real      the type of that arithmetic
 //     output    the Tensor to write
+//     prefetch(at)
+//               a hint that the operands at this index will be read
 //     apply(values, at, count)
 //               the finished run, not yet converted. An epilogue with nothing to do returns `values` as they are, so
 //               integers stay exact and a copy keeps every bit.

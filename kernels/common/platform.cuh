@@ -87,6 +87,13 @@ PRIMS_INLINE void fence_device() {
 #endif
 }
 
+// A hint: brings the cache line that holds `address` close, without waiting for it.
+PRIMS_INLINE void prefetch(const void* address) {
+#if PRIMS_CUDA
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
 // Early start (`Launch.early_start`, sm_90 and later): a kernel may run while its predecessor in the stream does, and
 // must leave global memory alone until it has waited. Elsewhere kernels start in turn, and these do nothing.
 PRIMS_INLINE void let_next_kernel_start() {

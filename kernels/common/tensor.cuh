@@ -47,16 +47,18 @@ enum Storage {
     kVector,   // side by side and aligned, and all N exist
     kUniform,  // all N are the same element
 };
-template <int kAxis_ = 0, Storage kStorage_ = kUniform>
+template <int kAxis_ = 0, Storage kStorage_ = kUniform, u32 kVarying_ = ~0u>
 struct Runs {
     static constexpr int kAxis = kAxis_;
     static constexpr Storage kStorage = kStorage_;
+    static constexpr u32 kVarying = kVarying_;  // a bit for each axis, clear if its stride is known to be 0
 };
 
 template <class T, int kRank, class Run = Runs<>, class... Blocks>
 struct Tensor {
     using Element = T;
     using At = Index<kRank>;
+    static constexpr int kRunAxis = Run::kAxis;
 
     T* data;     // the byte that holds the element at index 0
     i64 nibble;  // for a 4-bit type, the half of that byte
@@ -67,10 +69,13 @@ struct Tensor {
 #pragma unroll
         for (int axis = 0; axis < kRank; ++axis) {
             const u64 block = ((Blocks::kAxis == axis ? Blocks::kSize : 1) * ... * 1);
-            sum += i64(u64(at[axis]) / block) * strides[axis];
+            const bool is_unit = Run::kStorage == kVector && sizeof...(Blocks) == 0 && axis == Run::kAxis;
+            if (Run::kVarying >> axis & 1) sum += i64(u64(at[axis]) / block) * (is_unit ? 1 : strides[axis]);
         }
         return sum;
     }
+
+    PRIMS_INLINE void prefetch(const At& at) const { prims::prefetch(data + (kBits<T> == 4 ? offset(at) >> 1 : offset(at))); }
 
     template <class To = T>
     PRIMS_INLINE To load(const At& at) const {
@@ -147,6 +152,11 @@ struct Single {
     Tensor<T, 0> tensor;  // null if it is a number
     f64 number;
 
+    template <class At>
+    PRIMS_INLINE void prefetch(const At&) const {
+        if (tensor.data) tensor.prefetch({});
+    }
+
     template <class To, class At>
     PRIMS_INLINE To load(const At&) const { return tensor.data ? tensor.template load<To>({}) : To(number); }
 
@@ -171,6 +181,8 @@ struct Quantized {
     Values values;
     Scale scale;
     ZeroPoint zero_point;
+
+    PRIMS_INLINE void prefetch(const At& at) const { values.prefetch(at); }
 
     template <class To>
     PRIMS_INLINE To load(const At& at) const {

@@ -1,10 +1,8 @@
 // Channels-last forward convolution on Hopper, as an implicit GEMM. The rows are the output pixels of all images, the
 // columns a group's output channels, and the batch is the groups.
 //
-// Generated: the loaders Rows and Columns; Epilogue; kSpatialRank.
+// Generated: the loaders Rows and Columns; Epilogue; Extras; kSpatialRank.
 #include "hopper/product.cuh"
-
-using namespace prims::hopper;
 
 struct Result {
     conditional<kBulk, TensorMap, Absent> map;
@@ -25,6 +23,7 @@ struct Result {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 conv(const __grid_constant__ Rows rows, const __grid_constant__ Columns columns, const __grid_constant__ Result result,
-     const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule) {
-    product(rows, columns, result, epilogue, schedule);
+     const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule,
+     const __grid_constant__ Extras extras) {
+    product(rows, columns, result, epilogue, schedule, extras);
 }

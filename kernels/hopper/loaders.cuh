@@ -3,6 +3,7 @@
 // A loader fills kExtent lines (rows or columns of the result) by kTileK of the sum at each step:
 //
 //     Layout                              how that lies in shared memory
+//     prefetch()                          fetches its tensor maps
 //     seek(line, batch, step, rank)       a cursor
 //     load<kHow>(cursor, shared, barrier) issues the copies, and moves the cursor on by one step
 //
@@ -21,7 +22,7 @@ struct KMajor {
     static constexpr int kLinesPerBlock = kShared ? kExtent / 2 : kExtent;
 
     static PRIMS_INLINE u64 descriptor(u32 tile, int line, int k) {
-        return matrix_descriptor(tile, 16, 8 * kRowBytes, 128) + (line * kRowBytes + k * sizeof(Input)) / 16;
+        return matrix_descriptor(tile, 16, 8 * kRowBytes, 128) + (line * kRowBytes + k * kInputBytes) / 16;
     }
     static PRIMS_INLINE int first_line(u32 rank) { return kShared ? rank * kLinesPerBlock : 0; }
 };
@@ -31,7 +32,7 @@ template <int kExtent>
 struct LineMajor {
     static constexpr bool kTransposed = true;
     static constexpr int kWidth = kExtent % 64 == 0 ? 64 : kExtent % 32 == 0 ? 32 : 16;
-    static constexpr int kPitch = kWidth * sizeof(Input), kStripBytes = kTileK * kPitch;
+    static constexpr int kPitch = kWidth * kInputBytes, kStripBytes = kTileK * kPitch;
 
     static PRIMS_INLINE u64 descriptor(u32 tile, int line, int k) {
         return matrix_descriptor(tile, kStripBytes, 8 * kPitch, kPitch) + (line * kRowBytes + k * kPitch) / 16;
@@ -51,6 +52,8 @@ struct MatrixLoader {
 
     TensorMap map;
     Batch<kBatchRank> batches;
+
+    PRIMS_INLINE void prefetch() const { prefetch_map(map); }
 
     PRIMS_INLINE Cursor seek(int line, u32 batch, u32 step, u32 rank) const {
         if constexpr (kKMajor)
@@ -76,6 +79,44 @@ struct MatrixLoader {
     }
 };
 
+// An f32 matrix that has been cut into planes of bf16, which are the outermost batch axis. Each step of the sum is
+// then kTerms products of one plane of each factor; hexadecimal digit t of kPlanes is this factor's in term t.
+template <class Matrix, u32 kPlanes>
+struct PlaneLoader : Matrix {
+    struct Cursor : Matrix::Cursor {
+        u32 term;
+    };
+
+    PRIMS_INLINE Cursor seek(int line, u32 batch, u32 step, u32 rank) const { return {Matrix::seek(line, batch, step, rank), 0}; }
+
+    template <Delivery kHow>
+    PRIMS_INLINE void load(Cursor& cursor, u32 shared, u32 barrier) const {
+        typename Matrix::Cursor next = cursor;
+        next.at[sizeof(next.at) / sizeof(int) - 1] = kPlanes >> 4 * cursor.term & 15;
+        Matrix::template load<kHow>(next, shared, barrier);
+        if (++cursor.term == kTerms) cursor = {next, 0};
+    }
+};
+
+// The same lines of two matrices, one in each half of the tile.
+template <class Half, int kExtent>
+struct GatedLoader {
+    using Layout = typename Half::Layout;  // a descriptor does not depend on the extent, given one width of strip
+    using Cursor = typename Half::Cursor;
+
+    Half gate, up;
+
+    PRIMS_INLINE void prefetch() const { gate.prefetch(), up.prefetch(); }
+    PRIMS_INLINE Cursor seek(int line, u32 batch, u32 step, u32 rank) const { return gate.seek(line, batch, step, rank); }
+
+    template <Delivery kHow>
+    PRIMS_INLINE void load(Cursor& cursor, u32 shared, u32 barrier) const {
+        Cursor same = cursor;
+        gate.template load<kHow>(same, shared, barrier);
+        up.template load<kHow>(cursor, shared + kExtent / 2 * kRowBytes, barrier);
+    }
+};
+
 // A convolution's sum runs over the filter's taps, and within each tap over a group's input channels.
 
 // The weights: (input channel, output channel, tap, group).
@@ -90,6 +131,8 @@ struct FilterLoader {
     TensorMap map;
     u32 steps_per_tap;
     int first_tap, tap_step;  // a flipped filter runs backwards
+
+    PRIMS_INLINE void prefetch() const { prefetch_map(map); }
 
     PRIMS_INLINE Cursor seek(int channel, u32 group, u32 step, u32 rank) const {
         const int k = step % steps_per_tap * kTileK, tap = first_tap + step / steps_per_tap * tap_step;
@@ -122,6 +165,8 @@ struct WindowLoader {
     TensorMap map;
     u32 steps_per_tap, group_channels;
     Array<Axis, kSpatialRank> axes;
+
+    PRIMS_INLINE void prefetch() const { prefetch_map(map); }
 
     PRIMS_INLINE Cursor seek(int line, u32 group, u32 step, u32 rank) const {
         Cursor cursor = {{}, {}, int(group * group_channels), rank};

@@ -1,18 +1,24 @@
 // Matmul on Hopper.
 //
-// Generated: the loaders Rows and Columns; Epilogue; kBatchRank; kColumnMajor, if dst's M axis is the one that is
-// adjacent in memory, and so plays the columns.
+// Generated: the loaders Rows and Columns; Epilogue; Extras; kBatchRank, and
+//     kColumnMajor   dst's M axis is the one that is adjacent in memory, and so plays the columns
+//     kFolded        all batches share their weights, and their rows are evenly spaced, so they are one tall matrix
 #include "hopper/product.cuh"
-
-using namespace prims::hopper;
 
 struct Result {
     conditional<kBulk, TensorMap, Absent> map;
+    u32 batch_rows;
     Batch<kBatchRank> batches;
 
-    PRIMS_INLINE auto box(int batch, int row, int column) const { return batches.locate(column, row, batch); }
+    PRIMS_INLINE auto box(int batch, int row, int column) const {
+        if constexpr (kFolded)
+            return Coordinates<2>{column, row};
+        else
+            return batches.locate(column, row, batch);
+    }
 
-    PRIMS_INLINE Index<kBatchRank + 2> index(int batch, int row, int column) const {
+    PRIMS_INLINE Index<kBatchRank + 2> index(u32 batch, u32 row, int column) const {
+        if constexpr (kFolded) batch = row / batch_rows, row %= batch_rows;
         const auto inner_first = batches.locate(kColumnMajor ? row : column, kColumnMajor ? column : row, batch);
         Index<kBatchRank + 2> at;
 #pragma unroll
@@ -23,6 +29,7 @@ struct Result {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 matmul(const __grid_constant__ Rows rows, const __grid_constant__ Columns columns, const __grid_constant__ Result result,
-       const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule) {
-    product(rows, columns, result, epilogue, schedule);
+       const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule,
+       const __grid_constant__ Extras extras) {
+    product(rows, columns, result, epilogue, schedule, extras);
 }

@@ -2,11 +2,14 @@
 // multiply them with wgmma. They meet only at the ring, so the next tile loads while this one is being written.
 //
 // Generated, beyond what tiling.cuh and writers.cuh list:
+//     kPromote       each step is summed on its own, and then added to the total in f32
+//     kTerms         products, and so stages, in a step
 //     kBulk          the epilogue suits BulkWriter
 //     kThreads       the consumers, then the producer's warp or warpgroup
 //     kSharedBytes
 #pragma once
 
+#include "hopper/extras.cuh"
 #include "hopper/loaders.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/writers.cuh"
@@ -17,13 +20,13 @@ using StageRing = Ring<kStages, kStageBytes, kPair>;
 
 // Registers move between whole warpgroups, so the producer has one only if the consumers need its share.
 constexpr bool kMovesRegisters = kThreads == (kConsumers + 1) * kGroupThreads;
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
 static_assert(!kMovesRegisters || (kProducerRegisters + kConsumers * kConsumerRegisters) * kGroupThreads <= 65536);
 
 template <class Rows, class Columns>
 PRIMS_INLINE void produce(const Rows& rows, const Columns& columns, const Schedule& schedule, StageRing ring) {
     constexpr int kRowsAt = kSwapped ? kTileM * kRowBytes : 0, kColumnsAt = kSwapped ? 0 : kTileM * kRowBytes;
-    const u32 steps = schedule.step_count();
+    const u32 stages = schedule.step_count() * kTerms;
     for (u32 unit = schedule.first_unit(); unit < schedule.units; unit += schedule.clusters()) {
         const Tile tile = schedule.tile(unit);
         auto row_cursor = rows.seek(tile.row, tile.batch, schedule.first_step(), schedule.rank());
@@ -33,13 +36,13 @@ PRIMS_INLINE void produce(const Rows& rows, const Columns& columns, const Schedu
             // L2 is coherent, so it may be warmed while the previous kernel could still be writing these tensors.
             auto row_ahead = row_cursor;
             auto column_ahead = column_cursor;
-            for (u32 step = 0; step < minimum(steps, schedule.warm_steps); ++step) {
+            for (u32 stage = 0; stage < minimum(stages, schedule.warm_stages); ++stage) {
                 rows.template load<kToCache>(row_ahead, 0, 0);
                 columns.template load<kToCache>(column_ahead, 0, 0);
             }
             wait_for_previous_kernel();
         }
-        for (u32 step = 0; step < steps; ++step, ring.advance()) {
+        for (u32 stage = 0; stage < stages; ++stage, ring.advance()) {
             const Barrier full = ring.acquire();
             rows.template load<kToBlock>(row_cursor, ring.data() + kRowsAt, full.address);
             columns.template load<kToBlock>(column_cursor, ring.data() + kColumnsAt, full.address);
@@ -48,60 +51,99 @@ PRIMS_INLINE void produce(const Rows& rows, const Columns& columns, const Schedu
     ring.drain();
 }
 
-// Issues all of a tile's products, and returns the stage that the last of them are still reading.
-template <class A, class B>
-PRIMS_INLINE int multiply(Sums& sums, StageRing& ring, u32 steps, int first_m) {
+// Issues the products of `stages` stages, and returns the one that the last of them are still reading.
+template <class A, class B, int kCount>
+PRIMS_INLINE int multiply(Array<Slab, kCount>& sums, StageRing& ring, u32 stages, int first_m) {
     int previous = 0;
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step) {
+    for (u32 stage = 0; stage < stages; ++stage) {
         const u32 a = ring.data() + first_m * kRowBytes, b = ring.data() + kTileM * kRowBytes;
         ring.wait();
         wgmma_begin();
 #pragma unroll
-        for (int k = 0; k < kTileK; k += 16) {
+        for (int k = 0; k < kTileK; k += kTileK / 4) {
 #pragma unroll
-            for (int slab = 0; slab < kSlabs; ++slab)
-                wgmma<Input, kTileN, A::kTransposed, B::kTransposed>(
-                    sums[slab], A::descriptor(a, slab * 64, k), B::descriptor(b, 0, k), step > 0 || k > 0);
+            for (int slab = 0; slab < kCount; ++slab)
+                wgmma<kInputBytes, kTileN, A::kTransposed, B::kTransposed>(
+                    sums[slab], A::descriptor(a, slab * 64, k), B::descriptor(b, 0, k), stage > 0 || k > 0);
         }
         wgmma_commit();
-        wgmma_wait<1>();  // this step stays in flight, so the tensor cores never drain
-        if (step > 0) ring.release(previous);
+        wgmma_wait<1>();  // this stage stays in flight, so the tensor cores never drain
+        if (stage > 0) ring.release(previous);
         previous = ring.stage();
         ring.advance();
     }
     return previous;
 }
 
-template <class A, class B, class Writer>
-PRIMS_INLINE void consume(Writer writer, const Schedule& schedule, StageRing ring) {
-    const int group = writer.self.group;
+template <int kCount>
+PRIMS_INLINE void await(Array<Slab, kCount>& sums) {
+    wgmma_wait<0>();
+#pragma unroll
+    for (int slab = 0; slab < kCount; ++slab) hold(sums[slab]);
+}
+
+// The tensor cores' running sum truncates, and for fp8 keeps only about 14 bits. Here they sum one step at a time, and
+// the CUDA cores add that to the total, while the other warpgroup has the tensor cores. Slabs take turns at `part`.
+template <class A, class B, class Scales>
+PRIMS_INLINE void multiply_and_promote(Sums& sums, StageRing& ring, u32 steps, int first_m, Scales scales) {
+    static_assert(!kPromote || (!kPingPong && (kSlabs == 1 || kTerms == 1)));
+    sums = {};
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step) {
+        scales.advance();
+        const StageRing start = ring;
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+            Array<Slab, 1> part;
+            ring = start;
+            const int last_stage = multiply<A, B>(part, ring, kTerms, first_m + slab * 64);
+            await(part);
+            if (slab == kSlabs - 1) ring.release(last_stage);
+#pragma unroll
+            for (int i = 0; i < kTileN / 2; ++i) sums[slab][i] += part[0][i] * scales.at(slab, i);
+        }
+    }
+}
+
+template <class A, class B, class Writer, class Extras>
+PRIMS_INLINE void consume(Writer writer, const Schedule& schedule, const Extras& extras, StageRing ring) {
+    const Consumer self = writer.self;
     const u32 steps = schedule.step_count(), clusters = schedule.clusters();
     u32 unit = schedule.first_unit();
-    if (kPingPong && group == 1) unit += clusters, ring.skip(steps);
+    if (kPingPong && self.group == 1) unit += clusters, ring.skip(steps * kTerms);
     wait_for_previous_kernel();
+    const bool is_vetoed = extras.is_vetoed();
 
     for (; unit < schedule.units; unit += kPingPong ? 2 * clusters : clusters) {
-        // Taking turns also keeps a warpgroup from waiting on a barrier whose parity is still a whole lap behind.
         const Tile tile = schedule.tile(unit);
-        if (kPingPong && unit >= clusters) named_sync(kTurnBarrier + group, 2 * kGroupThreads);
+        writer.prepare(tile);
         Sums sums;
-        const int last_stage = multiply<A, B>(sums, ring, steps, writer.self.first_m());
-        if (kPingPong && unit + clusters < schedule.units) named_arrive(kTurnBarrier + (group ^ 1), 2 * kGroupThreads);
-        if (kPingPong) ring.skip(steps);
-
-        wgmma_wait<0>();
-        ring.release(last_stage);
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) hold(sums[slab]);
-        writer.write(sums, tile);
+        if constexpr (kPromote) {
+            multiply_and_promote<A, B>(sums, ring, steps, self.first_m(), extras.scales(tile, self, schedule.first_step(), steps));
+        } else {
+            // Taking turns also keeps a warpgroup from waiting on a barrier whose parity is still a whole lap behind.
+            if (kPingPong && unit >= clusters) named_sync(kTurnBarrier + self.group, 2 * kGroupThreads);
+            const int last_stage = multiply<A, B>(sums, ring, steps * kTerms, self.first_m());
+            if (kPingPong && unit + clusters < schedule.units) named_arrive(kTurnBarrier + (self.group ^ 1), 2 * kGroupThreads);
+            if (kPingPong) ring.skip(steps * kTerms);
+            await(sums);
+            ring.release(last_stage);
+        }
+        const auto result = [&](int slab, int i) {
+            if constexpr (kGated)
+                return extras.activate(sums[slab][i]) * sums[slab + kSlabs - kResultSlabs][i + (kTileN - kResultN) / 2];
+            else
+                return sums[slab][i];
+        };
+        if (!is_vetoed) writer.write(result, tile);
     }
     writer.close();
 }
 
-template <class Rows, class Columns, class Result, class Epilogue>
+template <class Rows, class Columns, class Result, class Epilogue, class Extras>
 PRIMS_INLINE void product(const Rows& rows, const Columns& columns, const Result& result, const Epilogue& epilogue,
-                          const Schedule& schedule) {
+                          const Schedule& schedule, const Extras& extras) {
     using A = typename conditional<kSwapped, Columns, Rows>::Layout;
     using B = typename conditional<kSwapped, Rows, Columns>::Layout;
     using Writer = conditional<kSplit, SplitWriter<Result, Epilogue>,
@@ -119,8 +161,8 @@ PRIMS_INLINE void product(const Rows& rows, const Columns& columns, const Result
     let_next_kernel_start();
     if (warp == 0) ring.init(4 * kGroupsPerTile);
     if (warp == kProducerWarp && elect_one()) {
-        prefetch_map(rows.map);
-        prefetch_map(columns.map);
+        rows.prefetch();
+        columns.prefetch();
         if constexpr (kBulk) prefetch_map(result.map);
     }
     sync_block();
@@ -132,7 +174,7 @@ PRIMS_INLINE void product(const Rows& rows, const Columns& columns, const Result
     } else {
         if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
         const Consumer self = {warp / 4, warp % 4, lane_id()};
-        consume<A, B>(Writer{{result, epilogue, schedule, self, base + kWriterAt}}, schedule, ring);
+        consume<A, B>(Writer{{result, epilogue, schedule, self, base + kWriterAt}}, schedule, extras, ring);
     }
 }
 

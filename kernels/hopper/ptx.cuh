@@ -42,24 +42,26 @@ PRIMS_INLINE u32 in_block(u32 address, u32 rank) {
     return address;
 }
 
-// N floats from this block's shared memory, or from the place that `in_block` names.
-template <int N>
-PRIMS_INLINE Array<f32, N> load_shared(u32 address) {
-    Array<f32, N> x;
+// N 32-bit values from this block's shared memory, or from the place that `in_block` names.
+template <class T, int N>
+PRIMS_INLINE Array<T, N> load_shared(u32 address) {
+    Array<u32, N> x;
 #pragma unroll
     for (int i = 0; i < N; i += N % 4 ? 1 : 4) {
         if constexpr (N % 4)
-            asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(x[i]) : "r"(address + 4 * i));
+            asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(x[i]) : "r"(address + 4 * i));
         else
-            asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                         : "=f"(x[i]), "=f"(x[i + 1]), "=f"(x[i + 2]), "=f"(x[i + 3]) : "r"(address + 4 * i));
+            asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(x[i]), "=r"(x[i + 1]), "=r"(x[i + 2]), "=r"(x[i + 3]) : "r"(address + 4 * i));
     }
-    return x;
+    return bit_cast<Array<T, N>>(x);
 }
 
-PRIMS_INLINE void store_shared(u32 address, f32 x) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(x)); }
-PRIMS_INLINE void store_shared(u32 address, f32 x, f32 y) {
-    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y));
+template <class T>
+PRIMS_INLINE void store_shared(u32 address, T x) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(bit_cast<u32>(x))); }
+template <class T>
+PRIMS_INLINE void store_shared(u32 address, T x, T y) {
+    asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(bit_cast<u32>(x)), "r"(bit_cast<u32>(y)));
 }
 
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.

@@ -5,7 +5,7 @@
 // unless kSwapped; swapping lets a few rows, or an awkward number of them, have the flexible side.
 //
 // Generated, from impls/hopper/tile.py:
-//     Input              f16 or bf16
+//     kInputBytes, Sum   the size of a factor's element, and the accumulator's type
 //     kTileM, kTileN     a tile, in wgmma's terms
 //     kSwapped
 //     kConsumers         warpgroups that multiply
@@ -13,6 +13,7 @@
 //                        otherwise they share each tile along M
 //     kShareM, kShareN   two blocks form a cluster, and each loads half of that side's operand for both
 //     kSplit             the blocks of a cluster share one tile along K
+//     kGated             the first half of the columns' side gates the second, so the result has half as many
 //     kStages            of the ring
 #pragma once
 
@@ -20,19 +21,33 @@
 
 namespace prims::hopper {
 
-constexpr int kTileK = 64, kRowBytes = kTileK * sizeof(Input);  // one span of the 128-byte swizzle
-constexpr int kTileRows = kSwapped ? kTileN : kTileM, kTileColumns = kSwapped ? kTileM : kTileN;
+constexpr int kRowBytes = 128, kTileK = kRowBytes / kInputBytes;  // one span of the swizzle
+constexpr int kResultM = kTileM / (kGated && kSwapped ? 2 : 1), kResultN = kTileN / (kGated && !kSwapped ? 2 : 1);
+constexpr int kTileRows = kSwapped ? kResultN : kResultM, kTileColumns = kSwapped ? kResultM : kResultN;
 constexpr bool kShareRows = kSwapped ? kShareN : kShareM, kShareColumns = kSwapped ? kShareM : kShareN;
 constexpr int kPair = kShareM || kShareN ? 2 : 1;
 constexpr int kStageBytes = (kTileM + kTileN) * kRowBytes;
 
 constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumers;
 constexpr int kSlabs = kTileM / 64 / kGroupsPerTile;  // a warpgroup's share of a tile, in slabs of 64 x kTileN
-using Sums = Array<Array<f32, kTileN / 2>, kSlabs>;
+constexpr int kResultSlabs = kResultM / 64 / kGroupsPerTile;
+using Slab = Array<Sum, kTileN / 2>;
+using Sums = Array<Slab, kSlabs>;
 
 static_assert(kSlabs * 64 * kGroupsPerTile == kTileM);
 static_assert(kShareM + kShareN + kSplit <= 1 && !(kSplit && kPingPong), "a cluster has one purpose");
 static_assert(!kPingPong || kConsumers == 2);
+static_assert(!kGated || (!kSplit && (!kSwapped || kGroupsPerTile == 1)), "a thread must have both whole sums");
+
+// A consumer thread's place.
+struct Consumer {
+    int group, warp, lane;  // warp within the group
+
+    PRIMS_INLINE int thread() const { return warp * 32 + lane; }
+    PRIMS_INLINE int first_m() const { return kGroupsPerTile == 1 ? 0 : group * kSlabs * 64; }  // of the group
+    PRIMS_INLINE int m() const { return warp * 16 + lane / 4; }  // of its first sum, in a slab
+    PRIMS_INLINE int n() const { return lane % 4 * 2; }
+};
 
 struct Tile {
     int batch, row, column;  // its first element
@@ -43,10 +58,10 @@ struct Tile {
 struct Schedule {
     int rows, columns;
     u32 row_units, column_units, units;
-    u32 band;    // row units in a band
-    u32 steps;   // of kTileK along the sum
-    u32 splits;  // blocks that share those steps
-    u32 warm_steps;  // how many of them are fetched into L2 while the previous kernel ends
+    u32 band;        // row units in a band
+    u32 steps;       // of kTileK along the sum
+    u32 splits;      // blocks that share those steps
+    u32 warm_stages; // how many stages are fetched into L2 while the previous kernel ends
 
     PRIMS_INLINE u32 cluster_size() const { return kSplit ? splits : kPair; }
     PRIMS_INLINE u32 rank() const { return blockIdx.x % cluster_size(); }

@@ -1,7 +1,10 @@
-// The warpgroup matrix instruction: D (64 x N, in registers) += A (64 x 16) * B (16 x N), both in shared memory.
+// The warpgroup matrix instruction: D (64 x N, in registers) += A (64 x K) * B (K x N), both in shared memory,
+// where K values take 32 bytes.
 //
 // Thread t holds rows 16 * (t / 32) + t % 32 / 4 and eight below that. Its accumulators 4j to 4j + 3 are columns
 // 8j + 2 * (t % 4) and the next, first of the upper row and then of the lower.
+//
+// Generated: PRIMS_WGMMA_TYPES, the instruction's suffix, such as "k16.f32.bf16.bf16".
 #pragma once
 
 #include "common/tensor.cuh"
@@ -22,31 +25,35 @@ template <int kPending>
 PRIMS_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
 
 // The compiler does not know that wgmma writes late. This keeps it from moving a read of `d` above a wait.
-template <int kCount>
-PRIMS_INLINE void hold(Array<f32, kCount>& d) {
+template <class Sum, int kCount>
+PRIMS_INLINE void hold(Array<Sum, kCount>& d) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d.items[i])::"memory");
+    for (int i = 0; i < kCount; ++i) {
+        if constexpr (is_same<Sum, f32>)
+            asm volatile("" : "+f"(d.items[i])::"memory");
+        else
+            asm volatile("" : "+r"(d.items[i])::"memory");
+    }
 }
 
-// Inline PTX has no arrays, so each width has its own list of registers.
-#define PRIMS_EIGHT(i) \
-    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define PRIMS_OPERANDS_16 PRIMS_EIGHT(0)
-#define PRIMS_OPERANDS_32 PRIMS_OPERANDS_16, PRIMS_EIGHT(8)
-#define PRIMS_OPERANDS_48 PRIMS_OPERANDS_32, PRIMS_EIGHT(16)
-#define PRIMS_OPERANDS_64 PRIMS_OPERANDS_48, PRIMS_EIGHT(24)
-#define PRIMS_OPERANDS_80 PRIMS_OPERANDS_64, PRIMS_EIGHT(32)
-#define PRIMS_OPERANDS_96 PRIMS_OPERANDS_80, PRIMS_EIGHT(40)
-#define PRIMS_OPERANDS_112 PRIMS_OPERANDS_96, PRIMS_EIGHT(48)
-#define PRIMS_OPERANDS_128 PRIMS_OPERANDS_112, PRIMS_EIGHT(56)
-#define PRIMS_OPERANDS_144 PRIMS_OPERANDS_128, PRIMS_EIGHT(64)
-#define PRIMS_OPERANDS_160 PRIMS_OPERANDS_144, PRIMS_EIGHT(72)
-#define PRIMS_OPERANDS_176 PRIMS_OPERANDS_160, PRIMS_EIGHT(80)
-#define PRIMS_OPERANDS_192 PRIMS_OPERANDS_176, PRIMS_EIGHT(88)
-#define PRIMS_OPERANDS_208 PRIMS_OPERANDS_192, PRIMS_EIGHT(96)
-#define PRIMS_OPERANDS_224 PRIMS_OPERANDS_208, PRIMS_EIGHT(104)
-#define PRIMS_OPERANDS_240 PRIMS_OPERANDS_224, PRIMS_EIGHT(112)
-#define PRIMS_OPERANDS_256 PRIMS_OPERANDS_240, PRIMS_EIGHT(120)
+// Inline PTX has no arrays, so each width has its own list of registers. `c` is their constraint.
+#define PRIMS_EIGHT(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define PRIMS_OPERANDS_16(c) PRIMS_EIGHT(c, 0)
+#define PRIMS_OPERANDS_32(c) PRIMS_OPERANDS_16(c), PRIMS_EIGHT(c, 8)
+#define PRIMS_OPERANDS_48(c) PRIMS_OPERANDS_32(c), PRIMS_EIGHT(c, 16)
+#define PRIMS_OPERANDS_64(c) PRIMS_OPERANDS_48(c), PRIMS_EIGHT(c, 24)
+#define PRIMS_OPERANDS_80(c) PRIMS_OPERANDS_64(c), PRIMS_EIGHT(c, 32)
+#define PRIMS_OPERANDS_96(c) PRIMS_OPERANDS_80(c), PRIMS_EIGHT(c, 40)
+#define PRIMS_OPERANDS_112(c) PRIMS_OPERANDS_96(c), PRIMS_EIGHT(c, 48)
+#define PRIMS_OPERANDS_128(c) PRIMS_OPERANDS_112(c), PRIMS_EIGHT(c, 56)
+#define PRIMS_OPERANDS_144(c) PRIMS_OPERANDS_128(c), PRIMS_EIGHT(c, 64)
+#define PRIMS_OPERANDS_160(c) PRIMS_OPERANDS_144(c), PRIMS_EIGHT(c, 72)
+#define PRIMS_OPERANDS_176(c) PRIMS_OPERANDS_160(c), PRIMS_EIGHT(c, 80)
+#define PRIMS_OPERANDS_192(c) PRIMS_OPERANDS_176(c), PRIMS_EIGHT(c, 88)
+#define PRIMS_OPERANDS_208(c) PRIMS_OPERANDS_192(c), PRIMS_EIGHT(c, 96)
+#define PRIMS_OPERANDS_224(c) PRIMS_OPERANDS_208(c), PRIMS_EIGHT(c, 104)
+#define PRIMS_OPERANDS_240(c) PRIMS_OPERANDS_224(c), PRIMS_EIGHT(c, 112)
+#define PRIMS_OPERANDS_256(c) PRIMS_OPERANDS_240(c), PRIMS_EIGHT(c, 120)
 
 #define PRIMS_REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PRIMS_REGISTERS_32 PRIMS_REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -65,19 +72,21 @@ PRIMS_INLINE void hold(Array<f32, kCount>& d) {
 #define PRIMS_REGISTERS_240 PRIMS_REGISTERS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define PRIMS_REGISTERS_256 PRIMS_REGISTERS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define PRIMS_WGMMA(n, type, matrices, adds, majors)                                                   \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n    \
-                 "k16.f32." type "." type " {" PRIMS_REGISTERS_##n "}, " matrices ", p, 1, 1, " majors \
-                 "; }" : PRIMS_OPERANDS_##n                                                            \
+#define PRIMS_WGMMA(n, c, matrices, adds, modifiers)                                                          \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n           \
+                 PRIMS_WGMMA_TYPES " {" PRIMS_REGISTERS_##n "}, " matrices ", p" modifiers "; }"              \
+                 : PRIMS_OPERANDS_##n(c)                                                                      \
                  : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(kTransposeA)), "n"(int(kTransposeB)))
-#define PRIMS_WGMMA_WIDTH(n, ...)                                              \
-    if constexpr (N == n && is_same<T, f16>) PRIMS_WGMMA(n, "f16", __VA_ARGS__); \
-    if constexpr (N == n && is_same<T, bf16>) PRIMS_WGMMA(n, "bf16", __VA_ARGS__);
+#define PRIMS_WGMMA_WIDTH(n, matrices, adds, majors)                                                          \
+    if constexpr (N == n && is_same<Sum, s32>) PRIMS_WGMMA(n, "+r", matrices, adds, "");                      \
+    else if constexpr (N == n && kBytes == 2) PRIMS_WGMMA(n, "+f", matrices, adds, ", 1, 1, " majors);        \
+    else if constexpr (N == n) PRIMS_WGMMA(n, "+f", matrices, adds, ", 1, 1");
 
 // Without `accumulate` it overwrites D, so nothing has to be zeroed. A transposed operand has K outermost.
-template <class T, int N, bool kTransposeA, bool kTransposeB>
-PRIMS_INLINE void wgmma(Array<f32, N / 2>& sums, u64 a, u64 b, bool accumulate) {
-    static_assert(N % 16 == 0 && N <= 256 && kBits<T> == 16);
+template <int kBytes, int N, bool kTransposeA, bool kTransposeB, class Sum>
+PRIMS_INLINE void wgmma(Array<Sum, N / 2>& sums, u64 a, u64 b, bool accumulate) {
+    static_assert(N % 16 == 0 && N <= 256);
+    static_assert(kBytes == 2 || !(kTransposeA || kTransposeB), "only 16-bit operands can be transposed");
     auto& d = sums.items;
     PRIMS_WGMMA_WIDTH(16, "%8, %9", "%10", "%11, %12")
     PRIMS_WGMMA_WIDTH(32, "%16, %17", "%18", "%19, %20")

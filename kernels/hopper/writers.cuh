@@ -1,7 +1,9 @@
 // Writers: how a warpgroup's sums get through the epilogue and into memory. There are three, from fastest to most
 // general, with one interface:
 //
-//     write(sums, tile)   called by every consumer thread
+//     prepare(tile)       before the tile's main loop: starts to fetch the epilogue's operands
+//     write(results, tile)
+//                         `results(slab, i)` is the thread's i-th sum in a slab
 //     close()             before it exits
 //
 // `Result` says where an element goes: index(batch, row, column) for the epilogue, and box(...) for its tensor map.
@@ -17,22 +19,13 @@
 
 namespace prims::hopper {
 
-constexpr int kPanelsPerSlab = kTileN / kPanel;
-static_assert(kPanelsPerSlab * kPanel == kTileN && kPanel % 16 == 0);
+constexpr int kPanelsPerSlab = kResultN / kPanel;
+static_assert(kPanelsPerSlab * kPanel == kResultN && kPanel % 16 == 0);
 
 // Named barriers. 0 is the block's own.
 constexpr int kGroupBarrier = 1, kTurnBarrier = 3, kConsumersBarrier = 5;  // the first two have one for each warpgroup
 
-// A consumer thread's place.
-struct Consumer {
-    int group, warp, lane;  // warp within the group
-
-    PRIMS_INLINE int thread() const { return warp * 32 + lane; }
-    PRIMS_INLINE int first_m() const { return kPingPong ? 0 : group * kSlabs * 64; }  // of the group, in its tile
-    PRIMS_INLINE int m() const { return warp * 16 + lane / 4; }                       // of its first sum, in a slab
-    PRIMS_INLINE int n() const { return lane % 4 * 2; }
-    PRIMS_INLINE void sync_group() const { named_sync(kGroupBarrier + group, kGroupThreads); }
-};
+PRIMS_INLINE void sync_group(const Consumer& self) { named_sync(kGroupBarrier + self.group, kGroupThreads); }
 
 PRIMS_INLINE Tile moved(Tile tile, int m, int n) {
     return {tile.batch, tile.row + (kSwapped ? n : m), tile.column + (kSwapped ? m : n)};
@@ -45,10 +38,17 @@ struct WriterBase {
     const Schedule& schedule;
     Consumer self;
     u32 shared;
+
+    // The threads go down the tile's diagonal, which covers every operand that is a vector.
+    PRIMS_INLINE void prepare(Tile tile) const {
+        const int row = minimum(tile.row + self.thread() * kTileRows / kGroupThreads, schedule.rows - 1);
+        const int column = minimum(tile.column + self.thread() * kTileColumns / kGroupThreads, schedule.columns - 1);
+        epilogue.prefetch(result.index(tile.batch, row, column));
+    }
 };
 
 // Finishes the sums in registers and hands 16-bit panels to the copy engine, which clips the edges and lets the
-// warpgroup move on at once. For epilogues that vary along the columns alone, and are short enough to unroll.
+// warpgroup move on at once. For epilogues that are short enough to unroll, and whose operands are vectors.
 template <class Result, class Epilogue>
 struct BulkWriter : WriterBase<Result, Epilogue> {
     using Output = typename decltype(Epilogue::output)::Element;
@@ -58,10 +58,11 @@ struct BulkWriter : WriterBase<Result, Epilogue> {
 
     int buffer = 0;
 
-    PRIMS_INLINE void write(const Sums& sums, Tile tile) {
+    template <class Results>
+    PRIMS_INLINE void write(Results results, Tile tile) {
         const Consumer& self = this->self;
 #pragma unroll
-        for (int p = 0; p < kSlabs * kPanelsPerSlab; ++p) {
+        for (int p = 0; p < kResultSlabs * kPanelsPerSlab; ++p) {
             const int slab = p / kPanelsPerSlab, first_n = p % kPanelsPerSlab * kPanel;
             const Tile corner = moved(tile, self.first_m() + slab * 64, first_n);
             const u32 panel = this->shared + (self.group * kBuffers + buffer) * kPanelBytes;
@@ -72,14 +73,14 @@ struct BulkWriter : WriterBase<Result, Epilogue> {
                 for (int i = 0; i < 4; ++i) {
                     const int sum = (first_n + n) / 2 + 2 * i;
                     const Tile at = moved(corner, self.m() + i % 2 * 8, n + self.n() + i / 2 * 8);
-                    pairs[i] = finish_pair(sums[slab][sum], sums[slab][sum + 1], at.column);
+                    pairs[i] = finish_pair(results(slab, sum), results(slab, sum + 1), at);
                 }
                 store_matrices<kSwapped>(panel + matrix_row(n), pairs);
             }
             fence_for_copy();
             // One barrier both publishes this panel and frees the buffer that the next one will take.
             if (self.thread() == 0) wait_for_store_reads<kBuffers - 2>();
-            self.sync_group();
+            sync_group(self);
             if (self.thread() == 0) {
                 store_box(this->result.map, this->result.box(corner.batch, corner.row, corner.column), panel);
                 commit_stores();
@@ -93,17 +94,25 @@ struct BulkWriter : WriterBase<Result, Epilogue> {
     }
 
 private:
-    // Two sums that are neighbours along wgmma's N. Columns past the edge borrow the last one's operands.
-    PRIMS_INLINE u32 finish_pair(f32 first, f32 second, int column) const {
-        const auto at = this->result.index(0, 0, minimum(column, this->schedule.columns - kRun));
+    // Two sums that are neighbours along wgmma's N.
+    PRIMS_INLINE u32 finish_pair(Sum first, Sum second, Tile at) const {
         if constexpr (kSwapped) {
-            const auto finish_one = [&](f32 sum) { return this->epilogue.apply(Array<f32, 1>{sum}, at, 1)[0]; };
-            return pack2<Output>(finish_one(first), finish_one(second));
+            return pack(finish(Array<Sum, 1>{first}, at)[0], finish(Array<Sum, 1>{second}, moved(at, 0, 1))[0]);
         } else {
-            const auto pair = this->epilogue.apply(Array<f32, 2>{first, second}, at, 2);
-            return pack2<Output>(pair[0], pair[1]);
+            const auto pair = finish(Array<Sum, 2>{first, second}, at);
+            return pack(pair[0], pair[1]);
         }
     }
+
+    // An element past an edge borrows the last one's operands.
+    template <int N>
+    PRIMS_INLINE auto finish(const Array<Sum, N>& run, Tile at) const {
+        const int row = minimum(at.row, this->schedule.rows - 1);
+        return this->epilogue.apply(run, this->result.index(at.batch, row, minimum(at.column, this->schedule.columns - kRun)), kRun);
+    }
+
+    static PRIMS_INLINE u32 pack(f32 low, f32 high) { return pack2<Output>(low, high); }
+    static PRIMS_INLINE u32 pack(s32 low, s32 high) { return convert<Output>(low).bits | u32(convert<Output>(high).bits) << 16; }
 
     // The swizzled offset of the 16 bytes that this lane addresses, in the 16 x 16 piece that starts at `n`.
     PRIMS_INLINE u32 matrix_row(int n) const {
@@ -124,15 +133,16 @@ struct Stash {
     u32 address;
 
     // This thread's share of kN columns of a slab, from `first_n` on.
-    PRIMS_INLINE void put(const Array<f32, kTileN / 2>& slab, int first_n, int first_m, const Consumer& self) const {
+    template <class Results>
+    PRIMS_INLINE void put(Results results, int slab, int first_n, int first_m, const Consumer& self) const {
 #pragma unroll
         for (int i = 0; i < kN / 2; i += 2) {
             const int m = first_m + self.m() + i / 2 % 2 * 8, n = self.n() + i / 4 * 8, sum = first_n / 2 + i;
             if constexpr (kSwapped) {
-                store_shared(address + n * kPitch + 4 * m, slab[sum]);
-                store_shared(address + (n + 1) * kPitch + 4 * m, slab[sum + 1]);
+                store_shared(address + n * kPitch + 4 * m, results(slab, sum));
+                store_shared(address + (n + 1) * kPitch + 4 * m, results(slab, sum + 1));
             } else {
-                store_shared(address + m * kPitch + 4 * n, slab[sum], slab[sum + 1]);
+                store_shared(address + m * kPitch + 4 * n, results(slab, sum), results(slab, sum + 1));
             }
         }
     }
@@ -172,18 +182,19 @@ struct StagedWriter : WriterBase<Result, Epilogue> {
     static constexpr int kBytes = kConsumers * Panel::kBytes;
     static constexpr int kAtOnce = kSlabs * kTileN > 256 ? 1 : Panel::kRuns < 4 * kGroupThreads ? 2 : 4;  // by registers
 
-    PRIMS_INLINE void write(const Sums& sums, Tile tile) const {
+    template <class Results>
+    PRIMS_INLINE void write(Results results, Tile tile) const {
         const Consumer& self = this->self;
         const Panel panel = {this->shared + self.group * Panel::kBytes};
 #pragma unroll 1  // one copy of the epilogue; registers cannot be indexed, so only `put` is repeated
-        for (int p = 0; p < kSlabs * kPanelsPerSlab; ++p) {
-            self.sync_group();
+        for (int p = 0; p < kResultSlabs * kPanelsPerSlab; ++p) {
+            sync_group(self);
 #pragma unroll
-            for (int q = 0; q < kSlabs * kPanelsPerSlab; ++q)
-                if (q == p) panel.put(sums[q / kPanelsPerSlab], q % kPanelsPerSlab * kPanel, 0, self);
-            self.sync_group();
+            for (int q = 0; q < kResultSlabs * kPanelsPerSlab; ++q)
+                if (q == p) panel.put(results, q / kPanelsPerSlab, q % kPanelsPerSlab * kPanel, 0, self);
+            sync_group(self);
             const Tile corner = moved(tile, self.first_m() + p / kPanelsPerSlab * 64, p % kPanelsPerSlab * kPanel);
-            panel.template drain<kAtOnce>(*this, corner, self.thread(), kGroupThreads, [](u32 at) { return load_shared<kRun>(at); });
+            panel.template drain<kAtOnce>(*this, corner, self.thread(), kGroupThreads, [](u32 at) { return load_shared<Sum, kRun>(at); });
         }
     }
 
@@ -194,25 +205,26 @@ struct StagedWriter : WriterBase<Result, Epilogue> {
 // finishes a share of the tile from all the blocks' shared memory. The order is fixed, so every run gives the same bits.
 template <class Result, class Epilogue>
 struct SplitWriter : WriterBase<Result, Epilogue> {
-    using Partials = Stash<kTileM, kTileN>;
+    using Partials = Stash<kResultM, kResultN>;
     static constexpr int kBytes = 0, kMostSplits = 8, kThreads = kConsumers * kGroupThreads;
     static_assert(!kSplit || Partials::kBytes <= kStages * kStageBytes);
 
-    PRIMS_INLINE void write(const Sums& sums, Tile tile) const {
+    template <class Results>
+    PRIMS_INLINE void write(Results results, Tile tile) const {
         const Consumer& self = this->self;
         const Partials partials = {this->shared - kStages * kStageBytes};
         named_sync(kConsumersBarrier, kThreads);
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) partials.put(sums[slab], 0, self.first_m() + slab * 64, self);
+        for (int slab = 0; slab < kResultSlabs; ++slab) partials.put(results, slab, 0, self.first_m() + slab * 64, self);
         sync_cluster();
 
         const int splits = this->schedule.splits;
         const int first = this->schedule.rank() * kThreads + self.group * kGroupThreads + self.thread();
-        partials.template drain<1>(*this, tile, first, splits * kThreads, [splits](u32 address) {
-            Array<Array<f32, kRun>, kMostSplits> parts = {};
+        partials.template drain<2>(*this, tile, first, splits * kThreads, [splits](u32 address) {
+            Array<Array<Sum, kRun>, kMostSplits> parts = {};
 #pragma unroll
             for (int rank = 0; rank < kMostSplits; ++rank)
-                if (rank < splits) parts[rank] = load_shared<kRun>(in_block(address, rank));
+                if (rank < splits) parts[rank] = load_shared<Sum, kRun>(in_block(address, rank));
 #pragma unroll
             for (int i = kRun; i < kMostSplits * kRun; ++i) parts[0][i % kRun] += parts[i / kRun][i % kRun];
             return parts[0];

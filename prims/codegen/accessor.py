@@ -18,6 +18,9 @@ class Runs(NamedTuple):
 
     axis: int
     length: int
+    # Which axes an input is broadcast along becomes a constant, so that unrolled code can share its loads. The price
+    # is another kernel when one of its sizes becomes 1.
+    fixes_broadcasts: bool = False
 
 
 def tensor(
@@ -42,22 +45,26 @@ def tensor(
         divisor = math.prod([block.size for block in inner if block.axis == axis])
         blocks.append(f"Block<{axis}, {divisor}, {size}, {math.prod([block.size for block in inner])}>")
 
-    storage = "Runs<>"
+    storage: list[object] = []
     if runs is not None and runs.length > 1:
         if desc.dims[runs.axis] == 1:
-            storage = f"Runs<{runs.axis}, kUniform>"
+            storage = [runs.axis, "kUniform"]
         elif runs.axis not in groups and holds_vectors(desc, runs):
-            storage = f"Runs<{runs.axis}, kVector>"
+            storage = [runs.axis, "kVector"]
             if isinstance(place, Arg):
                 place = place._replace(align=max(place.align, min(16, runs.length * desc.dtype.itemsize)))
         else:
-            storage = f"Runs<{runs.axis}, kStrided>"
+            storage = [runs.axis, "kStrided"]
+
+    if runs is not None and runs.fixes_broadcasts and not is_output:
+        mask = sum([1 << axis for axis, size in enumerate(desc.dims) if size > 1])
+        storage = [*(storage or (0, "kUniform")), hex(mask)]
 
     strides = [stride if n > 1 else 0 for stride, n in zip(desc.strides, desc.outer_dims, strict=True)]
     fields = longs([desc.offset % 2, *(strides or [0])])
-    arguments = ", ".join([type_name(desc.dtype), str(desc.ndim), storage, *blocks])
+    arguments = ", ".join([type_name(desc.dtype), str(desc.ndim), f"Runs<{', '.join(map(str, storage))}>", *blocks])
     varying = frozenset([axis for axis, size in enumerate(desc.dims) if size > 1])
-    return Piece(f"Tensor<{arguments}>", Struct((place, fields)), axes=varying)
+    return Piece(f"Tensor<{arguments}>", Struct((place, fields)), reads=(varying,))
 
 
 def single(name: str, desc: MemoryDesc) -> Piece:
@@ -78,7 +85,7 @@ def space(desc: MemoryDesc, dims: Sequence[int] = (), padded_dims: Sequence[int]
 
 def holds_vectors(desc: MemoryDesc, runs: Runs) -> bool:
     """Whether every run is whole, contiguous and aligned, given an aligned first element."""
-    axis, length = runs
+    axis, length, _ = runs
     if desc.dtype.bits < 8 or desc.dims[axis] % length:
         return False
     if desc.blocks:

@@ -10,6 +10,9 @@ _TEMPLATE = """{{
     using Real = {real};
     {members}
 
+    template <class At>
+    PRIMS_INLINE void prefetch(const At& at) const {{{prefetches} }}
+
     template <class T, int N, class At>
     PRIMS_INLINE auto apply(const Array<T, N>& values, const At& at, int count) const {{
         {body}
@@ -35,14 +38,16 @@ class EpilogueWriter:
         self._real = real
         self._members, self._values = [f"{output.type} output;"], list[Value]([output.value])
         self._loads: list[str] = []
+        self._prefetches = ""
         self._steps: list[str] = []
         self._headers = ["common/epilogue.cuh"]
-        self._axes: frozenset[int] = frozenset()
+        self._reads: tuple[frozenset[int], ...] = ()
 
     def operand(self, piece: Piece) -> str:
         """Adds a tensor to read, and returns the expression for its current element."""
         name = self._member(piece.type, "operand", piece.value)
-        self._axes |= piece.axes
+        self._reads += piece.reads
+        self._prefetches += f" {name}.prefetch(at);"
         self._loads.append(f"const auto {name}_run = {name}.load_run<Real, N>(at, count);")
         return f"{name}_run[i]"
 
@@ -59,8 +64,10 @@ class EpilogueWriter:
     def finish(self) -> Piece:
         loads = "".join([load + "\n        " for load in self._loads])
         body = _LOOP.format(loads=loads, steps="\n            ".join(self._steps)) if self._steps else "return values;"
-        text = _TEMPLATE.format(real=type_name(self._real), members="\n    ".join(self._members), body=body)
-        return Piece(text, Struct(self._values), tuple(self._headers), self._axes)
+        text = _TEMPLATE.format(
+            real=type_name(self._real), members="\n    ".join(self._members), prefetches=self._prefetches, body=body
+        )
+        return Piece(text, Struct(self._values), tuple(self._headers), self._reads)
 
     def _member(self, type: str, role: str, value: Value) -> str:
         name = f"{role}{len(self._members)}"

@@ -13,7 +13,7 @@ class Piece(NamedTuple):
     type: str  # a C++ type, or the braces of a struct definition
     value: Value
     headers: tuple[str, ...] = ("common/tensor.cuh",)  # what the type needs
-    axes: frozenset[int] = frozenset()  # those along which what it reads varies
+    reads: tuple[frozenset[int], ...] = ()  # for each tensor that it reads, the axes along which that varies
 
 
 class Type(NamedTuple):

@@ -45,7 +45,7 @@ class Problem:
         axes = {axis: axis + rank - desc.ndim for axis in range(desc.ndim)}
         parts = [values, *(self._quantization(name, form, axes, rank, runs) if form else ABSENT for form in forms)]
         types = ", ".join(part.type for part in parts)
-        return Piece(f"Quantized<{types}>", Struct([part.value for part in parts]), axes=values.axes)
+        return Piece(f"Quantized<{types}>", Struct([part.value for part in parts]), reads=values.reads)
 
     def epilogue(self, output: str | None = None, runs: Runs | None = None) -> Piece:
         """Everything between an operation's own value and `output`, which defaults to the result."""

@@ -11,6 +11,7 @@ BYTES, ALIGNMENT = 128, 64
 ADDRESS_ALIGNMENT = 16  # of the tensor, and of each of its strides
 
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2}  # by size: unsigned integers, since a copy does not interpret its data
+_TF32 = 11
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128B = 2
 
@@ -32,6 +33,7 @@ class MapLayout(NamedTuple):
     box: tuple[int, ...]  # the tile that one copy moves; with a window, (channels, pixels)
     swizzle_bytes: int = 128
     window: Window | None = None
+    rounds_to_tf32: bool = False  # f32 values, as they are loaded
 
 
 class MapEncoder:
@@ -85,10 +87,11 @@ class _Desk:
         return self.map.raw
 
     def _call_driver(self, layout: MapLayout) -> int:
-        itemsize, dims, byte_strides, box, swizzle_bytes, window = layout
+        itemsize, dims, byte_strides, box, swizzle_bytes, window, rounds_to_tf32 = layout
         rank = len(dims)
         self._dims[:rank], self._strides[: rank - 1] = dims, byte_strides
-        tensor = (self.map, _ELEMENT_TYPES[itemsize], rank, self.address, self._dims, self._strides)
+        element = _TF32 if rounds_to_tf32 else _ELEMENT_TYPES[itemsize]
+        tensor = (self.map, element, rank, self.address, self._dims, self._strides)
         modes = (0, _SWIZZLES[swizzle_bytes], _L2_PROMOTION_128B, 0)  # no interleave; zeros out of bounds
         if window is None:
             self._box[:rank] = box

@@ -1,17 +1,21 @@
 """What the Hopper implementations accept, choose and compile to. None of this needs the hardware."""
 
+import collections
+import itertools
 import random
+import re
 
 import pytest
 
 import prims
 from prims import Attr, Convolution, Matmul, MemoryDesc, PrimitiveDesc
 from prims.dispatch.program import kernel_source
-from prims.impls.hopper import conv, matmul
+from prims.impls.hopper import conv, gated_mlp, matmul
 from prims.impls.hopper.tile import storage, tiles
 from prims.runtime.compilers import compile_kernel
 
 H100 = prims.Target.named("sm_90a")
+FAMILIES = ("plain", "promoted", "planes", "gated")
 desc = MemoryDesc.parse
 
 
@@ -38,13 +42,19 @@ def test_it_comes_first_on_hopper_and_nowhere_else(op):
 @pytest.mark.parametrize(
     ("op", "attr", "reason"),
     [
-        (Matmul(desc("64x64:f32"), desc("64x64:f32")), None, "src is f32 and weights f32"),
-        (Matmul(desc("64x777:f16"), desc("777x64:f16")), None, r"src has the strides \(777, 1\)"),
-        (Matmul(desc("64x64:f16:strides=-64,1"), desc("64x64:f16")), None, r"src has the strides \(-64, 1\)"),
-        (Matmul(desc("64x64:f16:strides=0,1"), desc("64x64:f16")), None, r"src has the strides \(0, 1\)"),
+        (Matmul(desc("64x64:f32"), desc("64x64:f32")), None, "do not pay for cutting f32"),
+        (Matmul(desc("64x64:f16"), desc("64x64:bf16")), None, "the factors are f16 and bf16"),
+        (Matmul(desc("8x70000:u8"), desc("70000x8:s8:any")), None, "70000 products could overflow s32"),
+        (Matmul(desc("64x777:f16"), desc("777x64:f16")), None, "src is 64x777:f16:ab, which the copy engine cannot"),
+        (Matmul(desc("64x64:f16:strides=-64,1"), desc("64x64:f16")), None, "src is 64x64:f16:strides=-64,1"),
+        (
+            Matmul(desc("64x256:f8_e4m3"), desc("256x64:f8_e4m3:any")),
+            Attr(scales={"src": prims.Scale(axes=(1,), groups=(32,))}),
+            "groups of 32 along K",
+        ),
         (Matmul(desc("64x0:f16"), desc("0x64:f16")), None, "src is empty"),
         (Matmul(desc("64x64:f16"), desc("64x60:f16:ba"), dst=desc("64x60:f16:aB16b")), None, "dst has padding"),
-        (gemm(2**31, 8, 8), None, "src has the strides|64-bit"),
+        (gemm(2**31, 8, 8), None, "too large"),
         (gemm(64, 64, 64), Attr(scales={"weights": prims.Scale(axes=(0,))}), "scale of weights varies along the sum"),
         (Convolution(desc("1x64x8x8:f16:nchw"), desc("64x64x3x3:f16:any")), None, "needs channels last"),
         (Convolution(desc("1x64x8x8:f16:nhwc"), desc("64x64x3x3:f16:oihw")), None, "needs input channels last"),
@@ -83,24 +93,45 @@ def test_weights_resolve_alike_at_every_size():
     assert len({PrimitiveDesc(gemm(m, 256, 512), H100).desc("weights") for m in (1, 16, 333, 8192)}) == 1
 
 
-@pytest.mark.parametrize("is_bulk", [False, True])
-def test_every_tile_has_three_stages_within_shared_memory(is_bulk):
-    for tile in tiles():
-        memory = storage(tile, is_bulk, H100.shared_bytes)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_tile_has_three_stages_within_shared_memory(family):
+    for tile, is_bulk in itertools.product(tiles(family), (False, True)):
+        memory = storage(tile, is_bulk, family == "gated", H100.shared_bytes)
         assert memory.stages >= 3 and memory.shared_bytes <= H100.shared_bytes, tile
 
 
+def test_an_odd_pitch_is_repacked_only_where_that_pays():
+    def plan(m, n, k):
+        return PrimitiveDesc(Matmul(MemoryDesc((m, k), "f16"), MemoryDesc((k, n), "f16")), H100)
+
+    assert [launch.entry for launch in plan(1000, 3001, 777).plan.launches()] == ["repack", "matmul"]
+    assert plan(1000, 3001, 777).scratchpad_bytes < 2 * 2 * (1000 + 3001) * 777
+    assert plan(10, 31, 7).impl_name != "hopper:matmul"
+
+
+def test_batches_that_share_their_weights_are_one_tall_matrix():
+    batched = Matmul(desc("256x16x512:f16"), desc("512x1024:f16:any"))
+    assert PrimitiveDesc(batched, H100).instance_name == PrimitiveDesc(gemm(4096, 1024, 512), H100).instance_name
+
+
 def sampled_launches():
-    """Each tile once, on one of the example problems."""
-    examples = [*matmul.Matmul().examples(H100), *conv.Convolution().examples(H100)]
+    """Each tile of each family once, on one of the example problems that reach it."""
+    reached = collections.defaultdict(list)
+    for impl in (matmul.Matmul(), conv.Convolution(), gated_mlp.GatedMlp()):
+        for op, attr in impl.examples(H100):
+            for plan in impl.instances(op, attr, H100):
+                main = next(launch for launch in plan.launches() if launch.entry != "repack")
+                family = [word for word in ("kGated = true", "kPromote = true", "kTerms = 6") if word in main.source]
+                reached[re.sub(r"split\d", "split", plan.name), *family].append((op, attr, plan.name))
+    assert len(reached) == sum(len(tiles(family)) for family in FAMILIES)
     dice = random.Random(0)
-    return [pytest.param(*dice.choice(examples), tile.name + "_split2" * tile.split, id=tile.name) for tile in tiles()]
+    return [dice.choice(problems) for problems in reached.values()]
 
 
 @pytest.mark.parametrize(("op", "attr", "instance"), sampled_launches())
 def test_it_compiles_without_spills_or_serialized_wgmma(op, attr, instance):
     pytest.importorskip("cuda.bindings.nvrtc")
-    (launch,) = PrimitiveDesc(op, H100, attr, impl=f"hopper:*/{instance}").plan.launches()
-    binary = compile_kernel(kernel_source(launch), H100)
-    assert binary.resources(launch.entry).stack_bytes == 0
-    assert "Potential Performance Loss" not in binary.log
+    for launch in PrimitiveDesc(op, H100, attr, impl=f"hopper:*/{instance}").plan.launches():
+        binary = compile_kernel(kernel_source(launch), H100)
+        assert binary.resources(launch.entry).stack_bytes == 0
+        assert "Potential Performance Loss" not in binary.log

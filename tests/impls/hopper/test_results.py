@@ -4,7 +4,7 @@ import numpy
 import pytest
 
 import prims
-from prims import Attr, Convolution, Matmul, MemoryDesc, Scale, ZeroPoint
+from prims import Attr, Convolution, Matmul, MemoryDesc, PrimitiveDesc, Scale, ZeroPoint
 from prims.kinds.post_ops import Binary, Eltwise, Prelu, Sum
 from prims.testing import assert_correct
 
@@ -22,7 +22,7 @@ KINDS = [
 
 
 def check_all(op, attr=None):
-    assert len(assert_correct(op, "gpu", attr, impl="hopper:*")) > len(KINDS)
+    assert len(assert_correct(op, "gpu", attr, impl="hopper:*")) >= 4
 
 
 def check_kinds(op, attr=None):
@@ -69,6 +69,92 @@ def test_every_instance_through_the_staged_writer(dst):
 )
 def test_matmul_layouts(src, weights, dst):
     check_kinds(Matmul(desc(src), desc(weights), dst=desc(dst)))
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "dst"),
+    [
+        ("301x333:f16", "333x205:f16", "301x205:f16"),
+        ("301x333:bf16:ba", "333x208:bf16", "301x208:bf16"),
+        ("3x201x333:f16:strides=0,-333,1", "3x333x205:f16:aCB8b4c", "3x201x205:f32"),
+        ("12x25x333:f16", "333x208:f16:ba", "12x25x208:f16"),
+        ("200x528:s8", "528x136:s8:ba", "200x136:s32"),
+        ("301x333:u8:ba", "333x208:s8", "301x208:bf16"),
+        ("200x528:s8", "528x136:u8:ba", "200x136:s8:ba"),
+    ],
+)
+def test_repacked_folded_and_integer_factors(src, weights, dst):
+    check_kinds(Matmul(desc(src), desc(weights), dst=desc(dst)))
+
+
+ROW_AND_COLUMN = {"src": Scale(axes=(0,)), "weights": Scale(axes=(1,))}
+
+
+def test_tf32_and_relaxed_fp8():
+    check_kinds(Matmul(desc("200x528:f32"), desc("528x136:f32")), Attr(fpmath="tf32"))
+    op = Matmul(desc("200x528:f8_e4m3"), desc("528x136:f8_e5m2:any"))
+    check_kinds(op, Attr(scales=ROW_AND_COLUMN, accumulation="relaxed"))
+
+
+@pytest.mark.parametrize(
+    ("dst", "scales"),
+    [
+        ("bf16", ROW_AND_COLUMN),
+        ("f32", {"src": Scale((0, 1), (1, 128)), "weights": Scale((0, 1), (128, 128))}),
+        ("f16:ba", {"src": Scale((0, 1), (64, 256), "bf16"), "weights": Scale((0, 1), (128, 1))}),
+    ],
+    ids=["rows and columns", "blocks", "other blocks"],
+)
+def test_every_fp8_instance(dst, scales):
+    for m, n, k in ((192, 256, 1280), (3136, 2176, 512)):
+        op = Matmul(MemoryDesc((m, k), "f8_e5m2"), MemoryDesc((k, n), "f8_e4m3", "any"), dst=desc(f"{m}x{n}:{dst}"))
+        check_all(op, Attr(scales=scales))
+
+
+@pytest.mark.parametrize(
+    ("src", "weights"), [("383x4099:f32", "4099x381:f32"), ("2x777x1024:f32:acb", "2x1024x520:f32:acb")]
+)
+def test_every_f32_instance(src, weights):
+    check_all(Matmul(desc(src), desc(weights)), Attr([Sum(0.5)]))
+
+
+def cut_f32(a, b):
+    op = Matmul(MemoryDesc(a.shape, "f32"), MemoryDesc(b.shape, "f32"))
+    return prims.testing.run(PrimitiveDesc(op, "gpu", impl="hopper:*"), src=a, weights=b)["dst"]
+
+
+@pytest.mark.parametrize("special", [1 + 2.0**-23, 2.0**-140, 2.0**-126, 3.4e38])
+def test_cut_f32_keeps_every_bit(special):
+    a = numpy.random.default_rng(0).standard_normal((1024, 1024), numpy.float32)
+    a[700, 5] = special
+    numpy.testing.assert_array_equal(cut_f32(a, numpy.eye(1024, dtype=numpy.float32)), a)
+
+
+def test_cut_f32_keeps_an_infinity_infinite():
+    a = numpy.ones((1024, 1024), numpy.float32)
+    b = a.copy()
+    a[3, 1000] = numpy.inf
+    expected = numpy.full(a.shape, 1024, numpy.float32)
+    expected[3] = numpy.inf
+    numpy.testing.assert_array_equal(cut_f32(a, b), expected)
+
+
+@pytest.mark.parametrize("draw", ["standard_normal", "random"], ids=["signed", "positive"])
+def test_cut_f32_is_as_accurate_as_the_cuda_cores(draw):
+    a, b = getattr(numpy.random.default_rng(0), draw)((2, 1024, 1024), numpy.float32)
+    exact = a.astype(numpy.float64) @ b.astype(numpy.float64)
+    plain = PrimitiveDesc(Matmul(desc("1024x1024:f32"), desc("1024x1024:f32")), "gpu", impl="generic:matmul")
+    plain_error = numpy.linalg.norm(prims.testing.run(plain, src=a, weights=b)["dst"] - exact)
+    assert numpy.linalg.norm(cut_f32(a, b) - exact) <= plain_error
+
+
+@pytest.mark.parametrize(
+    ("src", "tag", "activation"), [("3x50x264:bf16", "any", "swish"), ("2100x136:f16", "ab", "gelu_erf")]
+)
+def test_every_gated_instance(src, tag, activation):
+    src, hidden = desc(src), 1416
+    up, down = (MemoryDesc(dims, src.dtype, tag) for dims in ((src.dims[-1], hidden), (hidden, src.dims[-1])))
+    check_all(prims.GatedMlp(src, up, up, down, activation=activation), Attr([Binary("add", src)]))
 
 
 def convolution(src, weights, bias=None, **options):

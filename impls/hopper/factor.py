@@ -1,0 +1,104 @@
+"""`Factor`: a matrix operand as the copy engine sees it, and its loader."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy
+
+import prims
+from prims import codegen
+from prims.runtime.tensor_map import ADDRESS_ALIGNMENT, MapLayout
+
+from .arithmetic import Arithmetic
+
+INDEX_LIMIT = 2**31 - 1024  # coordinates are 32-bit, and a tile may hang over an edge
+
+Axis = tuple[int, int]
+"""A size and a stride, in elements."""
+
+Loader = Callable[[int, bool], codegen.Piece]
+"""Given the lines in a tile and whether a pair of blocks shares them, a type of "hopper/loaders.cuh" and its value."""
+
+
+class Factor(NamedTuple):
+    """`lines` rows or columns of the result by `depth`, the sum's axis. Batch axes are listed innermost first."""
+
+    place: prims.Arg | prims.Scratch
+    lines: Axis
+    depth: Axis
+    batch: Sequence[Axis] = ()
+
+    @staticmethod
+    def of(place: prims.Arg | prims.Scratch, desc: prims.MemoryDesc, depth_axis: int) -> "Factor":
+        """A plain tensor whose axis -1 or -2 is summed. A batch axis of stride 0 is one that is broadcast."""
+        last, second_last, *batch = axes_of(desc)
+        batch = [(size, stride) if stride else (1, 0) for size, stride in batch]
+        return Factor(place, *((second_last, last) if depth_axis == -1 else (last, second_last)), batch)
+
+    def major(self, arithmetic: Arithmetic) -> str | None:
+        """Which axis is innermost, "depth" or "lines", or None if it cannot be loaded as it is."""
+        if is_mappable([self.depth, self.lines, *self.batch], arithmetic.itemsize):
+            return "depth"
+        can_transpose = arithmetic.can_transpose and is_mappable([self.lines, self.depth, *self.batch], 2)
+        return "lines" if can_transpose else None
+
+    def loader(self, arithmetic: Arithmetic, batch_sizes: Sequence[int]) -> Loader:
+        """`batch_sizes` are those of the result."""
+        is_k_major, size = self.major(arithmetic) == "depth", arithmetic.itemsize
+        mask = sum([1 << axis for axis, (count, _) in enumerate(self.batch) if count > 1])
+
+        def loader(extent: int, is_shared: bool) -> codegen.Piece:
+            if is_k_major:
+                box = arithmetic.tile_k, extent // 2 if is_shared else extent
+                layout = map_layout([self.depth, self.lines, *self.batch], box, size, is_tf32=size == 4)
+            else:
+                width = strip_width(extent)
+                layout = map_layout([self.lines, self.depth, *self.batch], (width, arithmetic.tile_k), size)
+            value = prims.Struct((prims.TensorMap(self.place, layout), ints(batch_sizes or [1])))
+            return codegen.Piece(
+                f"MatrixLoader<{extent}, {is_shared:d}, {is_k_major:d}, {len(self.batch)}, {mask}>", value
+            )
+
+        return loader
+
+
+def axes_of(desc: prims.MemoryDesc) -> list[Axis]:
+    """The last axis first."""
+    return list(zip(reversed(desc.dims), reversed(desc.strides), strict=True))
+
+
+def merged(axes: Sequence[Axis]) -> Axis | None:
+    """Axes, innermost first, as one, if their elements are evenly spaced."""
+    count, step = 1, 0
+    for size, stride in axes:
+        if size > 1 and count > 1 and stride != count * step:
+            return None
+        count, step = count * size, stride if count == 1 else step
+    return count, step
+
+
+def strip_width(extent: int) -> int:
+    """The widest swizzle, in 16-bit elements, that divides a tile's side."""
+    return 64 if extent % 64 == 0 else 32 if extent % 32 == 0 else 16
+
+
+def is_mappable(axes: Sequence[Axis], itemsize: int) -> bool:
+    """Whether the copy engine can address these axes: the first contiguous, the others a multiple of 16 bytes apart."""
+    for size, stride in axes[1:]:
+        if size > 1 and not (0 < stride * itemsize < 2**40 and stride * itemsize % ADDRESS_ALIGNMENT == 0):
+            return False
+    return (axes[0][0] == 1 or axes[0][1] == 1) and max(axes)[0] < INDEX_LIMIT
+
+
+def map_layout(axes: Sequence[Axis], box: Sequence[int], itemsize: int, is_tf32: bool = False) -> MapLayout:
+    """A tensor map whose swizzle is as wide as its box. The box is 1 on the axes that it leaves out."""
+    dims = tuple([size for size, _ in axes])
+    byte_strides = tuple([itemsize * stride if size > 1 else ADDRESS_ALIGNMENT for size, stride in axes[1:]])
+    return MapLayout(
+        itemsize, dims, byte_strides, (*box, *[1] * (len(axes) - len(box))), itemsize * box[0], None, is_tf32
+    )
+
+
+def ints(values: Sequence[int]) -> numpy.ndarray:
+    """Consecutive 32-bit members of a struct."""
+    return numpy.array(values, numpy.int32)

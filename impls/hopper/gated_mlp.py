@@ -1,0 +1,92 @@
+"""The gated MLP on Hopper: one kernel for the gate and up products and their gating, then a matmul."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import prims
+from prims import codegen
+from prims.codegen.accessor import ABSENT
+from prims.codegen.epilogue import EpilogueWriter
+from prims.memory import dtypes
+
+from .arithmetic import arithmetic
+from .choice import Shape
+from .factor import Factor, axes_of, ints, merged
+from .product import Extras, HopperImpl, Output, Product, launches
+
+_GATED = ("src", "weights_gate", "weights_up")
+
+
+class GatedMlp(HopperImpl):
+    name = "hopper:gated_mlp"
+    kind = "gated_mlp"
+
+    def instances(self, op: prims.GatedMlp, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        descs = prims.resolve_layouts(op, attr)
+        types = [descs[name].dtype for name in _GATED]
+        is_half = len(set(types)) == 1 and types[0].bits == op.intermediate_dtype.bits == 16
+        prims.require(is_half, "src, gate and up are {}, {} and {}, needs all f16 or all bf16", *types)
+        for name in _GATED:
+            prims.require(name not in attr.scales and name not in attr.zero_points, "{} is quantized", name)
+            prims.require(not descs[name].blocks, "{} is blocked: {}", name, descs[name])
+        rows, channels, hidden = op.sizes
+        prims.require(hidden % 8 == 0, "the hidden size is {}, needs a multiple of 8", hidden)
+        how = arithmetic(types[0], types[1], attr, channels)
+
+        depth, *row_axes = axes_of(descs["src"])
+        lines = merged(row_axes)
+        src = Factor(prims.Arg("src"), lines or row_axes[0], depth)
+        gate, up = (Factor.of(prims.Arg(name), descs[name], -2)._replace(batch=()) for name in _GATED[1:])
+        prims.require(lines and src.major(how), "src is {}, needs evenly spaced rows, 16 bytes apart", descs["src"])
+        order = gate.major(how)
+        reason = "gate is {} and up {}, needs one order and lines a multiple of 16 bytes apart"
+        prims.require(order and order == up.major(how), reason, descs["weights_gate"], descs["weights_up"])
+
+        def columns(extent: int, is_shared: bool) -> codegen.Piece:
+            first, second = (factor.loader(how, [])(extent // 2, is_shared) for factor in (gate, up))
+            return codegen.Piece(f"GatedLoader<{first.type}, {extent}>", prims.Struct((first.value, second.value)))
+
+        shape = Shape(1, rows, hidden, -(-channels // how.tile_k), 2 * (channels + hidden), 4 * channels * hidden)
+        constants = ("kBatchRank", 0), ("kColumnMajor", False), ("kFolded", False)
+        output = _intermediate(prims.MemoryDesc((rows, hidden), op.intermediate_dtype))
+        product = Product(
+            "matmul", how, shape, src.loader(how, []), columns, output, constants, Extras(activation=_activation(op))
+        )
+        down = _down(op, attr, descs, target)
+
+        for name, launch in launches(product, target):
+            yield prims.Plan([launch, down], descs, op.intermediate.nbytes, name)
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        src, weights = prims.MemoryDesc((64, 256), "bf16"), prims.MemoryDesc((256, 256), "bf16", "any")
+        yield prims.GatedMlp(src, weights, weights, weights), prims.Attr()
+
+
+def _down(
+    op: prims.GatedMlp, attr: prims.Attr, descs: Mapping[str, prims.MemoryDesc], target: prims.Target
+) -> prims.Nested:
+    """The last product, which takes all the attributes."""
+
+    def renamed(forms: Mapping[str, Any]) -> dict[str, Any]:
+        return {"weights" if name == "weights_down" else name: form for name, form in forms.items()}
+
+    inner_attr = attr.with_operands(descs).replace(scales=renamed(attr.scales), zero_points=renamed(attr.zero_points))
+    pd = prims.PrimitiveDesc(prims.Matmul(op.intermediate, descs["weights_down"], dst=descs["dst"]), target, inner_attr)
+    places = {
+        name: prims.Arg(name if name in descs else name.replace("weights", "weights_down", 1)) for name in pd.parameters
+    }
+    return prims.Nested(pd, places | {"src": prims.Scratch()})
+
+
+def _intermediate(desc: prims.MemoryDesc) -> Output:
+    def epilogue(runs: codegen.Runs) -> codegen.Piece:
+        return EpilogueWriter(dtypes.f32, codegen.tensor(prims.Scratch(), desc, runs)).finish()
+
+    return Output(prims.Scratch(), desc, 1, axes_of(desc), frozenset(), epilogue, True, ints([desc.dims[0], 1]))
+
+
+def _activation(op: prims.GatedMlp) -> codegen.Piece:
+    call = f"eltwise::{op.gate.alg}(x, {op.gate.alpha}f, {op.gate.beta}f)"
+    return codegen.Piece(
+        f"{{ PRIMS_INLINE f32 operator()(f32 x) const {{ return {call}; }} }}", ABSENT.value, ("common/eltwise.cuh",)
+    )
