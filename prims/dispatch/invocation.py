@@ -90,6 +90,11 @@ class Invocation:
         memories = {}
         for name, value in given.items():
             if name != SCRATCHPAD and name not in self._parameters:
+                op = self._programs.pd.op
+                if any(row.name == name for row in op.ARGUMENTS[op.prop] if row.optional):
+                    if is_number(value):
+                        raise InvalidArguments(f"{name} must be an array, not the number {value}")
+                    raise InvalidArguments(f"{name} is given, but this {op.kind} was described without it")
                 raise unknown("argument", name, self._parameters)
             if name == SCRATCHPAD:
                 memories[name] = self._check_scratchpad(as_argument(name, value))

@@ -91,7 +91,7 @@ class Attr(Frozen):
 
     def __init__(
         self,
-        post_ops: Iterable[PostOp] = (),
+        post_ops: Iterable[PostOp] | None = (),
         scales: Mapping[str, Scale] | None = None,
         zero_points: Mapping[str, ZeroPoint] | None = None,
         fpmath: str = "strict",
@@ -101,7 +101,7 @@ class Attr(Frozen):
         max_scratchpad: int | None = None,
     ) -> None:
         self._set(
-            post_ops=_named_post_ops(post_ops),
+            post_ops=_named_post_ops(() if post_ops is None else post_ops),
             scales=_forms("scales", scales, Scale),
             zero_points=_forms("zero_points", zero_points, ZeroPoint),
             fpmath=choice("fpmath mode", fpmath, ("strict", "bf16", "f16", "tf32", "any")),

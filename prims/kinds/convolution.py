@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 from prims.errors import InvalidArguments
 from prims.kinds.frozen import flag, integer, real
-from prims.kinds.operation import FORWARD, Argument, Product, forward_table, given_or, product_dtype, tensor
+from prims.kinds.layer import Layer
+from prims.kinds.operation import tensor
 from prims.kinds.window import Padding, PerAxis, output_sizes, padding_pairs, per_axis
-from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
+from prims.memory import DType, DTypeLike, MemoryDesc
 from prims.memory.tags import Block, Tag, channels_last
 
 
-class Convolution(Product):
+class Convolution(Layer):
     """dst[n, oc, o] = bias[oc] + the sum over ic and taps k of src[n, ic, o*stride + k*dilation - low] * w[oc, ic, k].
 
     `weights` is [OC, IC / groups, ...], or [groups, OC / groups, IC / groups, ...]. `flip` reverses the taps, which
@@ -20,25 +21,7 @@ class Convolution(Product):
     """
 
     kind = "convolution"
-    ARGUMENTS = forward_table(
-        Argument("src"),
-        Argument("weights"),
-        Argument("bias", optional=True, quantizable=False),
-        Argument("dst", is_output=True),
-    ) | {
-        "backward_data": (Argument("diff_dst"), Argument("weights"), Argument("diff_src", is_output=True)),
-        "backward_weights": (
-            Argument("src"),
-            Argument("diff_dst"),
-            Argument("diff_weights", is_output=True),
-            Argument("diff_bias", is_output=True, optional=True, quantizable=False),
-        ),
-    }
 
-    src: MemoryDesc
-    weights: MemoryDesc
-    bias: MemoryDesc | None
-    dst: MemoryDesc
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]
@@ -46,10 +29,6 @@ class Convolution(Product):
     flip: bool
     alpha: float
     beta: float
-    diff_src: MemoryDesc | None
-    diff_weights: MemoryDesc | None
-    diff_bias: MemoryDesc | None
-    diff_dst: MemoryDesc | None
 
     def __init__(
         self,
@@ -74,8 +53,6 @@ class Convolution(Product):
     ) -> None:
         prop = self._prop(prop)
         groups, channels = _check_channels(tensor("src", src), tensor("weights", weights), integer("groups", groups, 1))
-        if bias is not None and tensor("bias", bias).dims != (channels,):
-            raise InvalidArguments(f"bias has dims {bias.dims}, but there are {channels} output channels")
 
         sizes = src.dims[2:]
         stride, dilation = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
@@ -83,20 +60,11 @@ class Convolution(Product):
         pairs = padding_pairs(padding, sizes, extents, stride)
         dims = (src.dims[0], channels, *output_sizes(sizes, extents, stride, pairs))
 
-        dtype = product_dtype(src.dtype, weights.dtype) if prop in FORWARD else src.dtype
-        undecided = prop in FORWARD and dst is None and dst_dtype is None and dtype == dtypes.s32
-        dst = given_or("dst", dst, _activation_like(src, dims, dtype, groups), dst_dtype)
-        self._set(prop=prop, src=src, weights=weights, bias=bias, dst=dst, dst_dtype=None if undecided else dst.dtype)
+        self._set(prop=prop, src=src, weights=weights)
+        self._set_dst(bias, _activation_like(src, dims, src.dtype, groups), dst, dst_dtype)
         self._set(stride=stride, padding=pairs, dilation=dilation, groups=groups, flip=flag("flip", flip))
         self._set(alpha=real("alpha", alpha), beta=real("beta", beta))
-
-        used = [row.name for row in self.ARGUMENTS[prop]]
-        bias = MemoryDesc((channels,), weights.dtype) if bias is None and diff_bias is not None else bias
-        gradients = {"diff_src": (diff_src, src), "diff_weights": (diff_weights, weights)}
-        for name, (given, model) in (gradients | {"diff_bias": (diff_bias, bias), "diff_dst": (diff_dst, dst)}).items():
-            if given is not None and name not in used:
-                raise InvalidArguments(f"{name} is given, but prop {prop!r} has no such argument")
-            self._set(**{name: given_or(name, given, model.like()) if name in used and model is not None else None})
+        self._set_gradients(diff_src=diff_src, diff_weights=diff_weights, diff_bias=diff_bias, diff_dst=diff_dst)
 
     @property
     def spatial_rank(self) -> int:
@@ -166,9 +134,10 @@ def _check_channels(src: MemoryDesc, weights: MemoryDesc, groups: int) -> tuple[
     else:
         raise InvalidArguments(f"weights {weights.dims} must have the rank of src {src.dims}, or one more for groups")
     if inputs * groups != src.dims[1]:
+        hint = ". Weights with one more dim than src have groups first" if weights.ndim > src.ndim else ""
         raise InvalidArguments(
             f"src {src.dims} has {src.dims[1]} channels, but weights {weights.dims} with groups={groups} takes "
-            f"{inputs * groups}. Dims are in logical order, N, C, spatial, whatever the layout"
+            f"{inputs * groups}. Dims are in logical order, N, C, spatial, whatever the layout{hint}"
         )
     if channels % groups:
         raise InvalidArguments(f"groups={groups} does not divide the {channels} output channels of {weights.dims}")

@@ -91,6 +91,11 @@ def exact_key(value: Any) -> Hashable:
     return exact_key(value.tolist()) if is_array else value
 
 
+def plain(value: Any) -> Any:
+    """A constant that came as an array of any library, as Python numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def real(name: str, value: Any) -> float:
     """`value` as a Python float, or an error that names the argument."""
     if not isinstance(value, (float, int, numbers.Real)) and not (

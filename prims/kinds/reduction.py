@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice
-from prims.kinds.frozen import flag, real
+from prims.kinds.frozen import flag, plain, real
 from prims.kinds.operation import Argument, Operation, axis_index, forward_table, given_or, tensor
 from prims.memory import DType, DTypeLike, MemoryDesc
 from prims.memory.tags import Block, Tag
@@ -55,7 +55,7 @@ class Reduction(Operation):
 
         if axis is None and dst is not None and tensor("dst", dst).ndim == src.ndim:
             axis, keepdims = [index for index, size in enumerate(dst.dims) if size == 1], True
-        axes = _axes(axis, dims)
+        axes = _axes(plain(axis), dims)
         if alg in ("max", "min") and any(dims[index] == 0 for index in axes):
             raise InvalidArguments(f"{alg} over an empty axis has no value: src has dims {dims} and axis is {axes}")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from prims.errors import InvalidArguments
-from prims.kinds.frozen import real
+from prims.kinds.frozen import plain, real
 from prims.kinds.operation import Argument, forward_table, given_or
 from prims.kinds.variadic import Variadic, source_descs
 from prims.memory import DTypeLike, MemoryDesc
@@ -43,7 +43,7 @@ class Sum(Variadic):
 def _scales(scales: Any, count: int) -> tuple[float, ...]:
     if scales is None:
         return (1.0,) * count
-    values = scales.tolist() if hasattr(scales, "tolist") else scales
+    values = plain(scales)
     if not isinstance(values, list | tuple | range) or len(values) != count:
         raise InvalidArguments(f"scales must have one number for each of the {count} sources, not {values!r:.80}")
     return tuple([real(f"scales[{index}]", value) for index, value in enumerate(values)])

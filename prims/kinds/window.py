@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from prims.errors import InvalidArguments
-from prims.kinds.frozen import integer
+from prims.kinds.frozen import integer, plain
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -58,7 +58,8 @@ def output_sizes(
 
 
 def _repeat(name: str, value: Any, count: int) -> Sequence[Any]:
-    values = list(value) if isinstance(value, Iterable) else [value]
+    value = plain(value)
+    values = list(map(plain, value)) if isinstance(value, Iterable) else [value]
     if len(values) not in (1, count):
         raise InvalidArguments(f"{name} {value} has {len(values)} entries, but there are {count} spatial axes")
     return values * count if len(values) == 1 else values

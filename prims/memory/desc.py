@@ -52,10 +52,7 @@ class MemoryDesc:
         is_any = isinstance(format, str) and format.strip().lower() == "any"
         if is_any and (offset or strides is not None):
             raise InvalidArguments("format 'any' cannot have strides or an offset")
-        if is_any or format is None:
-            tag = _ROW_MAJOR[len(dims)]
-        else:
-            tag = parse_tag(format, len(dims))
+        tag = _ROW_MAJOR[len(dims)] if is_any or format is None else parse_tag(format, len(dims))
         outer_dims = dims
         if tag.blocks:
             outer_dims = tuple(-(-size // _block_size(tag.blocks, axis)) for axis, size in enumerate(dims))

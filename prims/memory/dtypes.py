@@ -83,6 +83,8 @@ def _lookup(value: DTypeLike) -> DType:
         return _BY_NAME[name]
     if name == "float8_e4m3":
         raise InvalidArguments("float8_e4m3 (largest value 240) is not f8_e4m3 (largest 448): use float8_e4m3fn")
+    if name in ("f2", "f4"):
+        raise InvalidArguments(f"dtype {name!r} counts bytes, but prims counts bits: write 'f{8 * int(name[1])}'")
     raise unknown("dtype", name, (dtype.name for dtype in ALL))
 
 

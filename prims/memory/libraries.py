@@ -77,8 +77,12 @@ class Library(ABC):
         try:
             with self.on_stream(device, stream):
                 return self._empty(dims, strides, dtype, device)
-        except (MemoryError, RuntimeError) as error:
-            if not (isinstance(error, MemoryError) or "memory" in str(error)):
+        except Exception as error:
+            is_unaddressable = math.prod(dims) * dtype.itemsize >= 2**63  # each library refuses that in its own way
+            is_exhausted = isinstance(error, MemoryError) or (
+                isinstance(error, RuntimeError) and "memory" in str(error)
+            )
+            if not (is_unaddressable or is_exhausted):
                 raise
             raise EngineError(
                 f"out of memory on {device_name(device)}: {self.name} could not allocate "

@@ -147,6 +147,10 @@ class Memory:
             with cupy.on_stream(self.device, self.library.current_stream(self.device)):
                 cupy.view(self._owner, begin, raw.shape, (1,), dtypes.u8, self.device).set(raw)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        """NumPy would otherwise wrap this in an array of objects, which compares unequal to everything."""
+        raise TypeError(f"{self!r} is no NumPy array: use its .to_numpy(), .to_array() or .physical()")
+
     def __repr__(self) -> str:
         return f"<prims.Memory {self.desc} on {device_name(self.device)}>"
 

@@ -79,6 +79,8 @@ def parse_tag(tag: str | Tag, rank: int | None = None) -> Tag:
 def _not_a_tag(text: str) -> InvalidArguments:
     from difflib import get_close_matches
 
+    if text.strip().lower() == "any":
+        return InvalidArguments("format 'any' is not a tag, and this needs a layout such as 'nhwc'")
     common = ("any", "nchw", "nhwc", "ncdhw", "ndhwc", "oihw", "ohwi", "channels_last", "channels_first")
     near = get_close_matches(text.lower(), common, n=1)
     return InvalidArguments(

@@ -27,6 +27,7 @@ def call(
     describe: Describe,
     constants: tuple,
     arrays: dict[str, Any],
+    /,
     *,
     attr: Attr | None = None,
     engine: Engine | str | None = None,
@@ -67,19 +68,29 @@ def call(
         if engine is not None and any(memory.device != chosen.device for memory in memories.values()):
             results = _run_elsewhere(describe, constants, arrays | memories, attr, chosen, impl, skip, stream)
             return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
-        op = describe(_Descs({name: memory.desc for name, memory in memories.items()}), *constants)
-        invocation = Invocation(Primitive(PrimitiveDesc(op, chosen, attr, impl=impl, skip=skip)).programs, arrays)
+        invocation = Invocation(_primitive(describe, constants, memories, chosen, attr, impl, skip).programs, arrays)
         primitive_cache.put(key, invocation)
     return _pack(invocation.run(values, addresses, stream))
 
 
 def outputs(out: Any, *names: str) -> dict[str, Any]:
     """`out=` of a function with several outputs, as one entry for each. An array alone is the first of them."""
+    if isinstance(out, list | tuple):
+        raise InvalidArguments(f"out must be an array, or a dict with keys among {', '.join(names)}")
     if not isinstance(out, Mapping):
         out = {names[0]: out}
     if extra := out.keys() - set(names):
         raise InvalidArguments(f"out has the key {min(extra)!r}, but the outputs are {', '.join(names)}")
     return {name: out.get(name) for name in names}
+
+
+def weight_gradients(out: Any, bias: Any) -> dict[str, Any]:
+    """`outputs` for a backward pass that gives diff_weights, and diff_bias if `bias`."""
+    if not isinstance(bias, bool):
+        raise InvalidArguments(
+            f"bias says whether to compute diff_bias, so it is True or False, not a {type(bias).__name__}"
+        )
+    return outputs(out, "diff_weights", *["diff_bias"] * bias)
 
 
 def sources(descs: Descs, count: int) -> list[MemoryDesc]:
@@ -107,6 +118,25 @@ def _engine(engine: Engine | str | None, arrays: Mapping[str, Any], memories: Ma
     return Engine("cpu" if memories[first].device == HOST else f"gpu:{memories[first].device}")
 
 
+def _primitive(
+    describe: Describe,
+    constants: tuple,
+    memories: Mapping[str, Memory],
+    engine: Engine,
+    attr: Attr | None,
+    impl: Any,
+    skip: Any,
+) -> Primitive:
+    """A post-op's operand has its array's layout, as every other argument does. `attr` fixes its dims and type."""
+    descs = _Descs({name: memory.desc for name, memory in memories.items()})
+    if isinstance(attr, Attr) and attr.post_ops:
+        declared = attr.operands()
+        given = {name: descs.get(name, desc) for name, desc in declared.items()}
+        if given != declared and all((d.dims, d.dtype) == (given[n].dims, given[n].dtype) for n, d in declared.items()):
+            attr = attr.with_operands(given)
+    return Primitive(PrimitiveDesc(describe(descs, *constants), engine, attr, impl=impl, skip=skip))
+
+
 def _run_elsewhere(
     describe: Describe,
     constants: tuple,
@@ -120,8 +150,7 @@ def _run_elsewhere(
     """Runs on `Memory` arguments. With an engine named, those that live elsewhere travel there and back."""
     memories = {name: value for name, value in arrays.items() if isinstance(value, Memory)}
     chosen, home = _engine(engine, arrays, memories), next(iter(memories.values()))
-    op = describe(_Descs({name: memory.desc for name, memory in memories.items()}), *constants)
-    primitive = Primitive(PrimitiveDesc(op, chosen, attr, impl=impl, skip=skip))
+    primitive = _primitive(describe, constants, memories, chosen, attr, impl, skip)
     if engine is None or all(memory.device == chosen.device for memory in memories.values()):
         return primitive.execute(stream=stream, **arrays)
 

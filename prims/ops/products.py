@@ -1,16 +1,15 @@
 """Matrix multiplication and convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prims.errors import InvalidArguments
 from prims.kinds.convolution import Convolution
 from prims.kinds.matmul import Matmul
-from prims.kinds.operation import given_or
+from prims.kinds.operation import given_or, product_dtype
 from prims.kinds.window import Padding, PerAxis
 from prims.memory import DTypeLike, MemoryDesc
 from prims.memory.desc import integers
-from prims.ops._call import Descs, call, outputs
+from prims.ops._call import Descs, call, weight_gradients
 
 
 def matmul(
@@ -61,7 +60,8 @@ def convolution_backward_data(
     **options: Any,
 ) -> Any:
     """The gradient of `convolution` with respect to src."""
-    constants = (dtype, integers("src_shape", src_shape), stride, padding, dilation, groups, flip, alpha, beta)
+    shape = integers("src_shape", src_shape)
+    constants = (dtype, _is_scaled(options), shape, stride, padding, dilation, groups, flip, alpha, beta)
     return call(_backward_data, constants, {"diff_dst": diff_dst, "weights": weights, "diff_src": out}, **options)
 
 
@@ -83,13 +83,9 @@ def convolution_backward_weights(
     **options: Any,
 ) -> Any:
     """The gradient of `convolution` with respect to the weights, or with `bias=True` (diff_weights, diff_bias)."""
-    if not isinstance(bias, bool):
-        raise InvalidArguments(
-            f"bias says whether to compute diff_bias, so it is True or False, not a {type(bias).__name__}"
-        )
     shape = integers("weights_shape", weights_shape)
-    constants = (dtype, shape, bias, stride, padding, dilation, groups, flip, alpha, beta)
-    arrays = {"src": src, "diff_dst": diff_dst} | outputs(out, "diff_weights", *["diff_bias"] * bias)
+    constants = (dtype, _is_scaled(options), shape, bias, stride, padding, dilation, groups, flip, alpha, beta)
+    arrays = {"src": src, "diff_dst": diff_dst} | weight_gradients(out, bias)
     return call(_backward_weights, constants, arrays, **options)
 
 
@@ -102,20 +98,34 @@ def _forward(descs: Descs, dtype: DTypeLike, *window: Any) -> Convolution:
     return Convolution(src, weights, bias, dst=dst, dst_dtype=dtype, **_keywords(window))
 
 
-def _backward_data(descs: Descs, dtype: DTypeLike, shape: tuple[int, ...], *window: Any) -> Convolution:
+def _is_scaled(options: Mapping[str, Any]) -> bool:
+    return bool(getattr(options.get("attr"), "scales", None))
+
+
+def _gradient(shape: tuple[int, ...], first: MemoryDesc, second: MemoryDesc, is_scaled: bool) -> MemoryDesc:
+    """No forward tensor lends a gradient its type here, so it has the one that any product of these factors has."""
+    dtype = product_dtype(first.dtype, second.dtype)
+    return MemoryDesc(shape, "f32" if is_scaled and dtype.is_integer else dtype, "any")
+
+
+def _backward_data(
+    descs: Descs, dtype: DTypeLike, is_scaled: bool, shape: tuple[int, ...], *window: Any
+) -> Convolution:
     diff_dst, weights, keywords = descs["diff_dst"], descs["weights"], _keywords(window)
-    op = Convolution(
-        MemoryDesc(shape, diff_dst.dtype, "any"), weights, prop="backward_data", diff_dst=diff_dst, **keywords
-    )
+    src = _gradient(shape, diff_dst, weights, is_scaled)
+    op = Convolution(src, weights, prop="backward_data", diff_dst=diff_dst, **keywords)
     diff_src = given_or("out", descs.get("diff_src"), op.default_layout("diff_src", {"diff_dst": diff_dst}), dtype)
     return op.replace(diff_src=diff_src)
 
 
-def _backward_weights(descs: Descs, dtype: DTypeLike, shape: tuple[int, ...], bias: bool, *window: Any) -> Convolution:
+def _backward_weights(
+    descs: Descs, dtype: DTypeLike, is_scaled: bool, shape: tuple[int, ...], bias: bool, *window: Any
+) -> Convolution:
     src, diff_dst, keywords = descs["src"], descs["diff_dst"], _keywords(window)
-    op = Convolution(src, MemoryDesc(shape, src.dtype, "any"), prop="backward_weights", diff_dst=diff_dst, **keywords)
+    weights = _gradient(shape, src, diff_dst, is_scaled)
+    op = Convolution(src, weights, prop="backward_weights", diff_dst=diff_dst, **keywords)
     is_channels_last = diff_dst.axis_order[-1] == 1
-    layout = op.default_layout("diff_weights", {}) if is_channels_last else MemoryDesc(shape, src.dtype)
+    layout = op.default_layout("diff_weights", {}) if is_channels_last else MemoryDesc(shape, weights.dtype)
     diff_weights = given_or("out", descs.get("diff_weights"), layout, dtype)
     diff_bias = descs.get("diff_bias", MemoryDesc(diff_dst.dims[1:2], diff_weights.dtype)) if bias else None
     return op.replace(diff_weights=diff_weights, diff_bias=diff_bias)

@@ -129,3 +129,48 @@ def test_it_runs_where_the_arrays_live(to_gpu):
         assert result.tolist() == [[2, 1], [4, 3]]
     with pytest.raises(InvalidArguments, match="weights is on the host"):
         ops.matmul(a, SWAP)
+
+
+@pytest.mark.parametrize("name", ["residual", "arrays", "constants", "describe"])
+@pytest.mark.parametrize("layout", ["ab", "any"])
+def test_an_operand_has_its_arrays_layout(name, layout):
+    attr = prims.Attr([prims.post_ops.Binary("add", MemoryDesc((2, 2), "f32", layout), name)])
+    for operand in (A, A.T, A[::-1], numpy.broadcast_to(A[0], (2, 2))):
+        assert (ops.matmul(A, SWAP, attr=attr, **{name: operand}) == A @ SWAP + operand).all()
+    with pytest.raises(InvalidArguments, match=f"{name} must be f32, but is f64"):
+        ops.matmul(A, SWAP, attr=attr, **{name: A.astype("f8")})
+
+
+def test_gradients_of_integers_do_not_saturate(engine):
+    hundreds, shape = numpy.full((2, 2, 1), 100, "i1"), (2, 2, 1)
+    for gradient, factor in ((ops.convolution_backward_data, "weights"), (ops.convolution_backward_weights, "src")):
+        result = gradient(hundreds, hundreds, shape, engine=engine)
+        assert result.dtype == "i4" and (result == 20000).all()
+        scaled = {"attr": prims.Attr(scales={factor: prims.Scale()}), f"{factor}_scale": 1 / 64}
+        assert (gradient(hundreds, hundreds, shape, engine=engine, **scaled) == 312.5).all()
+
+
+@pytest.mark.parametrize("array", [numpy.array, torch.tensor])
+def test_constants_may_be_arrays(array):
+    prims.primitive_cache.clear()
+    weights = numpy.ones((1, 2, 1, 1), "f4")
+    assert ops.convolution(IMAGE, weights, stride=array(2), padding=[array(0), array([1, 3])]).shape == (1, 1, 2, 4)
+    assert ops.reduction(IMAGE, "sum", array([2, 3])).tolist() == [[36, 117]]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ops.matmul(A, SWAP, 0.5), InvalidArguments, "bias must be an array, not the number 0.5"),
+        (lambda: ops.matmul(A, SWAP, dtype="f4"), InvalidArguments, "write 'f32'"),
+        (lambda: ops.convolution(IMAGE[0, :, :2], IMAGE), InvalidArguments, "one more dim than src"),
+        (lambda: ops.convolution(IMAGE, IMAGE, padding=2**40), prims.EngineError, "out of memory"),
+        (lambda: ops.convolution(IMAGE, IMAGE, stride=2**64, engine="emulator"), prims.Unimplemented, "too large"),
+        (lambda: ops.convolution_backward_weights(IMAGE, IMAGE, (2, 2, 1, 1), out=(A, A)), InvalidArguments, "a dict"),
+        (lambda: prims.as_memory(A, "any"), InvalidArguments, "needs a layout"),
+        (lambda: numpy.asarray(ops.reorder(A, "aB4b")), TypeError, "to_numpy"),
+    ],
+)
+def test_a_newcomers_slip_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
