@@ -1,0 +1,175 @@
+"""The tiles of "mma/quantized.cu": their shared memory, their grids, and an estimate of their time."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import prims
+from prims import codegen
+from prims.dispatch.registry import read_table
+from prims.memory import DType
+from prims.runtime.target import KIB
+
+from .quantized_operands import STEP, VECTOR_BYTES, Values, piece_bytes, strip_columns
+
+_BANK_BYTES = 128
+_STAGES = range(2, 9)
+_BAND_TILES = 16  # of tokens, that run side by side and share weights in L2
+_GRID_LIMIT = 65535
+_MOST_TOKENS = 64
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+
+# The estimate's constants, in cycles of an H100's SM.
+_DECODE_CYCLES = 20  # of a scheduler, for 16 x 16 weights
+_MMA_CYCLES = 8
+_BARRIER_CYCLES = 120
+_L2_BYTES_PER_CYCLE = 22  # for each SM, while all of them load
+_BLOCK_CYCLES = 2500  # filling the ring, and the epilogue
+_REDUCE_CYCLES = 3000
+
+
+class Form(NamedTuple):
+    """What a kernel is specialized for, apart from its tile and its epilogue."""
+
+    weights: DType
+    layout: str
+    scales: Values
+    zeros: Values
+
+
+class Panel(NamedTuple):
+    """The arguments of `Panel` in "mma/panels.cuh"."""
+
+    lines: int
+    line_bytes: int
+    piece: int = VECTOR_BYTES
+    gap_every: int = 1
+    gap: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        used = self.lines * self.line_bytes + self.lines // self.gap_every * self.gap
+        return -(-used // _BANK_BYTES) * _BANK_BYTES
+
+    @property
+    def type(self) -> codegen.Piece:
+        return codegen.Piece(f"mma::Panel<{', '.join(map(str, self))}>", prims.Scratch(), ("mma/panels.cuh",))
+
+
+class Tile(NamedTuple):
+    """A row of quantized_tiles.yaml, for one number of tokens."""
+
+    tokens: int
+    columns: int
+    warps_n: int
+    warps_k: int
+    depth: int
+    blocks: int
+    warm: int
+    spare: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.tokens}x{self.columns}x{self.depth}_w{self.warps_n}x{self.warps_k}_b{self.blocks}_f{self.warm}"
+
+    @property
+    def warps(self) -> int:
+        return self.warps_n * self.warps_k
+
+    def span(self, form: Form) -> int:
+        """The depth over which a warp keeps its tokens in registers, and uses one scale and zero point."""
+        most = 128 if self.tokens <= 16 else 64
+        return math.gcd(most, self.depth // self.warps_k, form.scales.group, form.zeros.group)
+
+    def panels(self, form: Form) -> dict[str, Panel]:
+        bits, strip = form.weights.bits, strip_columns(form.weights)
+        token_gap = VECTOR_BYTES
+        if form.layout == "kPacked":
+            weights = Panel(self.columns // strip, self.depth * VECTOR_BYTES)
+        elif form.layout == "kNMajor":
+            length = self.columns * bits // 8
+            weights = Panel(self.depth, length, gap_every=max(1, _BANK_BYTES // length), gap=VECTOR_BYTES)
+        else:  # an ldmatrix takes every (strip / 8)-th line, and four lanes take strip tokens' values of a line
+            weights = Panel(self.columns, self.depth * bits // 8, gap_every=strip // 8, gap=VECTOR_BYTES)
+            token_gap = 2 * strip
+        return {
+            "WeightPanel": weights,
+            "TokenPanel": Panel(self.tokens, 2 * self.depth, gap=token_gap),
+            "ScalePanel": self._values_panel(form.scales, form.weights),
+            "ZeroPanel": self._values_panel(form.zeros, form.weights),
+        }
+
+    def _values_panel(self, values: Values, weights: DType) -> Panel:
+        group, lines = values.group, 0
+        if group:  # a tile starts at a multiple of their common divisor within a group
+            lines = (group - math.gcd(group, self.depth) + self.depth - STEP) // group + 1
+        return Panel(lines, self.columns * values.dtype.bits // 8, piece_bytes(values.dtype, weights))
+
+
+class Ring(NamedTuple):
+    stages: int
+    shared_bytes: int
+
+
+class Choice(NamedTuple):
+    cycles: float
+    tile: Tile
+    ring: Ring
+    splits: int
+    grid: tuple[int, int, int]
+
+
+@functools.cache
+def all_tiles() -> list[Tile]:
+    rows = read_table("mma/quantized_tiles.yaml")
+    return [Tile(**row | {"tokens": tokens}) for row in rows for tokens in row["tokens"]]
+
+
+@functools.cache
+def ring_for(tile: Tile, form: Form, target: prims.Target) -> Ring | None:
+    """The longest ring that leaves room for the tile's other blocks, or else for one. None if none fits."""
+    weights, tokens, scales, zeros = [panel.nbytes for panel in tile.panels(form).values()]
+    stage = weights + tokens + max(scales + zeros, _BANK_BYTES)
+    sums = 4 * tile.warps_k * tile.tokens * (tile.columns + 4)
+    for blocks, least in ((tile.blocks, 3), (1, _STAGES[0])):
+        room = (target.shared_bytes + KIB) // blocks - KIB  # the driver keeps 1 KiB for each block
+        stages = min(room // stage, _STAGES[-1])
+        if stages >= least and sums <= room:
+            return Ring(stages, max(stages * stage, sums))
+    return None
+
+
+def ranked(form: Form, tokens: int, columns: int, depth: int, target: prims.Target) -> list[Choice]:
+    """The default first. Each tile comes whole, and with its best split of the sum if that promises more."""
+    most = min([tile.tokens for tile in all_tiles() if tile.tokens >= tokens], default=_MOST_TOKENS)
+    found: list[Choice] = []
+    for tile in all_tiles():
+        least = most if tile.spare else most // 4
+        if least <= tile.tokens <= most and (ring := ring_for(tile, form, target)):
+            choices = list(_choices(tile, ring, form, tokens, columns, depth, target))
+            found += {*choices[:1], *sorted(choices)[:1]}
+    return sorted(found, key=lambda choice: (choice.tile.spare, choice.cycles, choice.tile))
+
+
+def _choices(
+    tile: Tile, ring: Ring, form: Form, tokens: int, columns: int, depth: int, target: prims.Target
+) -> Iterator[Choice]:
+    token_tiles, depth_tiles = -(-tokens // tile.tokens), -(-depth // tile.depth)
+    strips, least = -(-columns // strip_columns(form.weights)), -(-columns // tile.columns)
+    bands = -(-token_tiles // _BAND_TILES)
+    for splits in _SPLITS[: None if bands == 1 else 1]:
+        waves = -(-token_tiles * least * splits // target.sm_count)
+        if splits > depth_tiles or max(least, bands) > _GRID_LIMIT:
+            return
+        # One wave is spread over every SM, so that the next kernel's blocks find no idle one to crowd onto.
+        across = min(strips, target.sm_count // (token_tiles * splits)) if waves == 1 else least
+
+        fragments = tile.columns * tile.depth // 256
+        decode = _DECODE_CYCLES * form.weights.bits / 4
+        arithmetic = fragments / 4 * (decode + _MMA_CYCLES * tile.tokens / 8) + _BARRIER_CYCLES
+        loaded = tile.depth * (columns / across * form.weights.bits / 8 + 2 * min(tokens, tile.tokens))
+        cycles = waves * (-(-depth_tiles // splits) * max(arithmetic, loaded / _L2_BYTES_PER_CYCLE) + _BLOCK_CYCLES)
+        if splits > 1:
+            cycles += _REDUCE_CYCLES + 8 * splits * tokens * columns / (target.sm_count * _L2_BYTES_PER_CYCLE)
+        yield Choice(cycles, tile, ring, splits, (-(-token_tiles // bands), across, bands * splits))

@@ -1,0 +1,107 @@
+// Quantized weights to pairs of f16 or bf16, exactly, with no conversion instruction.
+//
+// An integer that is written into the low mantissa bits of a suitable power of two makes that power plus the integer.
+// One subtraction then removes the power and the zero point together, for both halves of a register.
+#pragma once
+
+#include "common/tensor.cuh"
+
+namespace prims::mma {
+
+PRIMS_INLINE constexpr u32 twice(u32 half) { return half * 0x10001; }
+
+// (bits & mask) ^ flips. Given two constants, the compiler would spend an instruction on each.
+PRIMS_INLINE u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {
+#if PRIMS_CUDA
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flips));
+    return bits;
+#else
+    return (bits & mask) ^ flips;
+#endif
+}
+
+// The low halves of two words, or their high halves, as one word.
+PRIMS_INLINE u32 join_halves(u32 first, u32 second, bool high) {
+#if PRIMS_CUDA
+    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+#else
+    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+#endif
+}
+
+// a * b + c on pairs of X. Before sm_90 this is the only arithmetic that bf16 has.
+#if PRIMS_CUDA
+template <class X>
+PRIMS_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+    if constexpr (is_same<X, f16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+#else
+template <class X>
+__attribute__((noinline)) u32 fma_pairs(u32 a, u32 b, u32 c) {
+    auto half = [](u32 pair, int shift) { return convert<f32>(X{u16(pair >> shift)}); };
+    return pack2<X>(half(a, 0) * half(b, 0) + half(c, 0), half(a, 16) * half(b, 16) + half(c, 16));
+}
+#endif
+
+// Decodes a word of W into X. Pair j is the j-th weight of the word's low half with the j-th of its high half.
+template <class W, class X, bool kHasZero>
+struct Decoder {
+    static constexpr int kWidth = kBits<W>, kPairs = 16 / kWidth;
+    static constexpr bool kIsHalf = is_same<X, f16>;
+    static constexpr int kMantissa = kIsHalf ? 10 : 7, kBias = kIsHalf ? 15 : 127;
+    static constexpr int kSignBit = detail::kIsSigned<W> ? 1 << (kWidth - 1) : 0;  // flipping it adds as much
+
+    // The zero points that `pair` takes. They include every value of W.
+    static constexpr int kLowestZero = -kSignBit, kHighestZero = (kWidth == 4 ? 63 : 255) - kSignBit;
+
+    static PRIMS_INLINE constexpr u32 power_of_two(int exponent) { return twice((kBias + exponent) << kMantissa); }
+
+    static PRIMS_INLINE u32 pair(u32 word, int j, s32 zero) {
+        if constexpr (detail::kIsNarrowFloat<W>) {
+            return from_float(j ? word : word << 8);
+        } else if constexpr (kWidth <= kMantissa) {
+            const int place = kIsHalf && kWidth == 4 ? j % 2 * 4 : 0;  // f16 has room for a second nibble where it lies
+            const u32 anchor = power_of_two(kMantissa - place), mask = twice(((1 << kWidth) - 1) << place);
+            const u32 raised = mask_and_flip(word >> (kWidth * j - place), mask, anchor | twice(kSignBit << place));
+            return add(raised, (anchor | kMinus) + u32(zero + kSignBit) * twice(1 << place));
+        } else if constexpr (kHasZero || kSignBit == 0) {
+            return fma_pairs<X>(centred(twice(zero & 0xff)), power_of_two(0) | kMinus, centred(word >> 8 * j));
+        } else {
+            return centred(word >> 8 * j);
+        }
+    }
+
+private:
+    static constexpr u32 kMinus = 0x80008000, kLowBits = 0x007f007f, kTopBits = 0x00800080;
+
+    static PRIMS_INLINE u32 add(u32 a, u32 b) { return fma_pairs<X>(a, power_of_two(0), b); }
+
+    // Bytes less the middle of their range. bf16 has room for seven bits, and the eighth chooses between -128 and -256.
+    static PRIMS_INLINE u32 centred(u32 bytes) {
+        const u32 anchor = power_of_two(7), flip = kSignBit ? 0 : kTopBits;
+        return add(mask_and_flip(bytes, kLowBits, anchor), mask_and_flip(bytes, kTopBits, anchor | kMinus | flip));
+    }
+
+    // The high byte of each half. With its fields moved into X's, a code is too small by a power of two, subnormals
+    // included, and the codes that are not finite have become numbers.
+    static PRIMS_INLINE u32 from_float(u32 bytes) {
+        using Format = detail::Format<W>;
+        if constexpr (Format::kBias == kBias) return bytes & 0xff00ff00;
+
+        constexpr int kShift = 8 + Format::kMantissa - kMantissa;
+        const u32 fields = bytes >> kShift & twice(0x7f00 >> kShift), factor = power_of_two(kBias - Format::kBias);
+        if constexpr (is_same<W, f8_e5m2>) {
+            const u32 not_finite = (fields + twice(0x400 >> kShift)) & twice(0x8000 >> kShift);
+            return fma_pairs<X>(fields | not_finite * 7 | (bytes & kMinus), factor, kMinus);
+        } else {
+            // NaN has become 480, the one value that overflows in this product, and infinity times 0 is NaN again.
+            const u32 values = fma_pairs<X>(mask_and_flip(bytes, kMinus, fields), factor, kMinus);
+            const u32 nine_eighths = power_of_two(kBias - 8) | twice(1 << (kMantissa - 3));
+            return fma_pairs<X>(fma_pairs<X>(values, nine_eighths, kMinus), 0, values);
+        }
+    }
+};
+
+}  // namespace prims::mma
