@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy
 from numpy.typing import ArrayLike, NDArray
@@ -17,9 +17,10 @@ from prims.memory.rounding import convert
 from prims.runtime.engine import Engine
 from prims.testing.data import as_stored, draw_inputs
 from prims.testing.expected import Expectations, Expected
-from prims.testing.guards import Fault, execute_guarded, first_index
+from prims.testing.guards import Fault, Uploads, execute_guarded, first_index
 from prims.testing.rule import Rule, rule_for
-from prims.testing.sampling import everything, gather
+from prims.testing.sampling import Tensor, everything, gather
+from prims.testing.screening import Resident
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Checker:
         else:
             self._passes = [_Pass(rule, _typed_inputs(pd, inputs), rng)]
 
+    def prepared(self) -> Self:
+        """Runs the reference now. That needs no device, and until its first check a `Checker` can be pickled."""
+        for each in self._passes:
+            _ = each.expected
+        return self
+
     def check(self, pd: PrimitiveDesc, *, in_place: str | None = None) -> Report:
         """Runs `pd`, which is the same problem on any engine and implementation, and judges its outputs.
 
@@ -60,7 +67,7 @@ class Checker:
         sampled = compared < pd.desc(pd.op.result).size
         for index, each in enumerate(self._passes):
             try:
-                complaint = each.judge(execute_guarded(primitive, each.inputs, in_place))
+                complaint = each.judge(execute_guarded(primitive, each.inputs, in_place, each.uploads))
             except Fault as fault:
                 complaint = str(fault)
             if complaint:
@@ -76,7 +83,7 @@ def aliases(pd: PrimitiveDesc) -> list[str]:
 
 def make_inputs(pd: PrimitiveDesc, seed: int = 0) -> dict[str, NDArray]:
     """Logical values for every input and accumulated output: those of the first pass of `check`."""
-    return draw_inputs(pd, rule_for(pd.op, pd.attr).datasets()[0], numpy.random.default_rng(seed))
+    return _arrays(draw_inputs(pd, rule_for(pd.op, pd.attr).datasets()[0], numpy.random.default_rng(seed)))
 
 
 def check(pd: PrimitiveDesc, *, seed: int = 0, inputs: Mapping[str, ArrayLike] | None = None) -> Report:
@@ -116,35 +123,44 @@ def run(pd: PrimitiveDesc, /, **inputs: Any) -> dict[str, NDArray]:
 
     The guards are those of `check`, and a violation raises `AssertionError`.
     """
-    return execute_guarded(Primitive(pd), _typed_inputs(pd, inputs))
+    return _arrays(execute_guarded(Primitive(pd), _typed_inputs(pd, inputs)))
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, NDArray]:
+    return {name: numpy.asarray(tensor) for name, tensor in tensors.items()}
 
 
 class _Pass:
     """One set of inputs."""
 
-    def __init__(self, rule: Rule, inputs: Mapping[str, NDArray], rng: numpy.random.Generator) -> None:
+    def __init__(self, rule: Rule, inputs: Mapping[str, Tensor], rng: numpy.random.Generator) -> None:
         self.inputs, self._rule, self._rng, self._expectations = inputs, rule, rng, Expectations(rule, inputs)
         self._result = rule.descs[rule.op.result]
         self.is_sampled = self._result.size > 0 and rule.cost(rule.op) > 1
+        self.uploads: Uploads = {}
 
     @functools.cached_property
     def expected(self) -> list[Expected]:
         samples = self._rule.samples(self._rng) if self.is_sampled else [everything(self._result.dims)]
         return [expected for picks in samples for expected in self._expectations.at(picks)]
 
-    def judge(self, outputs: Mapping[str, NDArray]) -> str | None:
+    def judge(self, outputs: Mapping[str, Tensor]) -> str | None:
         """What is wrong with `outputs`, if anything."""
-        parts = self.expected
-        if self.is_sampled and self._result.dtype.is_float:
+        parts, result = self.expected, outputs[self._rule.op.result]
+        if (
+            self.is_sampled
+            and self._result.dtype.is_float
+            and not (isinstance(result, Resident) and result.is_finite())
+        ):
             # Reading a guard or poison makes NaN, so one anywhere joins the sample.
             with numpy.errstate(invalid="ignore"):
-                is_finite = numpy.isfinite(outputs[self._rule.op.result])
+                is_finite = numpy.isfinite(numpy.asarray(result))
             if not is_finite.all():
                 parts = parts + self._expectations.at([range(at, at + 1) for at in first_index(~is_finite)])
         return next(filter(None, (_mismatch(expected, outputs[expected.name]) for expected in parts)), None)
 
 
-def _mismatch(expected: Expected, output: NDArray) -> str | None:
+def _mismatch(expected: Expected, output: Tensor) -> str | None:
     """Describes the element that is furthest outside its tolerance."""
     (value, error), low, high = expected.estimate, expected.low, expected.high
     with numpy.errstate(all="ignore"):

@@ -11,11 +11,32 @@ from prims.kinds import post_ops
 from prims.memory import MemoryDesc, host
 from prims.memory.rounding import convert, limits
 from prims.testing.rule import TYPICAL, Data
+from prims.testing.sampling import LazyTensor, Tensor
 
 _POOL = 2**18  # a larger tensor repeats about this many values, with an odd period that no tile shares
 
 
-def draw_inputs(pd: PrimitiveDesc, dataset: Mapping[str, Data], rng: numpy.random.Generator) -> dict[str, NDArray]:
+class Repeating(LazyTensor):
+    """`values` over and over, in physical order."""
+
+    def __init__(self, desc: MemoryDesc, values: NDArray) -> None:
+        super().__init__(desc)
+        self._values = values
+
+    def take(self, offsets: NDArray[numpy.int64]) -> NDArray:
+        return self._values[offsets % self._values.size]
+
+    def raw(self) -> NDArray[numpy.uint8]:
+        return numpy.resize(self.period(), self.desc.nbytes)
+
+    def period(self) -> NDArray[numpy.uint8]:
+        """The bytes that repeat. They hold the values twice, since an odd number of 4-bit ones ends inside a byte."""
+        desc = MemoryDesc((2 * self._values.size,), self.desc.dtype)
+        host.write(raw := numpy.zeros(desc.nbytes, numpy.uint8), desc, numpy.tile(self._values, 2))
+        return raw
+
+
+def draw_inputs(pd: PrimitiveDesc, dataset: Mapping[str, Data], rng: numpy.random.Generator) -> dict[str, Tensor]:
     """Every input and accumulated output. The operands of post-ops, scales and zero points follow from `dataset`."""
     result, inputs = dataset[pd.op.result], {}
     operands = _operand_data(pd, result)
@@ -43,7 +64,7 @@ def draw_inputs(pd: PrimitiveDesc, dataset: Mapping[str, Data], rng: numpy.rando
     return inputs
 
 
-def draw(desc: MemoryDesc, data: Data, rng: numpy.random.Generator, middle: float = 0) -> NDArray:
+def draw(desc: MemoryDesc, data: Data, rng: numpy.random.Generator, middle: float = 0) -> Tensor:
     """Values of `desc`'s type around `middle`, laid out in its axis order so that storing them is a plain copy."""
     lowest, highest, _, least = limits(desc.dtype)
     count = min(desc.size, _POOL + 2 * int(rng.integers(4096)) + 1)
@@ -59,8 +80,10 @@ def draw(desc: MemoryDesc, data: Data, rng: numpy.random.Generator, middle: floa
     if data.zeros or desc.dtype.kind == "bool":
         values *= rng.integers(2, size=count)
 
-    order = desc.axis_order
-    physical = numpy.resize(convert(values + middle, desc.dtype), [desc.dims[axis] for axis in order])
+    stored, order = convert(values + middle, desc.dtype), desc.axis_order
+    if count < desc.size and Repeating.can_have(desc):
+        return Repeating(desc, stored)
+    physical = numpy.resize(stored, [desc.dims[axis] for axis in order])
     return as_stored(physical.transpose(numpy.argsort(order).tolist()), desc)
 
 

@@ -14,7 +14,7 @@ from prims.memory.rounding import nearest
 from prims.testing.estimate import Estimate
 from prims.testing.oracle import wide
 from prims.testing.rule import Rule
-from prims.testing.sampling import Picks, broadcast_picks, gather
+from prims.testing.sampling import Picks, Tensor, broadcast_picks, gather
 
 
 class Expected(NamedTuple):
@@ -30,7 +30,7 @@ class Expected(NamedTuple):
 class Expectations:
     """Works out outputs from `inputs`, of which it reads and widens only what those outputs depend on."""
 
-    def __init__(self, rule: Rule, inputs: Mapping[str, NDArray]) -> None:
+    def __init__(self, rule: Rule, inputs: Mapping[str, Tensor]) -> None:
         self._rule, self._inputs, self._math = rule, inputs, rule.math
         self._descs = {**rule.descs, **rule.attr.operands()}
 
@@ -58,7 +58,7 @@ class Expectations:
         if isinstance(op, Product):
             x = math.rounded(x)  # an integer sum becomes a real
             if name == op.result and "bias" in self._descs:
-                bias = self._inputs["bias"].reshape(op.bias_view(wide(self._descs["bias"].dims)).dims)
+                bias = numpy.asarray(self._inputs["bias"]).reshape(op.bias_view(wide(self._descs["bias"].dims)).dims)
                 x = math.binary("add", x, math.held(gather(bias, broadcast_picks(picks, bias.shape))))
         if alpha != 1:
             x = math.binary("mul", x, math.held(alpha))

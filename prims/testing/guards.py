@@ -1,8 +1,10 @@
 """Executing a primitive so that any byte it should have written and did not, or wrote and should not have, shows.
 
-Buffers are filled on the host and moved with plain copies, so no kernel of ours takes part in checking another.
+No implementation takes part in checking another. A buffer is filled on the host and moved with plain copies, unless it
+is large and on a GPU: then it is filled and screened there, and comes to the host only if it looks wrong.
 """
 
+import functools
 from collections.abc import Mapping
 
 import numpy
@@ -13,11 +15,19 @@ from prims.dispatch.program import SCRATCHPAD
 from prims.errors import KernelFault
 from prims.memory import HOST, DType, Memory, MemoryDesc, dtypes, host
 from prims.memory.libraries import default_library
+from prims.runtime.engine import Engine
+from prims.testing import screening
+from prims.testing.data import Repeating
+from prims.testing.sampling import LazyTensor, Tensor
+from prims.testing.screening import Resident, Screen
 
 _GUARD_BYTES = 4096
 _ALIGNMENT = 256
 _OUTPUT_GUARD = 0xC3  # unlike any poison, so that copying an input's guard over an output's shows too
 _SECOND_POISON = 0x6A
+
+Uploads = dict[tuple, Memory]
+"""What one set of inputs has on the devices already, for the next implementation that runs on it."""
 
 
 class Fault(AssertionError):
@@ -25,20 +35,24 @@ class Fault(AssertionError):
 
 
 def execute_guarded(
-    primitive: Primitive, inputs: Mapping[str, NDArray], in_place: str | None = None
-) -> dict[str, NDArray]:
+    primitive: Primitive, inputs: Mapping[str, Tensor], in_place: str | None = None, uploads: Uploads | None = None
+) -> dict[str, Tensor]:
     """The outputs in logical order. `in_place` names an input that shares its output's memory. Raises `Fault`."""
-    parameters = primitive.pd.parameters
+    parameters, uploads = primitive.pd.parameters, {} if uploads is None else uploads
     if in_place is not None:
         inputs = {**inputs, str(parameters[in_place].may_alias): inputs[in_place]}
-    outputs = _execute(primitive, inputs, in_place, None)
-    fresh = {name: parameters[name].desc.dtype for name in outputs if name not in inputs}
-    suspects = {name: _holds(outputs[name], dtype, _poison(dtype)) for name, dtype in fresh.items()}
+    outputs, suspects = _execute(primitive, inputs, in_place, None, uploads), {}
+    for name in [name for name in outputs if name not in inputs]:
+        output, dtype = outputs[name], parameters[name].desc.dtype
+        if not isinstance(output, Resident) or output.holds(_poison(dtype)):
+            outputs[name] = output = numpy.asarray(output)
+            suspects[name] = _holds(output, dtype, _poison(dtype))
     if any(mask.any() for mask in suspects.values()):
         # The poison may be the right value. Only an element that also keeps another poison was never written.
-        again = _execute(primitive, inputs, in_place, _SECOND_POISON)
-        for name, dtype in fresh.items():
-            if (unwritten := suspects[name] & _holds(again[name], dtype, _SECOND_POISON)).any():
+        again = _execute(primitive, inputs, in_place, _SECOND_POISON, uploads)
+        for name, mask in suspects.items():
+            unwritten = mask & _holds(numpy.asarray(again[name]), parameters[name].desc.dtype, _SECOND_POISON)
+            if unwritten.any():
                 count = f"{numpy.count_nonzero(unwritten)} of {unwritten.size} elements"
                 raise Fault(f"{name}{first_index(unwritten)} was never written ({count})")
     return outputs
@@ -49,17 +63,17 @@ def first_index(mask: NDArray) -> list[int]:
 
 
 def _execute(
-    primitive: Primitive, inputs: Mapping[str, NDArray], in_place: str | None, poison: int | None
-) -> dict[str, NDArray]:
-    pd, device = primitive.pd, primitive.engine.device
+    primitive: Primitive, inputs: Mapping[str, Tensor], in_place: str | None, poison: int | None, uploads: Uploads
+) -> dict[str, Tensor]:
+    pd, engine = primitive.pd, primitive.engine
     buffers = {
-        name: _Buffer(name, parameter.desc, parameter.is_output, inputs.get(name), poison, device)
+        name: _Buffer(name, parameter.desc, parameter.is_output, inputs.get(name), poison, engine, uploads)
         for name, parameter in pd.parameters.items()
         if name != in_place
     }
     if pd.scratchpad_bytes:
-        scratchpad = MemoryDesc((pd.scratchpad_bytes,), dtypes.u8)
-        buffers[SCRATCHPAD] = _Buffer(SCRATCHPAD, scratchpad, True, None, poison or _poison(dtypes.f32), device)
+        scratchpad, poison = MemoryDesc((pd.scratchpad_bytes,), dtypes.u8), poison or _poison(dtypes.f32)
+        buffers[SCRATCHPAD] = _Buffer(SCRATCHPAD, scratchpad, True, None, poison, engine, uploads)
     memories = {name: buffer.memory for name, buffer in buffers.items()}
     if in_place is not None:
         memories[in_place] = memories[str(pd.parameters[in_place].may_alias)]
@@ -79,9 +93,17 @@ class _Buffer:
     """
 
     def __init__(
-        self, name: str, desc: MemoryDesc, is_output: bool, values: NDArray | None, poison: int | None, device: int
+        self,
+        name: str,
+        desc: MemoryDesc,
+        is_output: bool,
+        values: Tensor | None,
+        poison: int | None,
+        engine: Engine,
+        uploads: Uploads,
     ) -> None:
-        self._name, self._desc, self._is_output = name, desc, is_output
+        self._name, self._desc, self._is_output, self._values = name, desc, is_output, values
+        self._guard, self._poison = _OUTPUT_GUARD if is_output else _poison(desc.dtype), poison or _poison(desc.dtype)
         tag = desc.tag if desc.blocks else None
         self._padded = MemoryDesc(desc.padded_dims, desc.dtype, tag, strides=desc.strides, offset=desc.offset)
         self._has_gaps = not self._padded.is_dense or desc.dtype.bits < 8
@@ -90,24 +112,55 @@ class _Buffer:
         low, high = desc.byte_reach
         origin = _GUARD_BYTES - low // _ALIGNMENT * _ALIGNMENT + desc.offset * desc.dtype.bits // 8 % _ALIGNMENT
         self._span = slice(origin + low, origin + high)
-        image = self._image = numpy.empty((self._span.stop + _GUARD_BYTES) // 8 * 8, numpy.uint8)
-        guard, poison = _OUTPUT_GUARD if is_output else _poison(desc.dtype), poison or _poison(desc.dtype)
-        image[: None if self._has_gaps else self._span.start] = image[self._span.stop :] = guard
-        if values is not None:
-            host.write(image[self._span], desc, values)
-        elif self._has_gaps:
-            host.write(image[self._span], self._padded, numpy.full(desc.padded_dims, _element(desc.dtype, poison)))
-        else:
-            image[self._span] = poison
+        self._size = (self._span.stop + _GUARD_BYTES) // 8 * 8
 
-        self._live = Memory.of(image).to(device)
-        if device == HOST:
-            self._live = Memory.allocate(self._live.desc, default_library(HOST), HOST)
-            self._live.raw()[:] = image
+        self._screen: Screen | None = None
+        is_one_run = LazyTensor.can_have(desc) and not self._has_gaps
+        if screening.is_worthwhile(desc, engine) and (is_one_run or not is_output):
+            self._screen = Screen(engine)
+            self._live = self._screen.allocate(self._size)
+            self._fixed_runs = self._fill_on_device(self._screen, uploads)
+        elif engine.device == HOST:
+            self._live = Memory.allocate(MemoryDesc((self._size,), dtypes.u8), default_library(HOST), HOST)
+            self._live.raw()[:] = self._image
+        else:
+            self._live = Memory.of(self._image).to(engine.device)
         self.memory = self._live.reinterpret(desc, origin)
 
-    def inspect(self) -> NDArray | None:
+    @functools.cached_property
+    def _image(self) -> NDArray[numpy.uint8]:
+        image, desc, span = numpy.empty(self._size, numpy.uint8), self._desc, self._span
+        image[: None if self._has_gaps else span.start] = image[span.stop :] = self._guard
+        if self._values is not None:
+            host.write(image[span], desc, numpy.asarray(self._values))
+        elif self._has_gaps:
+            host.write(image[span], self._padded, numpy.full(desc.padded_dims, _element(desc.dtype, self._poison)))
+        else:
+            image[span] = self._poison
+        return image
+
+    def _fill_on_device(self, screen: Screen, uploads: Uploads) -> list[tuple[Memory, Memory]]:
+        """Gives the live buffer the bytes of `_image`. Returns the runs that must keep them, each with its pattern."""
+        values, span = self._values, self._span
+        content = self._poison if values is None else ("values", id(values), self._desc)
+        if (key := (self._live.device, content)) not in uploads:
+            if values is None:
+                uploads[key] = screen.upload(numpy.array([self._poison], numpy.uint8))
+            elif isinstance(values, Repeating) and values.desc == self._desc:
+                uploads[key] = screen.upload(values.period())
+            else:
+                uploads[key] = screen.upload(self._image[span])
+        guard = screen.upload(numpy.array([self._guard], numpy.uint8))
+        parts = ((0, span.start, guard), (span.stop, self._size, guard), (span.start, span.stop, uploads[key]))
+        runs = [(self._live.reinterpret(MemoryDesc((b - a,), dtypes.u8), a), pattern) for a, b, pattern in parts]
+        for run in runs:
+            screen.repeat(*run)
+        return runs[:2] if self._is_output else runs
+
+    def inspect(self) -> Tensor | None:
         """Checks every byte that had to stay as it was, and returns an output's values."""
+        if self._screen is not None and not self._screen.differs(self._fixed_runs):
+            return Resident(self.memory, self._screen) if self._is_output else None
         now, span = self._live.host_bytes(), self._span
         self._require_unchanged(now, slice(0, span.start))
         self._require_unchanged(now, slice(span.stop, now.size))

@@ -1,12 +1,15 @@
 """Choosing which outputs of a large problem to compare, and cutting the matching pieces out of its tensors."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy
 from numpy.typing import NDArray
 
 from prims.kinds.operation import Operation
+from prims.memory import MemoryDesc, host
 
 Indices: TypeAlias = range | NDArray[numpy.int64]
 Picks: TypeAlias = Sequence[Indices]
@@ -20,6 +23,40 @@ class Part(NamedTuple):
 
     op: Operation  # on row-major f64 tensors, with no bias, alpha or beta
     picks: Mapping[str, Picks]  # where each of its arguments lies in the whole problem's
+
+
+class LazyTensor(ABC):
+    """A large tensor of which a sample can be read without the rest. `numpy.asarray` gives all of it."""
+
+    def __init__(self, desc: MemoryDesc) -> None:
+        self.desc = desc
+
+    @staticmethod
+    def can_have(desc: MemoryDesc) -> bool:
+        """Whether the layout fills whole bytes, upwards from its first element."""
+        return desc.is_dense and desc.reach[0] == desc.offset == desc.size * desc.dtype.bits % 8 == 0
+
+    @abstractmethod
+    def take(self, offsets: NDArray[numpy.int64]) -> NDArray:
+        """The elements at these physical positions."""
+
+    @abstractmethod
+    def raw(self) -> NDArray[numpy.uint8]:
+        """All its bytes."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        return host.read(self.raw(), self.desc)
+
+    def offsets(self, picks: Picks) -> NDArray[numpy.int64]:
+        remaining = [numpy.asarray(indices, numpy.int64) for indices in picks]
+        by_axis = [numpy.zeros_like(indices) for indices in remaining]
+        for axis, size, stride in reversed(host.physical_axes(self.desc)):
+            remaining[axis], digits = numpy.divmod(remaining[axis], size)
+            by_axis[axis] += digits * stride
+        return numpy.asarray(sum(numpy.ix_(*by_axis)))
+
+
+Tensor: TypeAlias = NDArray | LazyTensor
 
 
 def everything(dims: Sequence[int]) -> Picks:
@@ -54,8 +91,12 @@ def broadcast_picks(picks: Picks, dims: Sequence[int]) -> Picks:
     return [range(1) if size == 1 else indices for size, indices in zip(dims, own, strict=True)]
 
 
-def gather(values: NDArray, picks: Picks) -> NDArray:
+def gather(values: Tensor, picks: Picks) -> NDArray:
     """The picked elements. Only they are read, and a box of ranges is a view."""
+    if isinstance(values, LazyTensor):
+        if math.prod(map(len, picks)) < values.desc.size / 8:
+            return values.take(values.offsets(picks))
+        values = numpy.asarray(values)
     values = values[..., *(slice(p.start, p.stop) if isinstance(p, range) else slice(None) for p in picks)]
     listed = [axis for axis, indices in enumerate(picks) if not isinstance(indices, range)]
     for axis in sorted(listed, key=lambda axis: -abs(values.strides[axis])):  # the outer ones copy whole runs
