@@ -44,6 +44,10 @@ class SelfTestWarning(UserWarning):
     """An implementation gave a wrong result in its first-use self-test, and is skipped from then on."""
 
 
+class TuningWarning(UserWarning):
+    """The tuning table is damaged or from a newer version, and is ignored."""
+
+
 def unknown(what: str, value: object, known: Iterable[str]) -> InvalidArguments:
     """The error for a name that is not among `known`, with a suggestion for a near miss."""
     from difflib import get_close_matches

@@ -1,7 +1,10 @@
 """Every environment variable that prims reads."""
 
 import os
+import sys
 import warnings
+
+_OFF = ("0", "false", "no", "off")
 
 
 def verbose_topics() -> frozenset[str]:
@@ -17,7 +20,7 @@ def verbose_topics() -> frozenset[str]:
 
 def plugins_enabled() -> bool:
     """PRIMS_PLUGINS: `0` turns entry-point plugins off."""
-    return os.environ.get("PRIMS_PLUGINS", "1").strip().lower() not in ("0", "false", "no", "off")
+    return os.environ.get("PRIMS_PLUGINS", "1").strip().lower() not in _OFF
 
 
 def cache_directory() -> str:
@@ -37,6 +40,18 @@ def cache_capacity() -> int:
     if text:
         warnings.warn(f"PRIMS_CACHE_CAPACITY: ignoring {text!r}, which is not a count", stacklevel=2)
     return 1024
+
+
+def tuning_table() -> str | None:
+    """PRIMS_TUNING_TABLE: the tuning table's file, or `0` for none. The default is tuning.yaml in the cache folder."""
+    chosen = os.environ.get("PRIMS_TUNING_TABLE", "").strip()
+    return None if chosen.lower() in _OFF else os.path.expanduser(chosen or f"{cache_directory()}/tuning.yaml")
+
+
+def worker_environment() -> dict[str, str]:
+    """For a child that imports what this process would, and shares the cores with many like it."""
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    return {**os.environ, **threads, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def rocm_roots() -> tuple[str, ...]:

@@ -13,6 +13,7 @@ _COMMANDS = {
     "explain": "show who accepts each problem, who declines it and why",
     "check": "compare with the reference, element by element",
     "bench": "check, then time beside the peer and the floor",
+    "tune": "time every instance, check the fastest and record it in the tuning table",
     "compile": "compile every kernel instance with no GPU, and report registers and spills",
 }
 _PROBLEM = """a PROBLEM is one of:
@@ -66,16 +67,21 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
         if command in commands.split():
             parser.add_argument(flag, **settings)
 
-    parser.set_defaults(engine=None, target=None, all_impls=False, no_peer=False, plot=None)
+    parser.set_defaults(engine=None, target=None, all_impls=False, no_peer=False, plot=None, tuned=command != "tune")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     if command == "info":
         return
-    option("--engine", "explain check bench", help="gpu, gpu:1, cpu, emulator or emulator:ARCH; default: gpu, else cpu")
+    option(
+        "--engine",
+        "explain check bench tune",
+        help="gpu, gpu:1, cpu, emulator or emulator:ARCH; default: gpu, else cpu",
+    )
     option("--target", "explain compile", help="a GPU that need not be there, such as sm_90a or gfx942")
     option(
         "--all-impls", "check bench", action="store_true", help="every instance of every implementation that accepts"
     )
     option("--no-peer", "bench", action="store_true", help="time only prims")
+    option("--tuned", "bench", action="store_true", default=False, help="let the tuning table decide")
     option("--plot", "bench", type=Path, metavar="FILE", help="draw the times, as .png, .svg or .pdf")
     for flag, text in (
         ("--impl", "admit only these implementations, such as 'hopper:*'"),

@@ -5,17 +5,19 @@ import os
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from prims import files
 from prims.cli.display import Display
-from prims.dispatch import registry
-from prims.dispatch.primitive_desc import PrimitiveDesc
+from prims.dispatch import registry, tuning_table
 from prims.dispatch.selection import patterns
 from prims.errors import InvalidArguments, Unimplemented, unknown
 from prims.harness import jobs, plot, results, runner
 from prims.harness.case import Case
-from prims.harness.compilation import compile_ahead, covering_cases
+from prims.harness.compilation import covering_cases
+from prims.harness.measurement import load_peers
+from prims.harness.preparation import prepared
 from prims.harness.problems import read_problems, select
 from prims.harness.results import Result
 from prims.runtime.compilers import compile_kernel
@@ -23,7 +25,6 @@ from prims.runtime.engine import Engine
 from prims.runtime.source import KernelSource
 from prims.runtime.target import Target
 
-_JOBS = {"explain": jobs.explain, "check": jobs.check, "bench": jobs.bench, "compile": jobs.compile_kernels}
 _SAVE_SECONDS = 1.0  # the whole file is rewritten, so many quick cases share a save
 
 
@@ -36,18 +37,24 @@ def run_command(arguments: Namespace) -> list[Result]:
     if arguments.resume and path is None:
         raise InvalidArguments("--resume needs the --json FILE to go on from")
     if path is not None:
-        results.require_writable(path)
+        files.require_writable(path)
         inputs = [word.removeprefix("--batch=") for word in arguments.problems]
         if path.exists() and any(os.path.exists(word) and path.samefile(word) for word in inputs):
             raise InvalidArguments(f"--json {path} would overwrite a PROBLEM: choose another file")
     if arguments.plot is not None:
         plot.require_drawable(arguments.plot)
     options = _options(arguments)
+    if command == "tune":
+        tuning_table.require_recordable()
     where = options.where
     target, device = (where.target, where.description) if isinstance(where, Engine) else (where, str(where))
     cases = select(cases or _accepted(covering_cases(target), options), arguments.filter, arguments.sample)
-    settings = {"impl": list(options.impl), "skip": list(options.skip), "all_impls": options.all_impls}
-    header = {"device": device, "command": command, "options": settings | {"peer": options.peer}}
+    settings = {"impl": arguments.impl, "skip": arguments.skip, "all_impls": options.all_impls}
+    header = {
+        "device": device,
+        "command": command,
+        "options": settings | {"peer": options.peer, "tuned": options.tuned},
+    }
 
     finished: dict[tuple, list[Result]] = {}
     for result in results.load(path, header) if arguments.resume and path.exists() else ():
@@ -63,20 +70,22 @@ def run_command(arguments: Namespace) -> list[Result]:
             results.save(path, header, [result for group in finished.values() for result in group])
         return time.monotonic()
 
-    with Display(command, device, cases) as display:
-        if command != "explain":
-            compile_ahead(_choices(waiting, options), target, display.show_compiling)
+    job, wants_peers = jobs.JOBS[command], command == "bench" and options.peer and target.engine != "emulator"
+    with (
+        Display(command, device, cases) as display,
+        contextlib.closing(prepared(job, waiting, options, load_peers if wants_peers else lambda: None)) as ready,
+        contextlib.closing(runner.run(job, ready)) as outcomes,
+    ):
         saved = time.monotonic()
-        with contextlib.closing(runner.run(_JOBS[command], waiting, options)) as outcomes:
-            try:
-                for case, key in zip(cases, keys, strict=True):
-                    display.show_start(case)
-                    if key not in finished:
-                        finished[key] = next(outcomes)
-                    display.show_results(finished[key])
-                    saved = save() if time.monotonic() - saved > _SAVE_SECONDS else saved
-            finally:
-                save()
+        try:
+            for case, key in zip(cases, keys, strict=True):
+                display.show_start(case)
+                if key not in finished:
+                    finished[key] = next(outcomes)
+                display.show_results(finished[key])
+                saved = save() if time.monotonic() - saved > _SAVE_SECONDS else saved
+        finally:
+            save()
     found = [result for key in keys for result in finished[key]]
     display.show_summary(found)
     if arguments.plot is not None:
@@ -91,7 +100,9 @@ def _options(arguments: Namespace) -> jobs.Options:
         if not any(fnmatchcase(name, pattern.partition("/")[0]) for name in names):
             raise unknown("implementation", pattern, names)
     all_impls = arguments.all_impls or arguments.command == "compile"
-    return jobs.Options(_where(arguments), impl, skip, all_impls, peer=not arguments.no_peer)
+    if arguments.command == "tune":
+        return jobs.Options(_where(arguments), tuned=False, field=(impl, skip))
+    return jobs.Options(_where(arguments), impl, skip, all_impls, peer=not arguments.no_peer, tuned=arguments.tuned)
 
 
 def _where(arguments: Namespace) -> Engine | Target:
@@ -115,16 +126,10 @@ def _accepted(cases: Sequence[Case], options: jobs.Options) -> list[Case]:
 
     def is_accepted(case: Case) -> bool:
         try:
-            return bool(case.describe(options.where, options.impl, options.skip))
+            return bool(options.dispatch(case))
         except Exception as error:
             return not isinstance(error, Unimplemented)
 
     if not (accepted := [case for case in cases if is_accepted(case)]):
         raise InvalidArguments(f"those implementations accept none of the built-in problems on {options.where}")
     return accepted
-
-
-def _choices(cases: Sequence[Case], options: jobs.Options) -> Iterator[PrimitiveDesc]:
-    for case in cases:
-        with contextlib.suppress(Exception):  # it comes up again as the case's result
-            yield from options.choices(case)

@@ -9,10 +9,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from prims import settings
 from prims.harness.case import Case
-from prims.harness.results import STATUSES, Result, means
+from prims.harness.results import STATUSES, Result, means, tuning_means
 
 _STYLES = {"passed": "green", "failed": "bold red", "invalid": "red", "unsupported": "yellow"}
+_HEADINGS = {
+    "bench": f"{'us':>11}{'peer us':>11}{'speed-up':>10}{'floor us':>10}",
+    "tune": f"{'default us':>11}{'best us':>11}{'ratio':>10}",
+}
 _WIDEST_NAME = 64  # a longer name shifts only its own line
 
 
@@ -48,9 +53,6 @@ class Display:
         if not self._progress.disable:
             self._progress.stop()
 
-    def show_compiling(self, done: int, total: int) -> None:
-        self._progress.update(self._task, description="compiling kernels", completed=done, total=total)
-
     def show_start(self, case: Case) -> None:
         self._progress.update(self._task, description=_printable(case.name), completed=self._started, total=self._total)
         self._started += 1
@@ -62,10 +64,8 @@ class Display:
             if result.suite != self._suite:
                 self._suite = result.suite
                 self._print((f"{result.suite} on {self._device}", "bold"))
-                if self._command == "bench":
-                    self._print(
-                        f"  {'':{self._width}}  {'':11}{'us':>11}{'peer us':>11}{'speed-up':>10}{'floor us':>10}"
-                    )
+                if self._command in _HEADINGS:
+                    self._print(f"  {'':{self._width}}  {'':11}{_HEADINGS[self._command]}")
             status = (f"{result.status:11}", _STYLES[result.status])
             self._print(f"  {result.case:{self._width}}  ", status, self._figures(result))
             for line in (result.reason or result.details.get("explanation", "")).splitlines():
@@ -81,12 +81,25 @@ class Display:
                 best = f"; {mean.best:.3f} with the best instances" if mean.best > mean.default else ""
                 cases = f"{mean.compared} of {mean.cases} cases{best}"
                 self._print(f"  {label:{max(map(len, labels))}}  {mean.default:7.3f}  ({cases})")
+        if ratios := tuning_means(results):
+            self._print(("The geometric mean of default dispatch's time over the best", "bold"))
+            for suite, ratio in ratios.items():
+                self._print(f"  {suite:{max(map(len, ratios))}}  {ratio:7.3f}")
+            recorded = sum(bool(result.details.get("recorded")) for result in results)
+            self._print(f"Winners recorded: {recorded}, in {settings.tuning_table() or 'no table'}")
         counts = Counter(result.status for result in results)
         self._print((", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status]), "bold"))
 
     def _figures(self, result: Result) -> str:
         if result.us is None:
             return f"  {result.impl}" if result.impl else ""
+        if ratio := result.default_over_best:
+            default = (
+                "the default"
+                if result.details["default_impl"] == result.impl
+                else f"default: {result.details['default_impl']}"
+            )
+            return f"{result.details['default_us']:11.1f}{result.us:11.1f}{ratio:10.3f}  {result.impl}  ({default})"
         figures = ((result.us, 11, 1), (result.peer_us, 11, 1), (result.speed_up, 10, 3), (result.floor_us, 10, 1))
         text = "".join(f"{'-':>{width}}" if x is None else f"{x:{width}.{digits}f}" for x, width, digits in figures)
         return f"{text}  {result.impl}  (peer: {result.peer})"

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import prims
-from prims.dispatch import registry
+from prims import files, settings
+from prims.dispatch import registry, tuning_table
 from prims.errors import EngineError
 from prims.harness import results, suites
 from prims.runtime import disk_cache
@@ -18,7 +19,7 @@ _PACKAGES = ("numpy", "ml-dtypes", "cupy", "cuda-bindings", "nvidia-cuda-nvrtc",
 
 def show_info(path: Path | None) -> None:
     if path is not None:
-        results.require_writable(path)
+        files.require_writable(path)
     sections = {
         "engines": _engines(),
         "versions": _versions(),
@@ -33,7 +34,7 @@ def show_info(path: Path | None) -> None:
             print(f"  {name:{max(map(len, rows))}}  {', '.join(value) if isinstance(value, list) else value}")
     if path is not None:
         document = {"version": results.VERSION, "device": Engine().description, **sections}
-        results.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
+        files.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
 
 
 def _engines() -> dict[str, Any]:
@@ -68,10 +69,12 @@ def _versions() -> dict[str, Any]:
 
 
 def _caches() -> dict[str, Any]:
-    usage = disk_cache.usage()
+    usage, table = disk_cache.usage(), settings.tuning_table()
+    winners = len(tuning_table.entries(Engine().description))
     return {
         "disk": f"{usage.folder}: {usage.entries} kernels, {usage.bytes / 1e6:.1f} MB",
         "primitive": f"up to {prims.primitive_cache.capacity} entries in each process",
+        "tuning": f"{table}: {winners} winners for {Engine().description}" if table else "turned off",
     }
 
 

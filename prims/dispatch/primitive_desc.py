@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from prims import log
-from prims.dispatch import registry
+from prims.dispatch import registry, tuning_table
 from prims.dispatch.plan import Plan
 from prims.dispatch.selection import Request, Verdict, offer, patterns
 from prims.errors import InvalidArguments, Unimplemented, unknown
@@ -21,7 +21,7 @@ class PrimitiveDesc:
 
     `engine` may be a `Target`, to ask about a GPU that is not there or to nest this primitive in another's plan.
     `impl` admits only the names that match and `skip` excludes them. Both are patterns such as "hopper:*", and
-    "hopper:matmul/NAME" means one instance.
+    "hopper:matmul/NAME" means one instance. A winner in the engine's tuning table goes first, unless `tuned` is False.
     """
 
     op: Operation
@@ -32,6 +32,8 @@ class PrimitiveDesc:
     plan: Plan
     parameters: Mapping[str, Parameter]  # the keywords of `execute`, with every layout resolved
     refusals: Sequence[Verdict]  # the candidates that came before the chosen one
+    tuning: tuning_table.Entry | None = None  # set where the tuning table decided
+    _is_rival = False  # it runs on the layouts that another implementation resolved
 
     def __init__(
         self,
@@ -41,6 +43,7 @@ class PrimitiveDesc:
         *,
         impl: str | Iterable[str] | None = None,
         skip: str | Iterable[str] | None = None,
+        tuned: bool = True,
     ) -> None:
         attr = NO_ATTR if attr is None else attr
         if not isinstance(op, Operation) or not isinstance(attr, Attr):
@@ -54,6 +57,10 @@ class PrimitiveDesc:
         self._choose(
             Request(op, attr, target, signature(op, attr), patterns("impl", impl), patterns("skip", skip)), opened
         )
+        if tuned and opened and (table := tuning_table.entries(opened.description)):
+            entry = table.get(self.pinned())
+            if entry is not None and self._prefer(entry.impl):
+                self.tuning = entry
 
     @property
     def instance_name(self) -> str:
@@ -89,11 +96,29 @@ class PrimitiveDesc:
                     other._adopt(self._request._replace(impl=(name,)), self.engine, verdict, ())
                     yield other
 
+    def pinned(self) -> tuple[Operation, Attr]:
+        """The problem with every `any` as it was resolved."""
+        descs = {name: parameter.desc for name, parameter in self.parameters.items()}
+        return self.op.with_tensors(descs), self.attr.with_operands(descs)
+
+    def rivals(
+        self, impl: str | Iterable[str] | None = None, skip: str | Iterable[str] | None = None
+    ) -> Iterator["PrimitiveDesc"]:
+        """Every instance that accepts the problem on this one's layouts, among those that the patterns admit."""
+        request = self._request._replace(impl=patterns("impl", impl), skip=patterns("skip", skip))
+        for verdict in self._offers_on_own_layouts(request, registry.candidates(self.op.kind, self.op.prop)):
+            rival = object.__new__(PrimitiveDesc)
+            rival._adopt(self._request, self.engine, verdict, ())
+            rival._is_rival = True
+            yield rival
+
     def verdicts(self) -> list[Verdict]:
         """Every candidate's answer, in the order of the list. The status of this one is "chosen"."""
         found = []
         for candidate in registry.candidates(self.op.kind, self.op.prop):
             (verdict,) = offer(candidate, self._request)
+            if verdict.name == self.impl_name and (self.tuning or self._is_rival):
+                verdict = self._verdict._replace(reason=f"{self.plan.name} {_decision(self.tuning)}".strip())
             if verdict.plan is not None:
                 verdict = verdict._replace(status="chosen" if verdict.name == self.impl_name else "also accepts")
             found.append(verdict)
@@ -105,11 +130,9 @@ class PrimitiveDesc:
 
     def for_addresses(self, addresses: Mapping[str, int]) -> "PrimitiveDesc":
         """Dispatches again for misaligned pointers, with every layout pinned and no more scratchpad."""
-        descs = {name: parameter.desc for name, parameter in self.parameters.items()}
-        attr = self.attr.with_operands(descs).replace(max_scratchpad=self.scratchpad_bytes)
-        request = Request(
-            self.op.with_tensors(descs), attr, self.target, self.parameters, (), self._request.skip, addresses
-        )
+        op, attr = self.pinned()
+        attr = attr.replace(max_scratchpad=self.scratchpad_bytes)
+        request = Request(op, attr, self.target, self.parameters, (), self._request.skip, addresses)
         fallback = object.__new__(PrimitiveDesc)
         fallback._choose(request, self.engine)
         return fallback
@@ -133,7 +156,28 @@ class PrimitiveDesc:
             self._request.impl,
             self._request.skip,
             self.instance_name,
+            self._is_rival,
         )
+
+    def _offers_on_own_layouts(self, request: Request, candidates: Iterable[registry.Candidate]) -> Iterator[Verdict]:
+        (op, attr), descs = self.pinned(), {name: parameter.desc for name, parameter in self.parameters.items()}
+        request = request._replace(op=op, attr=attr, parameters=self.parameters)
+        for candidate in candidates:
+            for verdict in offer(candidate, request, every_instance=True):
+                if verdict.plan is not None:
+                    yield verdict._replace(plan=verdict.plan._replace(descs=descs))
+
+    def _prefer(self, name: str) -> bool:
+        """Changes to that instance and keeps the layouts, if it exists, accepts them and is not excluded."""
+        if name == self.instance_name:
+            return True
+        named = [c for c in registry.candidates(self.op.kind, self.op.prop) if c.name == name.partition("/")[0]]
+        for verdict in self._offers_on_own_layouts(self._request, named):
+            if verdict.plan is not None and verdict.plan.name == name.partition("/")[2]:
+                self._adopt(self._request, self.engine, verdict, ())
+                self._is_rival = True
+                return True
+        return False
 
     def _choose(self, request: Request, engine: Engine | None, passed: Sequence[Verdict] = ()) -> None:
         refusals = list(passed)
@@ -164,13 +208,27 @@ class PrimitiveDesc:
 
 
 def _restore(
-    op: Operation, engine: Engine | Target, attr: Attr, impl: Sequence[str], skip: Sequence[str], chosen: str
+    op: Operation,
+    engine: Engine | Target,
+    attr: Attr,
+    impl: Sequence[str],
+    skip: Sequence[str],
+    chosen: str,
+    is_rival: bool,
 ) -> PrimitiveDesc:
     """Unpickles onto the same implementation, so that the layouts stay those that the data was packed for."""
-    pd: PrimitiveDesc | None = PrimitiveDesc(op, engine, attr, impl=impl, skip=skip)
+    first = PrimitiveDesc(op, engine, attr, impl=impl, skip=skip, tuned=False)
+    if is_rival:
+        first._prefer(chosen)
+        return first
+    pd: PrimitiveDesc | None = first
     while pd is not None and pd.instance_name != chosen:
         pd = pd.next_impl()
-    return pd or PrimitiveDesc(op, engine, attr, impl=chosen)
+    return pd or PrimitiveDesc(op, engine, attr, impl=chosen, tuned=False)
+
+
+def _decision(entry: tuning_table.Entry | None) -> str:
+    return f"by the tuning table: {entry.us:g} us, and the default took {entry.default_us:g}" if entry else ""
 
 
 def _case_line(request: Request) -> str:

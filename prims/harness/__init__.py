@@ -1,8 +1,7 @@
 """What the `prims` command is made of: problems and suites, peers, measurement and results."""
 
 from prims.harness.case import Case
-from prims.harness.compilation import compile_ahead
 from prims.harness.measurement import Measurement, measure
 from prims.harness.problems import read_problems
 
-__all__ = ["Case", "Measurement", "compile_ahead", "measure", "read_problems"]
+__all__ = ["Case", "Measurement", "measure", "read_problems"]

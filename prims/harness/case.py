@@ -30,9 +30,11 @@ class Case(NamedTuple):
             raise Unimplemented(str(unknown("kind", kind, kind_names())))
         return from_case(self.fields)
 
-    def describe(self, where: Engine | Target, impl: Sequence[str] = (), skip: Sequence[str] = ()) -> PrimitiveDesc:
+    def describe(
+        self, where: Engine | Target, impl: Sequence[str] = (), skip: Sequence[str] = (), tuned: bool = True
+    ) -> PrimitiveDesc:
         op, attr = self.problem()
-        return PrimitiveDesc(op, where, attr, impl=impl, skip=skip)
+        return PrimitiveDesc(op, where, attr, impl=impl, skip=skip, tuned=tuned)
 
 
 def summary(fields: Mapping[str, Any]) -> str:

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from prims.kinds.attr import Attr
-from prims.kinds.convolution import Convolution
 from prims.kinds.operation import Operation, Product
-from prims.kinds.signature import signature
+from prims.tuning.workload import bytes_moved
 
 
 class Ceilings(NamedTuple):
@@ -28,16 +27,3 @@ def floor_us(op: Operation, attr: Attr, ceilings: Ceilings) -> float:
         bits = 16
     rate = ceilings.operations.get(bits, max(ceilings.operations.values(), default=float("inf")))
     return max(op.operation_count() / rate, bytes_moved(op, attr) / ceilings.copied_bytes) + ceilings.launch_us
-
-
-def bytes_moved(op: Operation, attr: Attr) -> int:
-    """Each input read once and each output written once."""
-    total = 0
-    for name, parameter in signature(op, attr).items():
-        desc = parameter.desc
-        elements = desc.size if desc.is_any else min(desc.size, desc.reach[1] - desc.reach[0])  # it may broadcast
-        if isinstance(op, Convolution) and name == "src" and elements:  # a stride beyond the filter skips pixels
-            for size, outputs, taps in zip(op.src.dims[2:], op.dst.dims[2:], op.filter, strict=True):
-                elements = elements * min(size, outputs * taps) // size
-        total += elements * desc.dtype.bits // 8 * (1 + parameter.accumulates)
-    return total

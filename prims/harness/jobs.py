@@ -1,6 +1,8 @@
-"""What `explain`, `check`, `bench` and `compile` do with one case."""
+"""What `explain`, `check`, `bench`, `tune` and `compile` do with one case."""
 
+import pickle
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from prims import testing
@@ -8,11 +10,12 @@ from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.program import kernel_source
 from prims.errors import Error, InvalidArguments, Unimplemented
 from prims.harness.case import Case
-from prims.harness.measurement import allowed_difference, measure
+from prims.harness.measurement import allowed_difference, measure, release_memory
 from prims.harness.results import Result
 from prims.runtime.compilers import compile_kernel
 from prims.runtime.engine import Engine
 from prims.runtime.target import Target
+from prims.tuning import tuner
 
 
 class Options(NamedTuple):
@@ -21,15 +24,31 @@ class Options(NamedTuple):
     skip: tuple[str, ...] = ()
     all_impls: bool = False
     peer: bool = True
+    tuned: bool = True  # whether dispatch reads the tuning table
+    field: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # `impl` and `skip` for the rivals of a tuned case
+    checker: Path | None = None  # where a worker may have saved the current case's
+
+    def dispatch(self, case: Case) -> PrimitiveDesc:
+        return case.describe(self.where, self.impl, self.skip, self.tuned)
 
     def choices(self, case: Case) -> list[PrimitiveDesc]:
-        """The dispatcher's choice, or with `all_impls` every instance that accepts, that one first."""
-        pd = case.describe(self.where, self.impl, self.skip)
+        """The dispatcher's choice, or with `all_impls` every instance that accepts, in the order of the list."""
+        pd = self.dispatch(case)
         return list(pd.alternatives()) if self.all_impls else [pd]
 
+    def checker_for(self, pd: PrimitiveDesc) -> testing.Checker:
+        if self.checker is None or not self.checker.exists():
+            return testing.Checker(pd)
+        with self.checker.open("rb") as file:
+            return pickle.load(file)
 
-Job = Callable[[Case, list[PrimitiveDesc], Options], Iterator[Result]]
-"""Yields a result for each `PrimitiveDesc`. A failure comes at once, before anything more runs on the device."""
+
+class Job(NamedTuple):
+    """`run` yields a result for each choice. A failure comes at once, before anything more runs on the device."""
+
+    run: Callable[[Case, list[PrimitiveDesc], Options], Iterator[Result]]
+    entrants: Callable[[list[PrimitiveDesc], Options], list[PrimitiveDesc]]  # all whose kernels it needs
+    measures: bool = False
 
 
 def explain(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
@@ -39,7 +58,7 @@ def explain(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[
 
 
 def check(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
-    checker = testing.Checker(pds[0])
+    checker = options.checker_for(pds[0])
     for pd in pds:
         try:
             report = checker.check(pd)
@@ -73,6 +92,21 @@ def bench(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Re
         yield result
 
 
+def tune(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
+    assert isinstance(options.where, Engine)
+    found = tuner.contest(_field(pds, options), options.checker_for(pds[0]))
+    release_memory(options.where)
+    reason = "\n".join(f"{name}: {failure}" for name, failure in found.failures.items())
+    details = {name: getattr(found, name) for name in ("default_impl", "default_us", "times", "recorded")}
+    result = Result.of(case, found.pd.instance_name, "failed" if reason else "passed", reason, **details)
+    result.us = found.us
+    yield result
+
+
+def _field(pds: list[PrimitiveDesc], options: Options) -> list[PrimitiveDesc]:
+    return tuner.entrants(pds[0], *options.field)
+
+
 def compile_kernels(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
     for pd in pds:
         kernels = []
@@ -94,3 +128,12 @@ def not_dispatched(case: Case, error: Exception) -> Result:
 
 def describe_error(error: BaseException) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+JOBS = {
+    "explain": Job(explain, lambda pds, options: []),
+    "check": Job(check, lambda pds, options: pds),
+    "bench": Job(bench, lambda pds, options: pds, measures=True),
+    "tune": Job(tune, _field, measures=True),
+    "compile": Job(compile_kernels, lambda pds, options: pds),
+}

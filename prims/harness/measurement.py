@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from prims.dispatch.impl import Declined, require
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.harness.case import Case
-from prims.harness.floor import KNOWN_GPUS, Ceilings, bytes_moved, floor_us
-from prims.harness.workload import Workload
+from prims.harness.floor import KNOWN_GPUS, Ceilings, floor_us
 from prims.memory.libraries import import_cupy
 from prims.runtime.engine import Engine
 from prims.tuning.timer import Contender, race
+from prims.tuning.workload import Workload, bytes_moved
 
 if TYPE_CHECKING:
     from prims.harness.peers import Peer
@@ -34,14 +34,20 @@ class Measurement(NamedTuple):
 def measure(
     case: Case, engine: Engine, pds: Sequence[PrimitiveDesc] | None = None, *, peer: bool = True
 ) -> Measurement:
-    """Races `pds`, which all describe the case's problem, and its peers. The default is the dispatcher's choice."""
-    pds = [case.describe(engine)] if pds is None else list(pds)
+    """Races `pds`, which all describe the case's problem, and its peers. The default is untuned dispatch's choice."""
+    pds = [case.describe(engine, tuned=False)] if pds is None else list(pds)
     try:
         measurement = _measure(pds, engine, peer)
     finally:
-        _release_memory(engine)
+        release_memory(engine)
     ceilings = _ceilings(engine) if engine.kind == "gpu" else None
     return measurement._replace(floor_us=ceilings and floor_us(pds[0].op, pds[0].attr, ceilings))
+
+
+def load_peers() -> None:
+    """Takes the seconds that the first peer would, at a moment when there is nothing else to do."""
+    if importlib.util.find_spec("torch"):
+        importlib.import_module("prims.harness.peers")
 
 
 def allowed_difference(pd: PrimitiveDesc) -> float:
@@ -107,15 +113,18 @@ def _ceilings(engine: Engine) -> Ceilings | None:
     except Declined:
         return None
     finally:
-        _release_memory(engine)
+        release_memory(engine)
     return Ceilings(bytes_moved(copy.op, copy.attr) / copy_us, rates | {8: 2 * rates[16]}, launch_us)
 
 
-def _release_memory(engine: Engine) -> None:
-    """Two allocators share the GPU, and each would otherwise keep the most that it ever held."""
-    if engine.kind == "gpu":
-        engine.synchronize()
-        with import_cupy().cuda.Device(engine.device):
+def release_memory(engine: Engine) -> None:
+    """Two allocators share the GPU, and each keeps all that it ever held. Emptying them is slow, so that waits."""
+    if engine.kind != "gpu":
+        return
+    engine.synchronize()
+    with import_cupy().cuda.Device(engine.device) as device:
+        free, total = device.mem_info
+        if free < 0.75 * total:
             import_cupy().get_default_memory_pool().free_all_blocks()
-        if "torch" in sys.modules:
-            sys.modules["torch"].cuda.empty_cache()
+            if "torch" in sys.modules:
+                sys.modules["torch"].cuda.empty_cache()

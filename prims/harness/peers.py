@@ -12,10 +12,10 @@ from prims import ops
 from prims.dispatch.impl import Declined, require
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.harness.formulas import EAGER, Formula, Tensors, formulas
-from prims.harness.workload import Workload
 from prims.memory import Memory, MemoryDesc
 from prims.runtime.engine import Engine
 from prims.tuning.timer import Contender, Replay
+from prims.tuning.workload import Workload
 
 
 class Peer(Contender):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prims.errors import EngineError, unknown
-from prims.harness.results import Result, require_writable, write_atomically
+from prims.files import require_writable, write_atomically
+from prims.harness.results import Result
 
 _FORMATS = (".png", ".svg", ".pdf")
 _SERIES = (("us", "prims", "o", "#0072b2"), ("peer_us", "peer", "x", "#d55e00"), ("floor_us", "floor", "|", "#555555"))

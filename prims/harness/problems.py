@@ -12,10 +12,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from prims.errors import InvalidArguments
+from prims.files import load_yaml, read_text
 from prims.harness import suites
 from prims.harness.benchdnn import Interpreter
 from prims.harness.case import Case
-from prims.harness.text import read_text
 
 Reader = Callable[[str], list[Case] | None]
 """The cases that a word stands for, or None if the word is not in this reader's notation."""
@@ -87,7 +87,7 @@ def _built_in(word: str) -> list[Case] | None:
 def _inline(word: str) -> list[Case] | None:
     """One case as a YAML mapping, or a log line."""
     if word.lstrip().startswith("{"):
-        return list(suites.expand("inline", suites.load_yaml(word)))
+        return list(suites.expand("inline", load_yaml(word)))
     return _logged("inline", word) or None
 
 

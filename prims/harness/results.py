@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prims.errors import InvalidArguments
+from prims.files import read_text, write_atomically
 from prims.harness.case import Case
-from prims.harness.text import read_text
 
 VERSION = 1
 STATUSES = ("passed", "failed", "invalid", "unsupported")
@@ -48,6 +47,12 @@ class Result:
     def speed_up(self) -> float | None:
         return self.peer_us / self.us if self.status == "passed" and self.us and self.peer_us else None
 
+    @property
+    def default_over_best(self) -> float | None:
+        """For a tuned case: how much longer default dispatch takes than the winner."""
+        default_us = self.details.get("default_us")
+        return default_us / self.us if self.us and isinstance(default_us, float) and default_us > 0 else None
+
 
 class Mean(NamedTuple):
     """The geometric mean of the peer's time over ours, for a suite or for one form in it."""
@@ -74,8 +79,17 @@ def means(results: Iterable[Result]) -> list[Mean]:
     return found
 
 
+def tuning_means(results: Iterable[Result]) -> dict[str, float]:
+    """The geometric mean of `default_over_best` for each suite that was tuned, and for "all" cases."""
+    ratios = [(result.suite, result.default_over_best) for result in results if result.default_over_best]
+    found = {suite: statistics.geometric_mean(x for name, x in ratios if name == suite) for suite in dict(ratios)}
+    return found | {"all": statistics.geometric_mean(x for _, x in ratios)} if ratios else {}
+
+
 def save(path: Path, header: Mapping[str, Any], results: Sequence[Result]) -> None:
     document = {"version": VERSION, **header, "cases": [vars(result) for result in results]}
+    if ratios := tuning_means(results):
+        document["default_over_best"] = ratios
     write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
 
 
@@ -96,28 +110,6 @@ def load(path: Path, header: Mapping[str, Any]) -> list[Result]:
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InvalidArguments(f"cannot resume from {path}: it is not a result file of prims") from None
     return results
-
-
-def require_writable(path: Path) -> None:
-    """Fails now, not after a long run."""
-    folder = path.resolve().parent
-    if path.exists() and not path.is_file():
-        raise InvalidArguments(f"cannot write {path}: it is not a regular file")
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InvalidArguments(f"cannot write {path}: {folder} is not a writable folder")
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader finds the old file or the new one, however the run ends."""
-    path = path.resolve()
-    draft = path.with_name(f".prims-{os.urandom(6).hex()}.draft")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    except OSError as error:
-        raise InvalidArguments(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _is_sound(result: Result) -> bool:

@@ -6,7 +6,7 @@ in this process until that happens, and from then on in a child process, which i
 
 import multiprocessing
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
@@ -24,14 +24,14 @@ class _Attempt(NamedTuple):
     is_healthy: bool = True
 
 
-def run(job: Job, cases: Iterable[Case], options: Options) -> Generator[list[Result], None, None]:
+def run(job: Job, cases: Iterable[tuple[Case, Options]]) -> Generator[list[Result], None, None]:
     """The results of each case in turn."""
     child: ProcessPoolExecutor | None = None
     try:
-        for case in cases:
+        for case, options in cases:
             attempt = _Attempt({}, is_complete=False)
             while not attempt.is_complete:
-                arguments = (job, case, options, attempt.results)
+                arguments = (job.run, case, options, attempt.results)
                 try:
                     attempt = _attempt(*arguments) if child is None else child.submit(_attempt, *arguments).result()
                 except BrokenProcessPool:
@@ -47,7 +47,9 @@ def run(job: Job, cases: Iterable[Case], options: Options) -> Generator[list[Res
             child.shutdown(cancel_futures=True)
 
 
-def _attempt(job: Job, case: Case, options: Options, earlier: dict[int, Result]) -> _Attempt:
+def _attempt(
+    job: Callable[..., Iterator[Result]], case: Case, options: Options, earlier: dict[int, Result]
+) -> _Attempt:
     """Runs the choices that have no result yet, and stops at the first that leaves the device unusable."""
     try:
         pds = options.choices(case)
@@ -59,7 +61,7 @@ def _attempt(job: Job, case: Case, options: Options, earlier: dict[int, Result])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PerformanceWarning)  # the result names the implementation
             for result in job(case, [pds[index] for index in waiting], options):
-                index = next(index for index in waiting if pds[index].instance_name == result.impl)
+                index = next((index for index in waiting if pds[index].instance_name == result.impl), waiting[0])
                 waiting.remove(index)
                 results[index] = result
                 if result.status == "failed" and not _is_healthy(options):

@@ -18,9 +18,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from prims.errors import InvalidArguments, unknown
+from prims.files import load_yaml
 from prims.harness.case import Case, summary
 
 VERSION = 1
@@ -31,8 +30,6 @@ BUILT_IN = (
 )
 
 _MAX_CASES = 100_000  # of one entry
-_MAX_VALUES = 2_000_000  # of one file, aliases expanded
-_MAX_DEPTH = 32
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -63,23 +60,6 @@ def parse_suite(name: str, text: str) -> list[Case]:
         except InvalidArguments as error:
             raise InvalidArguments(f"entry {number} of 'cases': {error}") from None
     return cases
-
-
-def load_yaml(text: str) -> Any:
-    """Plain data, which JSON can hold too, or an error of one line."""
-    try:
-        document = yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InvalidArguments(f"not valid YAML{where}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InvalidArguments(f"not valid YAML: {str(error).splitlines()[0]}") from None
-    for count, (value, depth) in enumerate(_walk(document, 0)):
-        if count > _MAX_VALUES or depth > _MAX_DEPTH:
-            raise InvalidArguments("the YAML is nested too deeply, or its aliases expand too far")
-        if not isinstance(value, dict | list | str | int | float | None):
-            raise InvalidArguments(f"{value} is not text, a number, a list or a mapping: put it in quotes")
-    return document
 
 
 def expand(suite: str, entry: Any) -> Iterator[Case]:
@@ -129,9 +109,3 @@ def _fill(template: Any, values: Mapping[str, Any]) -> Any:
     if alone := _PLACEHOLDER.fullmatch(template):
         return value_of(alone)
     return _PLACEHOLDER.sub(lambda match: str(value_of(match)), template)
-
-
-def _walk(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
-    yield value, depth
-    for item in (*value, *value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _walk(item, depth + 1)

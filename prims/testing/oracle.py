@@ -15,7 +15,7 @@ from prims.runtime.engine import Engine
 
 def reference(op: Operation, inputs: Mapping[str, NDArray]) -> dict[str, NDArray]:
     """The outputs of `op`, whose tensors are all row-major, by its kind's reference."""
-    pd = PrimitiveDesc(op, Engine("cpu"), impl=reference_name(op))
+    pd = PrimitiveDesc(op, Engine("cpu"), impl=reference_name(op), tuned=False)
     arrays = {name: numpy.asarray(values, pd.desc(name).dtype.numpy, order="C") for name, values in inputs.items()}
     return Primitive(pd).execute(stream=None, **arrays)
 

@@ -1,1 +1,5 @@
-"""Timing primitives."""
+"""Timing primitives, and choosing the fastest."""
+
+from prims.tuning.tuner import Tuning, tune
+
+__all__ = ["Tuning", "tune"]

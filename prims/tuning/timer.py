@@ -4,12 +4,13 @@ On a GPU each contender is a graph of launches that rotate through its input set
 cache counts. The other engines run the same calls against the host's clock.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from prims.memory.libraries import import_cupy
@@ -22,6 +23,8 @@ _LONGEST_ROTATION_US = 10_000  # in that time a GPU reads every set a hundred ti
 _MAX_LAUNCHES = 2048
 _BUDGET_US = 400_000  # of timed replays, for each contender
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
+_HEAT_REPLAY_US = 200
+_HOPELESS_US, _HOPELESS_RATIO = 3_000, 4  # a first call beyond both is no accident of a cold start
 
 Replay = Callable[[], object]
 
@@ -55,11 +58,24 @@ def input_set_count(set_bytes: int, engine: Engine) -> int:
 
 def race(contenders: Sequence[Contender], engine: Engine) -> list[float]:
     """The median time of one call of each contender, in microseconds."""
+    with _clock(engine) as clock:
+        return _race(contenders, clock)
+
+
+def heats(contenders: Sequence[Contender], engine: Engine) -> list[float]:
+    """`race` in a tenth of the time and good to a few percent. A contender that is far behind runs only once."""
+    with _clock(engine) as clock:
+        return _heats(contenders, clock)
+
+
+@contextlib.contextmanager
+def _clock(engine: Engine) -> Iterator["_HostClock | _GraphClock"]:
     engine.synchronize()  # the inputs were made on another stream
     if engine.kind != "gpu":
-        return _race(contenders, _HostClock())
+        yield _HostClock()
+        return
     with import_cupy().cuda.Device(engine.device), _stream(engine.device) as stream:
-        return _race(contenders, _GraphClock(stream))
+        yield _GraphClock(stream)
 
 
 class _HostClock:
@@ -67,6 +83,9 @@ class _HostClock:
 
     def record(self, contender: Contender, launches: int) -> Replay:
         return functools.partial(contender.run, launches, 0)
+
+    def first_call(self, contender: Contender) -> float:
+        return self.time([lambda: None, self.record(contender, 1)])[0]
 
     def time(self, replays: Sequence[Replay]) -> list[float]:
         """The microseconds that each replay takes. The first is only a lead-in, and gives no figure."""
@@ -86,6 +105,16 @@ class _GraphClock:
             return functools.partial(contender.run, launches, self.stream_handle)
         return contender.capture(launches, self._stream)
 
+    def first_call(self, contender: Contender) -> float:
+        """The GPU's time for a call, less the host's, during which the GPU may have been idle."""
+        start, end, began = self._cuda.Event(), self._cuda.Event(), time.perf_counter()
+        start.record(self._stream)
+        contender.run(1, self.stream_handle)
+        end.record(self._stream)
+        host_seconds = time.perf_counter() - began
+        self._stream.synchronize()
+        return max(self._cuda.get_elapsed_time(start, end) * 1e3 - host_seconds * 1e6, 0.0)
+
     def time(self, replays: Sequence[Replay]) -> list[float]:
         """Everything is enqueued before the one wait. The lead-in keeps the GPU busy while the host gets ahead."""
         marks = [self._cuda.Event() for _ in replays]
@@ -102,11 +131,26 @@ class _Entry(NamedTuple):
     us: float  # of one replay, roughly
 
 
-def _race(contenders: Sequence[Contender], clock: _HostClock | _GraphClock) -> list[float]:
-    entries = [_enter(contender, clock) for contender in contenders]
+def _heats(contenders: Sequence[Contender], clock: _HostClock | _GraphClock) -> list[float]:
+    times = [clock.first_call(contender) for contender in contenders]
+    limit = max(_HOPELESS_US, _HOPELESS_RATIO * min(times, default=0))
+    hopeful = [index for index, us in enumerate(times) if us <= limit]
+    raced = _race([contenders[index] for index in hopeful], clock, _HEAT_REPLAY_US, _MIN_ROUNDS)
+    for index, us in zip(hopeful, raced, strict=True):
+        times[index] = us
+    return times
+
+
+def _race(
+    contenders: Sequence[Contender],
+    clock: _HostClock | _GraphClock,
+    replay_us: float = _SHORTEST_REPLAY_US,
+    most_rounds: int = _MAX_ROUNDS,
+) -> list[float]:
+    entries = [_enter(contender, clock, replay_us) for contender in contenders]
     if not entries:
         return []
-    rounds = [max(_MIN_ROUNDS, min(_MAX_ROUNDS, int(_BUDGET_US / entry.us))) for entry in entries]
+    rounds = [max(_MIN_ROUNDS, min(most_rounds, int(_BUDGET_US / entry.us))) for entry in entries]
     order = []
     for turn in range(max(rounds)):  # each round starts one further on, so that nobody always runs first
         rotated = [(turn + offset) % len(entries) for offset in range(len(entries))]
@@ -119,23 +163,23 @@ def _race(contenders: Sequence[Contender], clock: _HostClock | _GraphClock) -> l
     return [statistics.median(sample) for sample in samples]
 
 
-def _enter(contender: Contender, clock: _HostClock | _GraphClock) -> _Entry:
+def _enter(contender: Contender, clock: _HostClock | _GraphClock, replay_us: float) -> _Entry:
     """Records longer and longer runs until one is long enough. The estimate from a single launch is too high."""
     contender.run(1, clock.stream_handle)  # whatever tunes itself or allocates on first use does so outside a capture
     launches = 1
     for _ in range(3):
         replay = clock.record(contender, launches)
         entry = _Entry(replay, launches, max(clock.time([replay, replay])[0], 1e-3))
-        launches = _launch_count(entry.us / launches, len(contender.calls))
+        launches = _launch_count(entry.us / launches, len(contender.calls), replay_us)
         if launches <= entry.launches:
             break
     return entry
 
 
-def _launch_count(call_us: float, sets: int) -> int:
+def _launch_count(call_us: float, sets: int, replay_us: float) -> int:
     if call_us * sets > _LONGEST_ROTATION_US:
         return max(1, int(_LONGEST_ROTATION_US / call_us))
-    return sets * max(1, min(math.ceil(_SHORTEST_REPLAY_US / (call_us * sets)), _MAX_LAUNCHES // sets))
+    return sets * max(1, min(math.ceil(replay_us / (call_us * sets)), _MAX_LAUNCHES // sets))
 
 
 @functools.cache

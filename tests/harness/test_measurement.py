@@ -9,8 +9,8 @@ import prims
 from prims.harness import measure, measurement, peers, read_problems
 from prims.harness.measurement import allowed_difference
 from prims.harness.results import Mean, Result, means
-from prims.harness.workload import Workload
 from prims.tuning import timer
+from prims.tuning.workload import Workload
 
 D = prims.MemoryDesc.parse
 RELU = "{eltwise: {alg: relu}}"

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prims.errors import Error, InvalidArguments, Unimplemented, unknown
+from prims.files import read_text
 from prims.harness.benchdnn.driver import Driver
 from prims.harness.benchdnn.matmul import MATMUL
 from prims.harness.case import Case
-from prims.harness.text import read_text
 
 DRIVERS = {driver.name: driver for driver in (MATMUL,)}
 

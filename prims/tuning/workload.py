@@ -10,7 +10,11 @@ from prims import ops
 from prims.dispatch.primitive import Primitive
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.program import SCRATCHPAD
-from prims.harness.floor import bytes_moved
+from prims.errors import EngineError
+from prims.kinds.attr import Attr
+from prims.kinds.convolution import Convolution
+from prims.kinds.operation import Operation
+from prims.kinds.signature import signature
 from prims.memory import HOST, DType, Memory, MemoryDesc, dtypes
 from prims.memory.libraries import default_library
 from prims.runtime.engine import Engine
@@ -36,6 +40,8 @@ class Workload:
 
     def contender(self, pd: PrimitiveDesc) -> Contender:
         primitive, scratchpad = Primitive(pd), {}
+        if primitive.impl_name != pd.impl_name:
+            raise EngineError(f"{pd.impl_name} failed its self-test")
         if pd.scratchpad_bytes:
             scratchpad[SCRATCHPAD] = Memory.empty(MemoryDesc((pd.scratchpad_bytes,), dtypes.u8), self._engine)
         memories = {name: self.sets(name, parameter.desc) for name, parameter in pd.parameters.items()}
@@ -65,6 +71,19 @@ class Workload:
             memory.buffer[done : done + count] = pool[start : start + count]
             start, done = 0, done + count
         return memory
+
+
+def bytes_moved(op: Operation, attr: Attr) -> int:
+    """Each input read once and each output written once."""
+    total = 0
+    for name, parameter in signature(op, attr).items():
+        desc = parameter.desc
+        elements = desc.size if desc.is_any else min(desc.size, desc.reach[1] - desc.reach[0])  # it may broadcast
+        if isinstance(op, Convolution) and name == "src" and elements:  # a stride beyond the filter skips pixels
+            for size, outputs, taps in zip(op.src.dims[2:], op.dst.dims[2:], op.filter, strict=True):
+                elements = elements * min(size, outputs * taps) // size
+        total += elements * desc.dtype.bits // 8 * (1 + parameter.accumulates)
+    return total
 
 
 @functools.cache

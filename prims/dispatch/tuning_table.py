@@ -1,0 +1,140 @@
+"""The tuning table: which instance won each problem on each device.
+
+    version: 1
+    devices:
+      NVIDIA H100 80GB HBM3:
+      - problem: {kind: matmul, src: '64x512:f16:ab', weights: '512x512:f16:ba', dst: '64x512:f16:ab'}
+        impl: hopper:matmul/64x64
+        us: 3.1
+        default_us: 3.6
+
+Every layout of a problem is concrete. A process reads the file once, and where there is none it loads no YAML parser.
+"""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from prims import settings
+from prims.dispatch.cache import primitive_cache
+from prims.errors import Error, InvalidArguments, TuningWarning
+from prims.kinds.attr import Attr
+from prims.kinds.operation import Operation
+
+VERSION = 1
+
+Problem = tuple[Operation, Attr]
+
+_warned: set[tuple[str, str]] = set()
+
+
+class Entry(NamedTuple):
+    impl: str  # the instance's full name
+    us: float
+    default_us: float
+
+
+@functools.cache
+def entries(device: str) -> Mapping[Problem, Entry]:
+    """The winners on a device, which is named by its engine's description."""
+    path = settings.tuning_table()
+    document = _read(path) if path is not None and os.path.exists(path) else None
+    rows = document["devices"].get(device, []) if document else []
+    return {problem: Entry(*map(row.get, Entry._fields)) for row in rows if (problem := _problem(row))}
+
+
+def reload() -> None:
+    """Makes dispatch read the file again, and `prims.ops` forget what it chose before."""
+    entries.cache_clear()
+    primitive_cache.clear()
+
+
+def require_recordable() -> None:
+    """Fails now, not after a long run."""
+    from pathlib import Path
+
+    from prims import files
+
+    if (path := settings.tuning_table()) is not None:
+        with contextlib.suppress(OSError):  # the next line says what is wrong
+            os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
+        files.require_writable(Path(path))
+
+
+def record(device: str, problem: Problem, entry: Entry) -> bool:
+    """Adds or replaces an entry. Returns False if the table is turned off, or is one that must be left as it is."""
+    import fcntl
+    from pathlib import Path
+
+    import yaml
+
+    from prims import files
+    from prims.kinds.cases import to_case
+
+    if (path := settings.tuning_table()) is None:
+        return False
+    require_recordable()
+    new = {"problem": to_case(*problem), **entry._asdict()}
+    try:
+        # Writers take turns from reading to renaming. The lock is on another file, since the rename replaces this one.
+        with open(os.path.realpath(path) + ".lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if (document := _read(path)) is None:
+                return False
+            others = [row for row in document["devices"].get(device, []) if _problem(row) != problem]
+            document["devices"][device] = [*others, new]
+            dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+            text = yaml.dump(document, Dumper=dumper, sort_keys=False, default_flow_style=None, width=1000)
+            files.write_atomically(Path(path), text.encode())
+    except OSError as error:
+        raise InvalidArguments(f"cannot lock the tuning table {path}: {error.strerror}") from None
+    reload()
+    return True
+
+
+def _read(path: str) -> dict[str, Any] | None:
+    """The file's content, which is an empty table if there is no file. A bad one gives None, and one warning."""
+    from pathlib import Path
+
+    from prims import files
+
+    try:
+        document = files.load_yaml(files.read_text(Path(path))) if os.path.exists(path) else None
+        if document is None:
+            return {"version": VERSION, "devices": {}}
+        _validate(document)
+        return document
+    except InvalidArguments as error:
+        if (path, str(error)) not in _warned:
+            _warned.add((path, str(error)))
+            message = f"the tuning table {path} is ignored and left as it is: {error}. To tune again, move it away"
+            warnings.warn(message, TuningWarning, stacklevel=2)
+        return None
+
+
+def _validate(document: Any) -> None:
+    if not isinstance(document, dict) or "version" not in document:
+        raise InvalidArguments("it is not a mapping with a 'version'")
+    if document["version"] != VERSION:
+        raise InvalidArguments(f"it has version {document['version']!r}, but this prims reads version {VERSION}")
+    devices = document.get("devices")
+    if not isinstance(devices, dict) or not all(isinstance(rows, list) for rows in devices.values()):
+        raise InvalidArguments("its 'devices' does not give a list for each device")
+    types: dict[str, Any] = {"problem": dict, "impl": str, "us": int | float, "default_us": int | float}
+    for device, rows in devices.items():
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, dict) or not all(isinstance(row.get(key), kind) for key, kind in types.items()):
+                raise InvalidArguments(f"entry {number} of {device} needs {', '.join(types)}")
+
+
+def _problem(row: Mapping[str, Any]) -> Problem | None:
+    """None for a problem that cannot be stated here, such as one of an absent plugin's kind."""
+    from prims.kinds.cases import from_case
+
+    try:
+        return from_case(row["problem"])
+    except Error:
+        return None
