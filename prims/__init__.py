@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 # In a checkout's root this folder hides the installed package, which is the one that holds impls and kernels.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -23,6 +23,7 @@ from prims.errors import (
     PerformanceWarning,
     PluginWarning,
     SelfTestWarning,
+    TuningWarning,
     Unimplemented,
 )
 from prims.kinds import post_ops
@@ -32,6 +33,8 @@ from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
 from prims.kinds.eltwise import Eltwise
 from prims.kinds.gated_mlp import GatedMlp
+from prims.kinds.gemm import Gemm
+from prims.kinds.inner_product import InnerProduct
 from prims.kinds.matmul import Matmul
 from prims.kinds.operation import Argument, Operation
 from prims.kinds.reduction import Reduction
@@ -42,6 +45,9 @@ from prims.kinds.sum import Sum
 from prims.memory import DType, Memory, MemoryDesc, as_memory
 from prims.runtime.engine import Engine
 from prims.runtime.target import Target
+
+if TYPE_CHECKING:
+    from prims.tuning import tune
 
 __all__ = [
     "Arg",
@@ -58,7 +64,9 @@ __all__ = [
     "EngineError",
     "Error",
     "GatedMlp",
+    "Gemm",
     "Impl",
+    "InnerProduct",
     "InvalidArguments",
     "Launch",
     "Matmul",
@@ -82,6 +90,7 @@ __all__ = [
     "Sum",
     "Target",
     "TensorMap",
+    "TuningWarning",
     "Unimplemented",
     "ZeroPoint",
     "as_memory",
@@ -91,12 +100,15 @@ __all__ = [
     "register",
     "require",
     "resolve_layouts",
+    "tune",
     "unregister",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`prims.codegen` and `prims.testing` load on first use."""
+def __getattr__(name: str) -> Any:
+    """`prims.codegen`, `prims.testing` and `prims.tune` load on first use."""
+    if name == "tune":
+        return importlib.import_module("prims.tuning").tune
     if name in ("codegen", "testing"):
         return importlib.import_module(f"prims.{name}")
     raise AttributeError(f"module 'prims' has no attribute {name!r}")

@@ -4,6 +4,7 @@ import numpy
 
 import prims
 from prims import codegen
+from prims.kinds.operation import Product
 
 from .catch_all import CatchAll, launch_per_output, sum_type
 
@@ -13,15 +14,21 @@ class Matmul(CatchAll):
     kind = "matmul"
 
     def init(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        problem = codegen.Problem(op, attr)
-        parameters: dict[str, codegen.Parameter] = {
-            "Src": problem.input("src", rank=op.dst.ndim),
-            "Weights": problem.input("weights", rank=op.dst.ndim),
-            "Epilogue": problem.epilogue(),
-            "Outputs": codegen.space(problem.descs["dst"]),
-            "length": numpy.int64(op.sum_length),
-        }
-        launch = launch_per_output(
-            "generic/matmul.cu", "matmul", problem.descs["dst"], target, parameters, Sum=sum_type(problem)
-        )
-        return prims.Plan([launch], problem.descs)
+        return matmul_plan(op, attr, target)
+
+
+def matmul_plan(
+    op: Product, attr: prims.Attr, target: prims.Target, transposes_src: bool = False, transposes_weights: bool = False
+) -> prims.Plan:
+    problem = codegen.Problem(op, attr)
+    dst, (src, weights) = problem.descs["dst"], op.factors
+    parameters: dict[str, codegen.Parameter] = {
+        "Src": problem.input(src, rank=dst.ndim),
+        "Weights": problem.input(weights, rank=dst.ndim),
+        "Epilogue": problem.epilogue(),
+        "Outputs": codegen.space(dst),
+        "length": numpy.int64(op.sum_length),
+    }
+    constants = {"Sum": sum_type(problem), "kTransposesSrc": transposes_src, "kTransposesWeights": transposes_weights}
+    launch = launch_per_output("generic/matmul.cu", "matmul", dst, target, parameters, **constants)
+    return prims.Plan([launch], problem.descs)

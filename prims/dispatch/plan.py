@@ -115,6 +115,13 @@ class Plan(NamedTuple):
             elif isinstance(step, Nested):
                 yield from step.pd.plan.launches()
 
+    def nested(self) -> Iterator["PrimitiveDesc"]:
+        """Every nested primitive, at any depth."""
+        for step in self.steps:
+            if isinstance(step, Nested):
+                yield step.pd
+                yield from step.pd.plan.nested()
+
     def alignments(self) -> dict[str, int]:
         """The alignment in bytes that it needs of each argument that it names."""
         needs: dict[str, int] = {}

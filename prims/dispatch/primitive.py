@@ -161,10 +161,9 @@ def _program(pd: PrimitiveDesc, engine: Engine) -> Program:
 
 def _warn_if_slow(pd: PrimitiveDesc) -> None:
     """Warns once for each implementation that turns a large problem over to a GPU's catch-all kernel."""
-    if pd.target.engine != "gpu" or pd.op.operation_count() < _LARGE_PROBLEM:
+    if pd.target.engine != "gpu" or pd.tuning or pd.op.operation_count() < _LARGE_PROBLEM:
         return
-    candidates = registry.candidates(pd.op.kind, pd.op.prop)
-    if not any(candidate.name == pd.impl_name and candidate.load().catch_all for candidate in candidates):
+    if not registry.is_catch_all(pd.op.kind, pd.op.prop, pd.impl_name):
         return
     if any(verdict.status in ("excluded", "accepts") for verdict in pd.refusals):  # the caller asked for this one
         return

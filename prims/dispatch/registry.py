@@ -91,6 +91,10 @@ def candidates(kind: str, prop: str) -> tuple[Candidate, ...]:
     return tuple(entries)
 
 
+def is_catch_all(kind: str, prop: str, name: str) -> bool:
+    return any(candidate.name == name and candidate.load().catch_all for candidate in candidates(kind, prop))
+
+
 def all_lists() -> dict[tuple[str, str], tuple[Candidate, ...]]:
     """The list of each kind and prop."""
     from prims.kinds.catalog import kind_class, kind_names

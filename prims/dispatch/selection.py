@@ -68,6 +68,8 @@ def offer(candidate: Candidate, request: Request, every_instance: bool = False) 
                 yield Verdict(name, "accepts", plan.name, plan)
         except (Declined, Unimplemented) as refusal:
             yield Verdict(name, "declined", str(refusal).partition("\n")[0])
+        except OverflowError as error:
+            yield Verdict(name, "declined", f"a size is too large for its kernel's parameters ({error})")
         except Exception as error:
             if not candidate.is_plugin:
                 raise
@@ -112,6 +114,9 @@ def _why_unusable(plan: Plan, candidate: Candidate, request: Request) -> str | N
     wanted = not request.impl or any(fnmatchcase(full_name if "/" in p else candidate.name, p) for p in request.impl)
     if not wanted or any(fnmatchcase(full_name, pattern) for pattern in request.skip):
         return _OTHER_INSTANCE
+    for inner in plan.nested() if request.skip else ():
+        if any(fnmatchcase(name, p) for name in (inner.impl_name, inner.instance_name) for p in request.skip):
+            return f"it nests {inner.instance_name}, which skip= excludes"
     if (limit := request.attr.max_scratchpad) is not None and plan.total_scratchpad_bytes > limit:
         return f"needs {plan.total_scratchpad_bytes} bytes of scratchpad, but the limit is {limit}"
     if request.addresses:

@@ -8,14 +8,12 @@ import functools
 import importlib
 import threading
 import warnings
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy
 
 from prims.dispatch import registry
 from prims.dispatch.impl import Impl, Trial
-from prims.dispatch.plan import Nested
 from prims.errors import CompileError, KernelFault, SelfTestWarning
 from prims.memory import Memory
 from prims.runtime import disk_cache
@@ -39,7 +37,7 @@ def failure(impl: Impl, target: Target) -> str | None:
 
 def passes(pd: "PrimitiveDesc", engine: Engine) -> bool:
     """Whether the implementations in `pd`'s plan, nested ones included, can be trusted. Runs any test that is due."""
-    for each in _with_nested(pd):
+    for each in (pd, *pd.plan.nested()):
         impl = next(
             (c.load() for c in registry.candidates(each.op.kind, each.op.prop) if c.name == each.impl_name), None
         )
@@ -60,20 +58,13 @@ def passes(pd: "PrimitiveDesc", engine: Engine) -> bool:
     return True
 
 
-def _with_nested(pd: "PrimitiveDesc") -> Iterator["PrimitiveDesc"]:
-    yield pd
-    for step in pd.plan.steps:
-        if isinstance(step, Nested):
-            yield from _with_nested(step.pd)
-
-
 def _run(trial: Trial, engine: Engine) -> str | None:
     """What went wrong, or None."""
     from prims.dispatch.primitive import Primitive
     from prims.dispatch.primitive_desc import PrimitiveDesc
     from prims.dispatch.program import kernel_source
 
-    pd = PrimitiveDesc(trial.op, engine, trial.attr, impl=trial.impl)
+    pd = PrimitiveDesc(trial.op, engine, trial.attr, impl=trial.impl, tuned=False)
     sources = [kernel_source(launch) for launch in pd.plan.launches()]
     key = disk_cache.make_key("self-test passed", engine.description, [(s, s.headers()) for s in sources])
     if disk_cache.load(key) is not None:

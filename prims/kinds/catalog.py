@@ -14,6 +14,8 @@ BUILT_IN = (
     "convolution",
     "eltwise",
     "gated_mlp",
+    "gemm",
+    "inner_product",
     "matmul",
     "reduction",
     "reorder",

@@ -79,6 +79,16 @@ class GatedMlp(Operation):
         """The activation, with its constants."""
         return post_ops.Eltwise(self.activation)
 
+    @property
+    def gate_dtype(self) -> DType:
+        """The least precision of the gate and up sums, and of the activation."""
+        return dtypes.f64 if self.intermediate_dtype == dtypes.f64 else dtypes.f32
+
+    def real_dtype(self) -> DType:
+        """That of the down product and its post-ops."""
+        wide = {self.intermediate_dtype, self.weights_down.dtype, self.dst.dtype} & {dtypes.f64, dtypes.s32}
+        return dtypes.f64 if wide else dtypes.f32
+
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
         desc = self.tensors()[name]
         return k_major(desc) if name.startswith("weights") else MemoryDesc(desc.dims, desc.dtype)

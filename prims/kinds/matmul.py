@@ -17,7 +17,41 @@ from prims.memory import DTypeLike, MemoryDesc, dtypes
 from prims.memory.tags import Tag
 
 
-class Matmul(Product):
+class MatrixProduct(Product):
+    """What matmul and gemm have in common."""
+
+    def _infer(
+        self, shapes: Mapping[str, tuple[int, ...]], bias: MemoryDesc | None, dst: MemoryDesc | None, dtype: DTypeLike
+    ) -> None:
+        """Sets the bias and dst. `shapes` has the factors' dims as they are multiplied, by their names in messages."""
+        (first, a), (second, b) = shapes.items()
+        if len(a) < 2 or len(b) < 2:
+            raise InvalidArguments(
+                f"{self.kind} needs two or more dims on each side, but {first} has {a} and {second} {b}"
+            )
+        if a[-1] != b[-2]:
+            raise InvalidArguments(f"K differs: {first} {a} has {a[-1]} columns, but {second} {b} has {b[-2]} rows")
+        batches = {name + ("' batch" if name[-1] == "s" else "'s batch"): dims[:-2] for name, dims in shapes.items()}
+        dims = (*(broadcast_dims(**batches) if len(a) + len(b) > 4 else ()), a[-2], b[-1])
+        if bias is not None:
+            require_broadcasts("bias", tensor("bias", bias).dims, "dst", dims)
+
+        left, right = (getattr(self, name) for name in self.factors)
+        inferred = product_dtype(left.dtype, right.dtype)
+        undecided = dst is None and dtype is None and inferred == dtypes.s32
+        dst = given_or("dst", dst, left.expand_rank(len(dims)).like(dims, inferred), dtype)
+        self._set(bias=bias, dst=dst, dst_dtype=None if undecided else dst.dtype)
+
+    def carried_axes(self, name: str) -> Mapping[int, int]:
+        rank, result_rank = self.tensors()[name].ndim, self.tensors()["dst"].ndim
+        summed = rank - 1 if name == self.factors[0] else rank - 2
+        return {axis: axis + result_rank - rank for axis in range(rank) if axis != summed}
+
+    def operation_count(self) -> int:
+        return 2 * self.tensors()["dst"].size * self.sum_length
+
+
+class Matmul(MatrixProduct):
     """dst[..., M, N] = src[..., M, K] @ weights[..., K, N] + bias.
 
     Batch dims and the bias broadcast by NumPy's rules. A transposed operand is one with the layout "ba".
@@ -46,21 +80,8 @@ class Matmul(Product):
         dst: MemoryDesc | None = None,
         dst_dtype: DTypeLike = None,
     ) -> None:
-        a, b = tensor("src", src).dims, tensor("weights", weights).dims
-        if len(a) < 2 or len(b) < 2:
-            raise InvalidArguments(f"matmul needs two or more dims on each side, but src has {a} and weights {b}")
-        if a[-1] != b[-2]:
-            raise InvalidArguments(f"K differs: src {a} has {a[-1]} columns, but weights {b} has {b[-2]} rows")
-        batch = broadcast_dims(**{"src's batch": a[:-2], "weights' batch": b[:-2]}) if len(a) + len(b) > 4 else ()
-        dims = (*batch, a[-2], b[-1])
-        if bias is not None:
-            require_broadcasts("bias", tensor("bias", bias).dims, "dst", dims)
-
-        dtype = product_dtype(src.dtype, weights.dtype)
-        undecided = dst is None and dst_dtype is None and dtype == dtypes.s32
-        dst = given_or("dst", dst, src.expand_rank(len(dims)).like(dims, dtype), dst_dtype)
-        self._set(prop=self._prop(prop), src=src, weights=weights, bias=bias, dst=dst)
-        self._set(dst_dtype=None if undecided else dst.dtype)
+        self._set(prop=self._prop(prop), src=tensor("src", src), weights=tensor("weights", weights))
+        self._infer({"src": src.dims, "weights": weights.dims}, bias, dst, dst_dtype)
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -73,14 +94,6 @@ class Matmul(Product):
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
         desc = self.tensors()[name]
         return k_major(desc) if name == "weights" else MemoryDesc(desc.dims, desc.dtype)
-
-    def carried_axes(self, name: str) -> Mapping[int, int]:
-        rank = self.tensors()[name].ndim
-        summed = rank - 1 if name == "src" else rank - 2
-        return {axis: axis + self.dst.ndim - rank for axis in range(rank) if axis != summed}
-
-    def operation_count(self) -> int:
-        return 2 * self.dst.size * self.sum_length
 
 
 def k_major(weights: MemoryDesc) -> MemoryDesc:

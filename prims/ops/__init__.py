@@ -12,7 +12,7 @@ Every function also takes these keywords:
 """
 
 from prims.ops.copies import concat, reorder
-from prims.ops.layers import gated_mlp
+from prims.ops.layers import gated_mlp, gemm, inner_product, inner_product_backward_data, inner_product_backward_weights
 from prims.ops.pointwise import binary, eltwise, eltwise_backward, sum
 from prims.ops.products import convolution, convolution_backward_data, convolution_backward_weights, matmul
 from prims.ops.rows import reduction, softmax, softmax_backward
@@ -26,6 +26,10 @@ __all__ = [
     "eltwise",
     "eltwise_backward",
     "gated_mlp",
+    "gemm",
+    "inner_product",
+    "inner_product_backward_data",
+    "inner_product_backward_weights",
     "matmul",
     "reduction",
     "reorder",

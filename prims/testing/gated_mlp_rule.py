@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from prims.kinds.gated_mlp import GatedMlp
 from prims.kinds.matmul import Matmul
-from prims.memory import dtypes
-from prims.memory.rounding import limits
+from prims.memory.rounding import limits, nearest
 from prims.testing.estimate import Arithmetic, Estimate, magnitude
 from prims.testing.product_rules import MatmulRule
 from prims.testing.rule import TYPICAL, Data, Rule, register_rule
@@ -60,19 +59,20 @@ class GatedMlpRule(Rule):
     def _product(self, name: str, rows: NDArray, weights: NDArray) -> Estimate:
         """rows @ weights. The product of their norms bounds the terms' magnitudes without a copy of the weights."""
         is_down = name == "weights_down"
-        op = Matmul(self.op.intermediate if is_down else self.op.src, self.descs[name])
+        op = Matmul(self.op.intermediate if is_down else self.op.src, self.descs[name], dst_dtype=self.op.gate_dtype)
         rule = MatmulRule(op, self.attr.for_arguments({"weights": name} | ({} if is_down else {"src": "src"})))
         squares = numpy.outer(numpy.einsum("mk,mk->m", rows, rows), numpy.einsum("kn,kn->n", weights, weights))
         total = rows @ weights
         return Estimate(total, rule.sum_error(magnitude(numpy.sqrt(squares)), magnitude(total)))
 
     def _gated(self, gate: Estimate, up: Estimate) -> Estimate:
-        dtype, activation = self.op.intermediate_dtype, self.op.gate
-        math, stored = Arithmetic(dtypes.f64 if dtype == dtypes.f64 else dtypes.f32), limits(dtype)
+        """Once it is rounded it is exact, unless its bounds round to different values."""
+        math, activation = Arithmetic(self.op.gate_dtype), self.op.gate
         value, error = math.binary("mul", math.eltwise(activation.alg, gate, activation.alpha, activation.beta), up)
-        size = magnitude(value) + error
-        error = error + stored.roundoff * size + stored.least
-        return Estimate(value, numpy.where(size > stored.highest, numpy.inf, error))
+        low, value, high = (nearest(x, self.op.intermediate_dtype) for x in (value - error, value, value + error))
+        return Estimate(
+            value, numpy.where((low == high) | numpy.isnan(value), 0, numpy.maximum(high - value, value - low))
+        )
 
     def samples(self, rng: numpy.random.Generator) -> list[Picks]:
         *dims, channels = self.op.dst.dims

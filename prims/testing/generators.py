@@ -21,6 +21,8 @@ from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
 from prims.kinds.eltwise import Eltwise
 from prims.kinds.gated_mlp import ACTIVATIONS, GatedMlp
+from prims.kinds.gemm import Gemm, transposed
+from prims.kinds.inner_product import InnerProduct
 from prims.kinds.matmul import Matmul
 from prims.kinds.operation import Operation
 from prims.kinds.reduction import ALGORITHMS, Reduction
@@ -159,13 +161,14 @@ def problems(
 
 
 Generator = Callable[[Dice], Operation]
+G = TypeVar("G", bound=Generator)
 _generators: dict[str, Generator] = {}
 
 
-def register_generator(kind: str) -> Callable[[Generator], Generator]:
+def register_generator(kind: str) -> Callable[[G], G]:
     """A decorator for the function that draws an operation of `kind`. Outputs and attributes are drawn for it."""
 
-    def register(generator: Generator) -> Generator:
+    def register(generator: G) -> G:
         _generators[kind] = generator
         return generator
 
@@ -189,6 +192,30 @@ def _matmul(dice: Dice) -> Matmul:
     op = Matmul(src, weights.with_format("any") if dice.chance(0.15) else weights)
     bias = dice.tensor(dice.choice([[n], dice.broadcast(op.dst.dims)])) if dice.chance(0.4) else None
     return op.replace(bias=bias, dst=op.dst.with_format(Tag(tuple(range(op.dst.ndim)))))
+
+
+@register_generator("gemm")
+def _gemm(dice: Dice) -> Gemm:
+    op, transa, transb = _matmul(dice), dice.chance(0.5), dice.chance(0.5)
+    a, b = (
+        desc.permute(transposed(range(desc.ndim), flips)) for desc, flips in ((op.src, transa), (op.weights, transb))
+    )
+    alpha, beta = dice.choice([1, 1, 0.75, -2]), dice.choice([0, 0, 1, 0.5])
+    return Gemm(a, b, op.bias, alpha=alpha, beta=beta, transa=transa, transb=transb, dst=op.dst)
+
+
+@register_generator("inner_product")
+def _inner_product(dice: Dice) -> InnerProduct:
+    sizes = [dice.randint(1, 3) for _ in range(dice.choice([0, 0, 1, 2, 2, 3]))]
+    features, outputs = [dice.size(264 // math.prod(sizes)), *sizes], dice.size(72)
+    weights = dice.tensor([outputs, *features])
+    op = InnerProduct(
+        dice.tensor([dice.size(72), *features]),
+        weights.with_format("any") if dice.chance(0.15) else weights,
+        dice.tensor([outputs]) if dice.chance(0.4) else None,
+        prop=dice.choice(["forward_inference", "forward_inference", "backward_data", "backward_weights"]),
+    )
+    return op if op.is_forward else op.replace(diff_dst=dice.tensor(op.dst.dims))
 
 
 @register_generator("gated_mlp")

@@ -1,4 +1,4 @@
-"""The rules for sums of products: matmul and convolution.
+"""The rules for sums of products: matmul, gemm, inner product and convolution.
 
 Random reals show lost precision, but the rounding of a long sum can hide one wrong term. So a second pass uses small
 integers, for which every partial sum is exact in any order, and the sum must be too.
@@ -12,7 +12,9 @@ import numpy
 from numpy.typing import NDArray
 
 from prims.kinds.convolution import Convolution
-from prims.kinds.matmul import Matmul
+from prims.kinds.gemm import Gemm
+from prims.kinds.inner_product import InnerProduct
+from prims.kinds.matmul import Matmul, MatrixProduct
 from prims.memory import MemoryDesc, dtypes
 from prims.memory.rounding import limits
 from prims.testing.estimate import Arithmetic, Estimate, is_whole, magnitude
@@ -50,7 +52,9 @@ class ProductRule(Rule):
         if self._sums_exactly(*factors.values()):
             return {name: Estimate(total) for name, total in sums.items()}
         magnitudes = reference(op, {name: abs(values) for name, values in factors.items()})
-        return {name: Estimate(x, self.sum_error(magnitude(magnitudes[name]), magnitude(x))) for name, x in sums.items()}
+        return {
+            name: Estimate(x, self.sum_error(magnitude(magnitudes[name]), magnitude(x))) for name, x in sums.items()
+        }
 
     def sum_error(self, terms: NDArray, total: NDArray) -> NDArray:
         """The bound for sums of `total` whose terms' magnitudes add up to `terms`."""
@@ -125,8 +129,35 @@ class MatmulRule(ProductRule):
             return {axis: axis for axis in range(self.op.dst.ndim)}
         return self.op.carried_axes(name) if name in self.op.factors else {}
 
-    def resized(self, descs: Mapping[str, MemoryDesc]) -> Matmul:
+    def resized(self, descs: Mapping[str, MemoryDesc]) -> MatrixProduct:
         return Matmul(descs["src"], descs["weights"])
+
+
+@register_rule
+class GemmRule(MatmulRule):
+    kind = "gemm"
+
+    def resized(self, descs: Mapping[str, MemoryDesc]) -> Gemm:
+        return Gemm(descs["a"], descs["b"], transa=self.op.transa, transb=self.op.transb)
+
+
+@register_rule
+class InnerProductRule(ProductRule):
+    """A sample is some indices on each axis of the result."""
+
+    kind = "inner_product"
+
+    def carried_axes(self, name: str) -> Mapping[int, int]:
+        axes = {axis: axis for axis in range(self.descs[name].ndim)}
+        if name not in self.op.factors:
+            return {} if name == "bias" else axes
+        positions = {} if self.op.is_forward else {axis: axis for axis in axes if axis >= 2}
+        return {**self.op.carried_axes(name), **positions}
+
+    def resized(self, descs: Mapping[str, MemoryDesc]) -> InnerProduct:
+        tensors = {name.removeprefix("diff_"): desc for name, desc in descs.items()}
+        diff_bias = wide(descs["diff_bias"].dims) if "diff_bias" in descs else None
+        return InnerProduct(tensors["src"], tensors["weights"], prop=self.op.prop, diff_bias=diff_bias)
 
 
 @register_rule

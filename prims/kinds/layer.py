@@ -1,0 +1,52 @@
+"""What the products with trained weights have in common: convolution and inner product."""
+
+from prims.errors import InvalidArguments
+from prims.kinds.operation import Argument, Product, forward_table, given_or, product_dtype, tensor
+from prims.memory import DTypeLike, MemoryDesc, dtypes
+
+
+class Layer(Product):
+    """A forward pass, and one backward pass for src and another for the weights and the bias. Axis 1 of dst is OC."""
+
+    ARGUMENTS = forward_table(
+        Argument("src"),
+        Argument("weights"),
+        Argument("bias", optional=True, quantizable=False),
+        Argument("dst", is_output=True),
+    ) | {
+        "backward_data": (Argument("diff_dst"), Argument("weights"), Argument("diff_src", is_output=True)),
+        "backward_weights": (
+            Argument("src"),
+            Argument("diff_dst"),
+            Argument("diff_weights", is_output=True),
+            Argument("diff_bias", is_output=True, optional=True, quantizable=False),
+        ),
+    }
+
+    src: MemoryDesc
+    weights: MemoryDesc
+    bias: MemoryDesc | None
+    dst: MemoryDesc
+    diff_src: MemoryDesc | None
+    diff_weights: MemoryDesc | None
+    diff_bias: MemoryDesc | None
+    diff_dst: MemoryDesc | None
+
+    def _set_dst(self, bias: MemoryDesc | None, layout: MemoryDesc, dst: MemoryDesc | None, dtype: DTypeLike) -> None:
+        """Sets the bias and dst, whose dims and default layout are those of `layout`."""
+        if bias is not None and tensor("bias", bias).dims != layout.dims[1:2]:
+            raise InvalidArguments(f"bias has dims {bias.dims}, but there are {layout.dims[1]} output channels")
+        inferred = product_dtype(self.src.dtype, self.weights.dtype) if self.is_forward else self.src.dtype
+        undecided = self.is_forward and dst is None and dtype is None and inferred == dtypes.s32
+        dst = given_or("dst", dst, layout.with_dtype(inferred), dtype)
+        self._set(bias=bias, dst=dst, dst_dtype=None if undecided else dst.dtype)
+
+    def _set_gradients(self, **gradients: MemoryDesc | None) -> None:
+        used = [row.name for row in self.ARGUMENTS[self.prop]]
+        for name, given in gradients.items():
+            if given is not None and name not in used:
+                raise InvalidArguments(f"{name} is given, but prop {self.prop!r} has no such argument")
+            model = getattr(self, name.removeprefix("diff_"))
+            if model is None and given is not None:  # diff_bias needs no bias
+                model = MemoryDesc(self.dst.dims[1:2], self.weights.dtype)
+            self._set(**{name: given_or(name, given, model.like()) if name in used and model is not None else None})
