@@ -55,8 +55,9 @@ class Quantized(prims.Impl):
         if is_proven(pd.target):
             return None
         src = MemoryDesc((11, 2432), pd.desc("src").dtype)
-        weights = MemoryDesc((2432, 48), pd.desc("weights").dtype, "any")
-        return Trial(prims.Matmul(src, weights, dst_dtype="f32"), _grouped(128), f"{self.name}/{all_tiles()[1].name}")
+        weights = MemoryDesc((2432, 48), pd.desc("weights").dtype)
+        op = prims.Matmul(src, weights.with_format(packed_tag(weights)), dst_dtype="f32")
+        return Trial(op, _grouped(128), f"{self.name}/{all_tiles()[0].name}")
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Matmul, prims.Attr]]:
         """Every tile on one form, then each decoder and each layout on the smallest."""

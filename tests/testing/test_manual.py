@@ -1,4 +1,4 @@
-"""The examples in the manual's pages on checking and on plugins run as they are written. They assert for themselves."""
+"""The examples in these pages of the manual run as they are written. They assert for themselves."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["checking.md", "plugins.md"])
+@pytest.mark.parametrize("page", ["checking.md", "plugins.md", "quantization.md"])
 def test_examples_run(page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

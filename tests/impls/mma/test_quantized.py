@@ -6,7 +6,8 @@ import pytest
 
 import prims
 from prims import MemoryDesc, Scale, ZeroPoint, testing
-from prims.impls.mma.quantized import Quantized
+from prims.dispatch import self_test
+from prims.impls.mma import quantized
 from prims.impls.mma.quantized_tiles import all_tiles
 from prims.memory import as_dtype
 
@@ -143,6 +144,18 @@ def test_one_packing_and_few_kernels_serve_every_m(n, k):
     assert len(sources) <= 8
 
 
+def test_its_trial_passes_and_finds_a_wrong_decoder(monkeypatch, with_fault):
+    monkeypatch.setattr(quantized, "is_proven", lambda target: False)
+    monkeypatch.setattr(self_test, "_record_failure", lambda *failure: failures.append(failure))
+    pd, failures = prims.PrimitiveDesc(matmul("3x64:bf16", "64x32:s4:any"), "emulator", impl=IMPL), []
+    monkeypatch.setattr(self_test, "_tried", set())
+    assert self_test.passes(pd, pd.engine) and not failures
+    monkeypatch.setattr(self_test, "_tried", set())
+    with with_fault("mma/decoding.cuh", "u32(zero + kSignBit)", "u32(zero)"):
+        self_test.passes(pd, pd.engine)
+    assert "values of dst wrong" in failures[0][2]
+
+
 def test_no_scratchpad_means_no_split():
     op = matmul("8x8192:f16", "8192x256:u4:ba")
     assert prims.PrimitiveDesc(op, H100).scratchpad_bytes > 0
@@ -151,7 +164,7 @@ def test_no_scratchpad_means_no_split():
 
 
 def test_the_examples_reach_every_tile():
-    found = [prims.PrimitiveDesc(op, H100, attr, impl=IMPL) for op, attr in Quantized().examples(H100)]
+    found = [prims.PrimitiveDesc(op, H100, attr, impl=IMPL) for op, attr in quantized.Quantized().examples(H100)]
     names = {each.plan.name for pd in found for each in pd.alternatives()}
     assert {tile.name for tile in all_tiles()} <= names
 
