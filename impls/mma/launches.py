@@ -21,6 +21,7 @@ _BAND_COLUMNS = 2048
 _REDUCE_THREADS = 128
 _MOST_LOADS = 24  # of a thread, in flight or for each tile
 _NVIDIA_REGISTERS = 255
+_CONVERTS_FP8 = ("sm_9", "sm_10", "sm_11")  # there, ptxas turns an fp8 mma.sync into conversions and f16 ones
 
 
 class Operand(NamedTuple):
@@ -69,7 +70,7 @@ def launches(
         "kPrefetch": tile.prefetch,
         "kStripPadding": STRIP_PADDING,
         "kSharedBytes": tile.shared_bytes,
-        "kBlocksPerSm": tile.residents(target, more_registers(contraction, route, tile, target)),
+        "kBlocksPerSm": 1 if _more_registers(contraction, route, tile, target) else tile.residents(target),
         "kRun": run,
         "kSplits": splits > 1,
     }
@@ -114,14 +115,16 @@ def fits(contraction: Contraction, route: Route, tile: Tile, target: prims.Targe
         return False
     if sum([loads for _, loads in _loads(contraction, route, tile, target)]) * tile.prefetch > _MOST_LOADS:
         return False
-    registers = tile.registers(target.lanes) + more_registers(contraction, route, tile, target)
+    registers = tile.registers(target.lanes) + _more_registers(contraction, route, tile, target)
     return target.vendor != "nvidia" or registers <= _NVIDIA_REGISTERS
 
 
-def more_registers(contraction: Contraction, route: Route, tile: Tile, target: prims.Target) -> int:
+def _more_registers(contraction: Contraction, route: Route, tile: Tile, target: prims.Target) -> int:
     """What an NVIDIA thread needs beyond 16-bit factors in 16-byte asynchronous copies, judging by ptxas's reports."""
     dtype = contraction.a.dtype
-    count = 0 if dtype.bits == 16 or dtype.is_integer else 24 if dtype.bits == 32 else 56  # to convert, and to promote
+    count = 0 if dtype.bits == 16 or dtype.is_integer else 24  # to round to tf32, or to promote
+    if dtype.is_float and dtype.bits == 8 and target.arch.startswith(_CONVERTS_FP8):
+        count = 100
     for side, loads in _loads(contraction, route, tile, target):
         nbytes = side.access.vector * dtype.itemsize
         if nbytes < 4 or not (side.access.along_depth or dtype.bits == 16):  # it passes through registers

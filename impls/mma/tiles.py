@@ -73,11 +73,11 @@ class Tile(NamedTuple):
         waiting = (self.m + self.n) * self.k_bytes * self.prefetch // (4 * self.waves * lanes)
         return m * n // lanes + 8 * (m + n) // self.size + (0 if self.family == "sync" else waiting) + 48
 
-    def residents(self, target: prims.Target, more_registers: int = 0) -> int:
+    def residents(self, target: prims.Target) -> int:
         """How many blocks a multiprocessor holds at once."""
         reserved = _NVIDIA_RESERVED_BYTES if target.vendor == "nvidia" else 0
         by_memory = (target.shared_bytes + reserved) // (self.shared_bytes + reserved)
-        registers = (self.registers(target.lanes) + more_registers) * self.waves * target.lanes
+        registers = self.registers(target.lanes) * self.waves * target.lanes
         return max(1, min(by_memory, rates(self.family).registers // registers, _MOST_RESIDENTS))
 
 
