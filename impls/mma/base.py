@@ -1,5 +1,6 @@
 """What the implementations of this family share: from a contraction to its plans, the most promising first."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from .tiles import Tile
 from .trials import trial_for
 
 _LEAST_DIRECT_BYTES = 8  # with narrower loads than this, a copy pays for itself
+_MOST_GROWTH_BYTES = 2**28  # a huge image of one or three channels is not worth several times its size in scratchpad
 
 
 class Contracting(prims.Impl):
@@ -64,14 +66,17 @@ def candidates(contraction: Contraction, atom: Atom, target: prims.Target) -> It
 
     Those need less scratchpad or less alignment, so they come without a split sum.
     """
+    found = False
     for position, route in enumerate(_routes(contraction)):
         ranking = tiles.ranked(atom.family, target, _work(contraction, route), contraction.packed_size)
         choices = (choice for choice in ranking if fits(contraction, route, choice.tile, target))
         for _, tile, splits in choices:
             if position == 0 or splits == 1:
+                found = True
                 yield route, tile, splits
                 if position > 0:
                     break
+    prims.require(found, "no tile has the registers to load these layouts")
 
 
 def _require_plain_sum(problem: codegen.Problem) -> None:
@@ -98,8 +103,7 @@ def _routes(contraction: Contraction) -> Iterator[Route]:
     if contraction.shares_padding and any(narrow):
         is_padded = padded_size(contraction.a) != contraction.a.modes[contraction.a.inner].size
         narrow = [is_narrow or is_padded for is_narrow in narrow]
-    if any(narrow):
-        repacked = _route(contraction, narrow)
+    if any(narrow) and _growth(contraction, narrow, repacked := _route(contraction, narrow)) <= _MOST_GROWTH_BYTES:
         yield repacked
         if repacked.name == "vec_transpose":
             yield _route(contraction, narrow, vectors=False)
@@ -109,6 +113,12 @@ def _routes(contraction: Contraction) -> Iterator[Route]:
     yield Route(
         "unaligned", a, b if contraction.b_feed == "SharedFeed" else direct.b, direct.phases, aligned_output=False
     )
+
+
+def _growth(contraction: Contraction, copies: Sequence[bool], route: Route) -> int:
+    """By how much the padded copies are larger than their originals."""
+    copied = [factor for factor, is_copied in zip((contraction.a, contraction.b), copies, strict=True) if is_copied]
+    return route.scratch_bytes - sum([math.prod([m.size for m in f.modes.values()]) * f.dtype.itemsize for f in copied])
 
 
 def _route(contraction: Contraction, copies: Sequence[bool], vectors: bool = True) -> Route:

@@ -12,7 +12,7 @@ from prims.dispatch.plan import Struct, leaves
 
 from . import encoding
 from .atoms import Atom
-from .contraction import VECTOR_BYTES, Access, Contraction, Phase
+from .contraction import VECTOR_BYTES, Access, Contraction, Move, Phase
 from .modes import Factor
 from .tiles import STRIP_PADDING, Tile
 
@@ -48,7 +48,7 @@ def launches(
     problem, (_, a, b, phases, *_) = contraction.problem, route
     if contraction.b_feed == "SharedFeed" and _rows_are_closer(phases[0], problem.descs[contraction.output]):
         a, b, phases, tile = b, a, [phase.transposed() for phase in phases], tile.transposed()
-    most = tile.size * tile.n // tile.waves_n // target.lanes  # a lane's share of a strip of the epilogue
+    most = tile.size * tile.strip_n // target.lanes  # a lane's share of a strip of the epilogue
     run = _run_length(phases, problem.descs[contraction.output], most) if route.aligned_output else 1
     epilogue = problem.epilogue(contraction.output, codegen.Runs(phases[0].columns.moves[0].axis, run))
 
@@ -68,6 +68,7 @@ def launches(
         "kWavesN": tile.waves_n,
         "kStages": tile.stages,
         "kPrefetch": tile.prefetch,
+        "kStripN": tile.strip_n,
         "kStripPadding": STRIP_PADDING,
         "kSharedBytes": tile.shared_bytes,
         "kBlocksPerSm": 1 if _more_registers(contraction, route, tile, target) else tile.residents(target),
@@ -154,7 +155,7 @@ def _rows_are_closer(phase: Phase, output: prims.MemoryDesc) -> bool:
     """Whether neighbouring rows lie closer in the output than neighbouring columns. The epilogue stores along columns,
     so then the factors trade places."""
 
-    def distance(moves: Sequence) -> float:
+    def distance(moves: Sequence[Move]) -> float:
         move = next((move for move in moves if output.dims[move.axis] > 1), None)
         if move is None:
             return math.inf

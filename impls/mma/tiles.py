@@ -13,6 +13,7 @@ STRIP_PADDING = 8  # words after each row of the epilogue's strips, which spread
 _COLUMNS = ("m", "n", "k_bytes", "waves_m", "waves_n", "stages")
 _LEAST_TILES_PER_SPLIT = 4
 _MOST_SPLITS = 128
+_WIDEST_STRIP = 64
 _MOST_RESIDENTS = 4
 _SCHEDULERS = 4  # of a multiprocessor; a block with fewer waves cannot keep it busy alone
 _SMALLEST = 32  # a tile this wide is worth offering however narrow the problem is
@@ -63,9 +64,15 @@ class Tile(NamedTuple):
         return self.waves_m * self.waves_n
 
     @property
+    def strip_n(self) -> int:
+        """The columns that a wave's epilogue passes through shared memory at a time."""
+        columns = self.n // self.waves_n
+        return columns if columns % _WIDEST_STRIP else _WIDEST_STRIP
+
+    @property
     def shared_bytes(self) -> int:
         ring = self.stages * (self.m + (0 if self.packed else self.n)) * self.k_bytes
-        return max(ring, self.waves * self.size * (self.n // self.waves_n + STRIP_PADDING) * 4)
+        return max(ring, self.waves * self.size * (self.strip_n + STRIP_PADDING) * 4)
 
     def registers(self, lanes: int) -> int:
         """An estimate for one thread in the plainest case: sums, two steps of fragments, tiles in flight, addresses."""

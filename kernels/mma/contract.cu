@@ -157,13 +157,13 @@ struct Drained {
     Run sums[N];
 };
 
-// Passes a wave's sums through shared memory, a strip of squares at a time, so that neighbouring lanes get
+// Passes a wave's sums through shared memory, a strip of kStripN columns at a time, so that neighbouring lanes get
 // neighbouring runs. `emit` takes several at once, so that what it loads for them is in flight together.
 template <class Emit>
 PRIMS_INLINE void drain(const WaveSums& sums, Emit emit) {
-    constexpr int kPitch = kWaveN + kStripPadding, kPiece = minimum(kRun, 4);
-    constexpr int kAcross = gcd(kWaveN / kRun, kLanes), kDown = kLanes / kAcross;
-    constexpr int kRowPasses = Atom::kSize / kDown, kPasses = kRowPasses * kWaveN / kRun / kAcross;
+    constexpr int kPitch = kStripN + kStripPadding, kStripsPerRow = kWaveN / kStripN, kPiece = minimum(kRun, 4);
+    constexpr int kAcross = gcd(kStripN / kRun, kLanes), kDown = kLanes / kAcross;
+    constexpr int kRowPasses = Atom::kSize / kDown, kPasses = kRowPasses * kStripN / kRun / kAcross;
     constexpr int kTogether = gcd(kPasses, kRun == 8 ? 2 : 4);
     static_assert(kRowPasses * kDown == Atom::kSize, "every lane has a run in every pass");
     static_assert(kThreads / kLanes * Atom::kSize * kPitch * sizeof(Sum) <= kSharedBytes);
@@ -175,14 +175,16 @@ PRIMS_INLINE void drain(const WaveSums& sums, Emit emit) {
     auto at = [&](u32 row, u32 column) { return strip + row * kPitch + (column ^ (row ^ column / 32) % 2 * 4); };
 
 #pragma unroll
-    for (int i = 0; i < kSquaresM; ++i) {
+    for (int number = 0; number < kSquaresM * kStripsPerRow; ++number) {
+        const int i = number / kStripsPerRow, left = number % kStripsPerRow * kStripN;
 #pragma unroll
-        for (int j = 0; j < kSquaresN; ++j) {
+        for (int j = 0; j < kStripN / Atom::kSize; ++j) {
+            const auto& square = sums[i][left / Atom::kSize + j];
 #pragma unroll
             for (int slot = 0; slot < Atom::kSlots; slot += Atom::kRun) {
                 Array<Sum, Atom::kRun> run;
 #pragma unroll
-                for (int e = 0; e < Atom::kRun; ++e) run[e] = Atom::finish(Sum(sums[i][j][slot + e]));
+                for (int e = 0; e < Atom::kRun; ++e) run[e] = Atom::finish(Sum(square[slot + e]));
                 store_vector(at(Atom::row(lane, slot), j * Atom::kSize + Atom::column(lane, slot)), run);
             }
         }
@@ -198,7 +200,7 @@ PRIMS_INLINE void drain(const WaveSums& sums, Emit emit) {
 #pragma unroll
                 for (int p = 0; p < kRun / kPiece; ++p) pieces[p] = load_vector<Piece>(at(row, column + p * kPiece));
                 runs.rows[r] = Shape<false>::wave_outer() + i * Atom::kSize + row;
-                runs.columns[r] = Shape<true>::wave_outer() + column;
+                runs.columns[r] = Shape<true>::wave_outer() + left + column;
                 runs.sums[r] = bit_cast<Run>(pieces);
             }
             emit(runs);

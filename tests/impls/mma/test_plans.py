@@ -5,7 +5,10 @@ import pytest
 
 import prims
 from prims import Attr, Convolution, Matmul, MemoryDesc
+from prims.impls.mma.atoms import family_of
 from prims.impls.mma.encoding import divisor
+from prims.impls.mma.tiles import tiles_for
+from prims.runtime.target import TARGETS
 
 
 def plan(op, arch="sm_80", attr=None, **choice):
@@ -125,6 +128,19 @@ def test_a_split_sum_is_deterministic_and_gives_way_to_a_scratchpad_limit():
     for limited in (op, matmul(k=133)):
         pd = plan(limited, attr=Attr(max_scratchpad=0))
         assert (pd.impl_name, len(pd.plan.steps)) == ("mma:matmul", 1)
+
+
+def test_a_huge_image_of_few_channels_is_read_in_place():
+    for size, is_copied in ((224, True), (32768, False)):
+        op = Convolution(MemoryDesc((1, 3, size, size), "f16"), MemoryDesc((16, 3, 1, 3), "f16"))
+        pd = plan(op)
+        assert (pd.impl_name, pd.scratchpad_bytes > 0) == ("mma:conv", is_copied)
+
+
+def test_a_tile_needs_no_more_shared_memory_when_the_factors_trade_places():
+    for target in [target for target in TARGETS.values() if target.engine == "gpu"]:
+        for tile in tiles_for(family_of(target), target):
+            assert tile.transposed().shared_bytes <= target.shared_bytes, (target, tile)
 
 
 def test_large_problems_get_large_tiles_and_narrow_ones_narrow_tiles():

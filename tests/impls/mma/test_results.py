@@ -94,6 +94,7 @@ WINDOW = {"stride": (2, 3), "padding": ((1, 0), (2, 3)), "dilation": (2, 1), "gr
 # Each case: the problem, its attributes, and a part of the name of the instance that must take it.
 CASES = {
     "transposed": (matmul(72, 40, 136, "bf16", orders=("ba", "ab")), None, ""),
+    "column-major": (matmul(264, 136, 72, dst=MemoryDesc((264, 136), "f16", "ba")), None, ""),
     "tf32": (matmul(70, 40, 76, "f32"), TF32, ""),
     "tf32-transposed": (matmul(72, 40, 75, "f32", orders=("ba", "ab")), TF32, ""),
     "int8": (matmul(70, 40, 208, "u8", "s8"), None, ""),
@@ -143,6 +144,10 @@ def test_the_instance_for_misaligned_pointers(where):
     pd = assert_right(matmul(37, 40, 72), where, impl="mma:matmul/*_unaligned")
     assert max(pd.plan.alignments().values()) == 2
     assert pd.scratchpad_bytes == 0
+
+
+def test_the_widest_wave_tile_fits_in_lds_when_the_factors_trade_places():
+    assert_right(CASES["column-major"][0], "emulator:gfx942", impl="mma:matmul/xdl_32_32_256x128*")
 
 
 def test_offsets_beyond_31_bits():
