@@ -6,9 +6,11 @@ import re
 import pytest
 
 import prims
-from prims.dispatch import registry
 from prims.dispatch.program import kernel_source
 from prims.impls.mma.atoms import family_of
+from prims.impls.mma.conv import Convolution
+from prims.impls.mma.matmul import Matmul
+from prims.impls.mma.preshuffled import Preshuffled
 from prims.impls.mma.tiles import tiles_for
 from prims.runtime.compilers import compile_kernel
 
@@ -25,12 +27,11 @@ WMMA = {"f16": "16_f16", "bf16": "16_bf16", "u8": "16_iu8"}
 
 @functools.cache
 def instances(arch):
-    """Every instance of every example of the family."""
+    """Every instance of every example of the implementations that run the contraction."""
     target, found = prims.Target.named(arch), []
-    for kind in ("matmul", "convolution"):
-        for impl in [c.load() for c in registry.candidates(kind, "forward_inference") if c.name.startswith("mma:")]:
-            for op, attr in () if impl.why_not_on(target) else impl.examples(target):
-                found += prims.PrimitiveDesc(op, target, attr, impl=impl.name).alternatives()
+    for impl in [impl for impl in (Preshuffled(), Matmul(), Convolution()) if not impl.why_not_on(target)]:
+        for op, attr in impl.examples(target):
+            found += prims.PrimitiveDesc(op, target, attr, impl=impl.name).alternatives()
     return found
 
 

@@ -12,12 +12,13 @@ from prims.impls.mma.tiles import all_tiles, tiles_for
 from prims.testing import check, run
 from prims.testing.generators import problems
 
+IMPLS = "mma:preshuffled,mma:matmul,mma:conv"
 ARCHS = ["sm_89", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 WHERE = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 PASSES = ["forward_inference", "backward_data", "backward_weights"]
 
 
-def assert_right(op, engine, attr=None, impl="mma:*"):
+def assert_right(op, engine, attr=None, impl=IMPLS):
     pd = prims.PrimitiveDesc(op, engine, attr, impl=impl)
     report = check(pd)
     assert report, f"{pd.instance_name} on {engine}: {report.message}\n{pd.case_line()}"
@@ -26,7 +27,7 @@ def assert_right(op, engine, attr=None, impl="mma:*"):
 
 def accepts(op, engine, attr):
     try:
-        return prims.PrimitiveDesc(op, engine, attr, impl="mma:*")
+        return prims.PrimitiveDesc(op, engine, attr, impl=IMPLS)
     except prims.Unimplemented:
         return None
 
@@ -155,7 +156,7 @@ def test_offsets_beyond_31_bits():
     buffer = np.zeros(2**32 + 64, np.int8)
     src = np.lib.stride_tricks.as_strided(buffer, (3, 32), (2**31 + 16, 1))
     src[:] = [[1], [2], [3]]
-    product = prims.ops.matmul(src, np.ones((16, 32), np.int8).T, engine="emulator", impl="mma:*")
+    product = prims.ops.matmul(src, np.ones((16, 32), np.int8).T, engine="emulator", impl=IMPLS)
     assert product.tolist() == [[32] * 16, [64] * 16, [96] * 16]
 
 
@@ -168,7 +169,7 @@ def test_every_ocp_byte_has_its_value_on_gfx942(weights):
     every = every.view(dtype)
     for a, b in ((every, ones), (ones, every.T)):
         op = matmul(len(a), b.shape[1], 16, "f8_e4m3", orders=("ab", weights), dst_dtype="f32")
-        product = run(prims.PrimitiveDesc(op, "emulator:gfx942", impl="mma:*"), src=a, weights=b)["dst"]
+        product = run(prims.PrimitiveDesc(op, "emulator:gfx942", impl=IMPLS), src=a, weights=b)["dst"]
         np.testing.assert_array_equal(product, a.astype(np.float32) @ b.astype(np.float32))
 
 
