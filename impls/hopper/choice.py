@@ -8,7 +8,7 @@ import numpy
 
 from .tile import Tile, tiles
 
-SPLITS = (2, 3, 4, 6, 8)
+SPLITS = (2, 4, 6, 8)
 
 # Microseconds, fitted on an H100 SXM to the times of every instance on 100 matmul and convolution shapes.
 # Those that depend on the tile are for 128 x 256.
@@ -54,8 +54,10 @@ class Choice(NamedTuple):
         return 2 if self.tile.share else self.splits
 
     def resident_clusters(self, sm_count: int) -> int:
-        """A cluster lies within one group of about 16 SMs, so those larger than a pair leave a tenth of them over."""
-        return max(1, (sm_count if self.cluster <= 2 else sm_count * 10 // 11) // self.cluster)
+        """A cluster lies within one group of about 16 SMs. Groups vary in size, which costs all but pairs a tenth."""
+        return (
+            sm_count // self.cluster if self.cluster <= 2 else max(1, sm_count * 10 // 11 * (16 // self.cluster) // 16)
+        )
 
 
 def choices(family: str, shape: Shape, products: int, is_staged: bool, sm_count: int) -> Sequence[Choice]:

@@ -1,7 +1,6 @@
 """The gated MLP on Hopper: one kernel for the gate and up products and their gating, then a matmul."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import prims
 from prims import codegen
@@ -9,6 +8,9 @@ from prims.codegen.accessor import ABSENT
 from prims.codegen.epilogue import EpilogueWriter
 from prims.memory import dtypes
 
+from ..nested.base import Route, plans
+from ..nested.gated_mlp import down_stage
+from ..nested.views import Outer
 from .arithmetic import arithmetic
 from .choice import Shape
 from .factor import Factor, axes_of, ints, merged
@@ -22,7 +24,8 @@ class GatedMlp(HopperImpl):
     kind = "gated_mlp"
 
     def instances(self, op: prims.GatedMlp, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
-        descs = prims.resolve_layouts(op, attr)
+        outer = Outer(op, attr)
+        descs = outer.descs
         types = [descs[name].dtype for name in _GATED]
         is_half = len(set(types)) == 1 and types[0].bits == op.intermediate_dtype.bits == 16
         prims.require(is_half, "src, gate and up are {}, {} and {}, needs all f16 or all bf16", *types)
@@ -52,30 +55,13 @@ class GatedMlp(HopperImpl):
         product = Product(
             "matmul", how, shape, src.loader(how, []), columns, output, constants, Extras(activation=_activation(op))
         )
-        down = _down(op, attr, descs, target)
-
+        down = next(plans(outer, Route([down_stage(outer, op)], op.intermediate.nbytes), target))
         for name, launch in launches(product, target):
-            yield prims.Plan([launch, down], descs, op.intermediate.nbytes, name)
+            yield down._replace(steps=[launch, *down.steps], name=name)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         src, weights = prims.MemoryDesc((64, 256), "bf16"), prims.MemoryDesc((256, 256), "bf16", "any")
         yield prims.GatedMlp(src, weights, weights, weights), prims.Attr()
-
-
-def _down(
-    op: prims.GatedMlp, attr: prims.Attr, descs: Mapping[str, prims.MemoryDesc], target: prims.Target
-) -> prims.Nested:
-    """The last product, which takes all the attributes."""
-
-    def renamed(forms: Mapping[str, Any]) -> dict[str, Any]:
-        return {"weights" if name == "weights_down" else name: form for name, form in forms.items()}
-
-    inner_attr = attr.with_operands(descs).replace(scales=renamed(attr.scales), zero_points=renamed(attr.zero_points))
-    pd = prims.PrimitiveDesc(prims.Matmul(op.intermediate, descs["weights_down"], dst=descs["dst"]), target, inner_attr)
-    places = {
-        name: prims.Arg(name if name in descs else name.replace("weights", "weights_down", 1)) for name in pd.parameters
-    }
-    return prims.Nested(pd, places | {"src": prims.Scratch()})
 
 
 def _intermediate(desc: prims.MemoryDesc) -> Output:

@@ -151,9 +151,10 @@ def _block_scales(problem: codegen.Problem, name: str, how: Arithmetic) -> tuple
 
     strides = dict(zip(form.groups_by_axis(name, desc), values.strides, strict=True))
     line_group, line_stride = (groups[line_axis], strides[line_axis]) if line_axis in groups else (2**30, 0)
-    fields = ints([line_stride, strides[depth_axis], groups[depth_axis] // how.tile_k, desc.dims[line_axis] - 1])
+    fields = ints([line_stride, strides[depth_axis], desc.dims[line_axis] - 1])
     value = prims.Struct((prims.Arg(name + "_scale"), fields))
-    return codegen.Piece(f"BlockScales<{codegen.type_name(values.dtype)}, {line_group}>", value), line_group
+    arguments = f"{codegen.type_name(values.dtype)}, {line_group}, {groups[depth_axis] // how.tile_k}"
+    return codegen.Piece(f"BlockScales<{arguments}>", value), line_group
 
 
 def _require_worth_repacking(op: prims.Matmul, how: Arithmetic, desc: prims.MemoryDesc, name: str) -> None:

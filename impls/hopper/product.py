@@ -164,7 +164,7 @@ def _writer(product: Product, tile: tiling.Tile) -> tuple[_Writer, codegen.Piece
     output, axis = product.output, product.output.column_axis
     if not tile.split and _is_storable(product):
         run = 1 if tile.swapped else 2
-        epilogue = output.epilogue(codegen.Runs(axis, run, fixes_broadcasts=True))
+        epilogue = output.epilogue(codegen.Runs(axis, run, fixes_vectors=True))
         if all(len(axes) <= 1 and axes <= output.cheap_axes for axes in epilogue.reads):
             return _Writer(True, run), epilogue
     # A run is at most 16 bytes of dst, or of another block's sums. Without vectors, it is one element, so that
@@ -172,7 +172,7 @@ def _writer(product: Product, tile: tiling.Tile) -> tuple[_Writer, codegen.Piece
     most = 16 // max(output.desc.dtype.itemsize, 4 if tile.split else 2)
     lengths = [length for length in (8, 4, 2) if length <= most and product.shape.columns % length == 0]
     run = next((length for length in lengths if holds_vectors(output.desc, codegen.Runs(axis, length))), 1)
-    return _Writer(False, run), output.epilogue(codegen.Runs(axis, run))
+    return _Writer(False, run), output.epilogue(codegen.Runs(axis, run, fixes_vectors=True))
 
 
 def _schedule(product: Product, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int]:

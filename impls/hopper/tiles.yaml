@@ -43,17 +43,10 @@ plain:
 # fp8, whose sums are promoted at each step. A server meets every M, so this table is kept short.
 promoted:
   - {m: 256, n: 128, share: n}
-  - {m: 256, n: 128, share: m}
-  - {m: 128, n: 192, share: n}
-  - {m: 128, n: 192, share: m}
   - {m: 128, n: 128, share: n}
-  - {m: 128, n: 128, share: m}
-  - {m: 128, n: 96, swapped: true, share: n}
-  - {m: 128, n: 64, share: m}
   - {m: 128, n: 64, swapped: true, share: m}
   - {m: 128, n: 64, swapped: true, split: true}
   - {m: 64, n: 64, consumers: 1, swapped: true}
-  - {m: 64, n: 64, consumers: 1, swapped: true, split: true}
   - {m: 64, n: 16, consumers: 1, swapped: true}
   - {m: 64, n: 16, consumers: 1, swapped: true, split: true}
 
@@ -70,10 +63,7 @@ planes:
 
 # A gated MLP's first half. The columns' side holds the gate's sums and as many of the up product's.
 gated:
-  - {m: 128, n: 256, share: n}
-  - {m: 128, n: 256, share: m}
   - {m: 128, n: 192, ping_pong: true, share: n}
-  - {m: 128, n: 192, ping_pong: true, share: m}
   - {m: 128, n: 128, ping_pong: true, share: m}
   - {m: 128, n: 64, ping_pong: true, swapped: true}
   - {m: 128, n: 16, consumers: 1, swapped: true}

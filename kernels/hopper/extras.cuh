@@ -5,57 +5,74 @@
 
 namespace prims::hopper {
 
-// A factor's scales: one for every kLineGroup lines and every `step_group` steps.
-template <class T, int kLineGroup_>
+// A factor's scales: one for every kLineGroup lines and every kStepGroup steps.
+template <class T, int kLineGroup_, int kStepGroup>
 struct BlockScales {
+    using Element = T;
     static constexpr int kLineGroup = kLineGroup_;
 
     const T* data;
-    u32 line_stride, step_stride, step_group;
+    u32 line_stride, step_stride;
     int last_line;
 
     PRIMS_INLINE u32 line_offset(int line) const { return u32(minimum(line, last_line)) / kLineGroup * line_stride; }
+    PRIMS_INLINE const T* at_step(u32 step) const { return data + step / kStepGroup * step_stride; }
 };
 
-// The scales that one thread needs of one side of a tile, `line(i)` being the line of the i-th. They are loaded a step
-// ahead of their use, since a step is about as long as a trip to L2.
-template <class Scales, int kCount>
+constexpr int kScaleRound = 4;  // steps
+
+// The scales that one thread needs of one side of a tile, `line(i)` being the line of the i-th.
+//
+// A load takes longer than a step. But four lanes, kLaneStride apart, need the same lines, so each loads those of one
+// step of the next round, and at every step one of them hands its values to the others.
+template <class Scales, int kCount, int kLaneStride>
 class SideScales {
 public:
     template <class Line>
     PRIMS_INLINE SideScales(const Scales& scales, u32 first_step, u32 steps, Line line)
-        : scales_(scales), step_(first_step), last_step_(first_step + steps - 1) {
+        : scales_(scales), step_(first_step + lane_id() / kLaneStride % kScaleRound), last_step_(first_step + steps - 1) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) offsets_[i] = scales.line_offset(line(i));
         fetch();
     }
 
-    PRIMS_INLINE void advance() {
-        current_ = next_;
-        step_ = minimum(step_ + 1, last_step_);
+    PRIMS_INLINE void begin_round() {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) own_[i] = convert<f32>(arriving_[i]);
+        step_ += kScaleRound;
         fetch();
     }
 
-    PRIMS_INLINE f32 operator[](int i) const { return current_[i]; }
+    PRIMS_INLINE Array<f32, kCount> at_step(u32 in_round) const {
+        const int holder = (lane_id() & ~((kScaleRound - 1) * kLaneStride)) | in_round * kLaneStride;
+        Array<f32, kCount> values;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) values[i] = shuffle(own_[i], holder);
+        return values;
+    }
 
 private:
     PRIMS_INLINE void fetch() {
-        const auto* row = scales_.data + (scales_.step_group == 1 ? step_ : step_ / scales_.step_group) * scales_.step_stride;
+        const auto* row = scales_.at_step(minimum(step_, last_step_));
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) next_[i] = convert<f32>(row[offsets_[i]]);
+        for (int i = 0; i < kCount; ++i) arriving_[i] = row[offsets_[i]];
     }
 
     const Scales& scales_;
     u32 step_, last_step_;
     Array<u32, kCount> offsets_;
-    Array<f32, kCount> current_, next_;
+    Array<f32, kCount> own_;
+    Array<typename Scales::Element, kCount> arriving_;
 };
 
-template <int kCount>
-struct SideScales<Absent, kCount> {
+template <int kCount, int kLaneStride>
+struct SideScales<Absent, kCount, kLaneStride> {
     template <class Line> PRIMS_INLINE SideScales(Absent, u32, u32, Line) {}
-    PRIMS_INLINE void advance() {}
-    PRIMS_INLINE f32 operator[](int) const { return 1; }
+    struct Ones {
+        PRIMS_INLINE f32 operator[](int) const { return 1; }
+    };
+    PRIMS_INLINE void begin_round() {}
+    PRIMS_INLINE Ones at_step(u32) const { return {}; }
 };
 
 template <class Scales> constexpr int kLineGroup = Scales::kLineGroup;
@@ -79,16 +96,18 @@ public:
               return (kSwapped ? tile.row : tile.column) + (kPerColumn ? i / 2 * 8 + self.n() + i % 2 : i * kSpan);
           }) {}
 
-    PRIMS_INLINE void advance() { m_.advance(), n_.advance(); }
+    PRIMS_INLINE void begin_round() { m_.begin_round(), n_.begin_round(); }
 
-    // The scale of accumulator `i` of a slab.
-    PRIMS_INLINE f32 at(int slab, int i) const {
-        return m_[slab * kPerSlab + i / 2 % kPerSlab] * n_[kPerColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / kSpan];
+    // A function that gives the scale of accumulator `i` of a slab.
+    PRIMS_INLINE auto at_step(u32 in_round) const {
+        return [m = m_.at_step(in_round), n = n_.at_step(in_round)](int slab, int i) {
+            return m[slab * kPerSlab + i / 2 % kPerSlab] * n[kPerColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / kSpan];
+        };
     }
 
 private:
-    SideScales<MScales, kSlabs * kPerSlab> m_;
-    SideScales<NScales, kPerColumn ? kTileN / 4 : kTileN / kSpan> n_;
+    SideScales<MScales, kSlabs * kPerSlab, 1> m_;
+    SideScales<NScales, kPerColumn ? kTileN / 4 : kTileN / kSpan, 4> n_;
 };
 
 // Flags that an earlier kernel wrote. If any is set, another kernel computes this result, and this one writes nothing.

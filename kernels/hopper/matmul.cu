@@ -17,12 +17,15 @@ struct Result {
             return batches.locate(column, row, batch);
     }
 
-    PRIMS_INLINE Index<kBatchRank + 2> index(u32 batch, u32 row, int column) const {
-        if constexpr (kFolded) batch = row / batch_rows, row %= batch_rows;
-        const auto inner_first = batches.locate(kColumnMajor ? row : column, kColumnMajor ? column : row, batch);
+    // The row is 64-bit so that the compiler sees evenly spaced rows as evenly spaced addresses.
+    PRIMS_INLINE Index<kBatchRank + 2> index(u32 batch, i64 row, u32 column) const {
+        if constexpr (kFolded) batch = u32(row) / batch_rows, row = u32(row) % batch_rows;
+        const auto inner_first = batches.locate(0, 0, batch);
         Index<kBatchRank + 2> at;
 #pragma unroll
-        for (int axis = 0; axis < kBatchRank + 2; ++axis) at[axis] = inner_first[kBatchRank + 1 - axis];
+        for (int axis = 0; axis < kBatchRank; ++axis) at[axis] = u32(inner_first[kBatchRank + 1 - axis]);
+        at[kBatchRank + kColumnMajor] = row;
+        at[kBatchRank + !kColumnMajor] = column;
         return at;
     }
 };

@@ -83,26 +83,32 @@ PRIMS_INLINE void await(Array<Slab, kCount>& sums) {
     for (int slab = 0; slab < kCount; ++slab) hold(sums[slab]);
 }
 
-// The tensor cores' running sum truncates, and for fp8 keeps only about 14 bits. Here they sum one step at a time, and
-// the CUDA cores add that to the total, while the other warpgroup has the tensor cores. Slabs take turns at `part`.
+// The tensor cores' running sum truncates, and for fp8 keeps only about 14 bits. Here they sum one step, and the CUDA
+// cores add that to the total while the other warpgroup has the tensor cores. Slabs take turns at `part`.
+template <class A, class B, class Scale>
+PRIMS_INLINE void promote_step(Sums& sums, StageRing& ring, int first_m, Scale scale) {
+    static_assert(!kPromote || (!kPingPong && (kSlabs == 1 || kTerms == 1)));
+    const StageRing start = ring;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+        Array<Slab, 1> part;
+        ring = start;
+        const int last_stage = multiply<A, B>(part, ring, kTerms, first_m + slab * 64);
+        await(part);
+        if (slab == kSlabs - 1) ring.release(last_stage);
+#pragma unroll
+        for (int i = 0; i < kTileN / 2; ++i) sums[slab][i] += part[0][i] * scale(slab, i);
+    }
+}
+
 template <class A, class B, class Scales>
 PRIMS_INLINE void multiply_and_promote(Sums& sums, StageRing& ring, u32 steps, int first_m, Scales scales) {
-    static_assert(!kPromote || (!kPingPong && (kSlabs == 1 || kTerms == 1)));
     sums = {};
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step) {
-        scales.advance();
-        const StageRing start = ring;
-#pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-            Array<Slab, 1> part;
-            ring = start;
-            const int last_stage = multiply<A, B>(part, ring, kTerms, first_m + slab * 64);
-            await(part);
-            if (slab == kSlabs - 1) ring.release(last_stage);
-#pragma unroll
-            for (int i = 0; i < kTileN / 2; ++i) sums[slab][i] += part[0][i] * scales.at(slab, i);
-        }
+    for (u32 first = 0; first < steps; first += kScaleRound) {
+        scales.begin_round();
+#pragma unroll 1
+        for (u32 i = 0; i < minimum(u32(kScaleRound), steps - first); ++i) promote_step<A, B>(sums, ring, first_m, scales.at_step(i));
     }
 }
 

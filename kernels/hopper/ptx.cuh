@@ -42,17 +42,17 @@ PRIMS_INLINE u32 in_block(u32 address, u32 rank) {
     return address;
 }
 
-// N 32-bit values from this block's shared memory, or from the place that `in_block` names.
-template <class T, int N>
+// N 32-bit values from this block's shared memory, or with kAnyBlock from the place that `in_block` names.
+#define PRIMS_LOAD_SHARED(space)                                                                    \
+    if constexpr (N % 4) asm volatile("ld." space ".b32 %0, [%1];" : "=r"(x[i]) : "r"(address + 4 * i)); \
+    else asm volatile("ld." space ".v4.b32 {%0, %1, %2, %3}, [%4];"                                  \
+                      : "=r"(x[i]), "=r"(x[i + 1]), "=r"(x[i + 2]), "=r"(x[i + 3]) : "r"(address + 4 * i))
+template <class T, int N, bool kAnyBlock = false>
 PRIMS_INLINE Array<T, N> load_shared(u32 address) {
     Array<u32, N> x;
 #pragma unroll
     for (int i = 0; i < N; i += N % 4 ? 1 : 4) {
-        if constexpr (N % 4)
-            asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(x[i]) : "r"(address + 4 * i));
-        else
-            asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(x[i]), "=r"(x[i + 1]), "=r"(x[i + 2]), "=r"(x[i + 3]) : "r"(address + 4 * i));
+        if constexpr (kAnyBlock) { PRIMS_LOAD_SHARED("shared::cluster"); } else { PRIMS_LOAD_SHARED("shared"); }
     }
     return bit_cast<Array<T, N>>(x);
 }

@@ -147,31 +147,33 @@ struct Stash {
         }
     }
 
-    // Finishes the runs first, first + stride..., whose sums `read(address)` fetches. It takes kAtOnce of them through
-    // the epilogue before it stores any, so that their loads overlap; runs past an edge repeat the nearest that exists.
+    // Finishes the runs, whose sums `read(address)` fetches. Each of `threads` keeps to one run of columns and goes down
+    // the rows, kAtOnce at a time while that many are left.
     template <int kAtOnce, class Writer, class Read>
-    PRIMS_INLINE void drain(const Writer& writer, Tile corner, int first, int stride, Read read) const {
-        const int rows = writer.schedule.rows, columns = writer.schedule.columns;
-        const int end = minimum(kRows, rows - corner.row) * kRunsPerRow;
+    PRIMS_INLINE void drain(const Writer& writer, Tile corner, u32 thread, u32 threads, Read read) const {
+        static_assert(kGroupThreads % kRunsPerRow == 0);
+        const int offset = thread % kRunsPerRow * kRun, stride = threads / kRunsPerRow;
+        const int rows = minimum(kRows, writer.schedule.rows - corner.row);
+        corner.column += offset;
+        if (corner.column >= writer.schedule.columns) return;  // a run is whole, or not there at all
+        int row = thread / kRunsPerRow;
 #pragma unroll 1
-        for (; first < end; first += kAtOnce * stride) {
-            using At = decltype(writer.result.index(0, 0, 0));
-            Array<decltype(writer.epilogue.apply(read(0), At{}, 0)), kAtOnce> finished;
-            Array<At, kAtOnce> at;
-            Array<int, kAtOnce> count;
+        for (; row + (kAtOnce - 1) * stride < rows; row += kAtOnce * stride) finish<kAtOnce>(writer, corner, row, stride, offset, read);
+#pragma unroll 1
+        for (; kAtOnce > 1 && row < rows; row += stride) finish<1>(writer, corner, row, stride, offset, read);
+    }
+
+private:
+    // All go through the epilogue before any is stored, so that their loads overlap.
+    template <int kCount, class Writer, class Read>
+    PRIMS_INLINE void finish(const Writer& writer, Tile corner, int row, int stride, int offset, Read read) const {
+        const auto index = [&](int i) { return writer.result.index(corner.batch, i64(corner.row + row) + i * stride, corner.column); };
+        Array<decltype(writer.epilogue.apply(read(0), index(0), kRun)), kCount> finished;
 #pragma unroll
-            for (int i = 0; i < kAtOnce; ++i) {
-                const u32 run = minimum(first + i * stride, end - 1), row = run / kRunsPerRow;
-                const int offset = run % kRunsPerRow * kRun, wanted = corner.column + offset;
-                const int column = minimum(wanted, (columns - 1) / kRun * kRun), whole = minimum(kRun, columns - column);
-                at[i] = writer.result.index(corner.batch, corner.row + row, column);
-                finished[i] = writer.epilogue.apply(read(address + row * kPitch + 4 * offset), at[i], whole);
-                count[i] = first + i * stride < end && wanted < columns ? whole : 0;
-            }
+        for (int i = 0; i < kCount; ++i)
+            finished[i] = writer.epilogue.apply(read(address + (row + i * stride) * kPitch + 4 * offset), index(i), kRun);
 #pragma unroll
-            for (int i = 0; i < kAtOnce; ++i)
-                if (count[i]) writer.epilogue.output.store_run(at[i], finished[i], count[i]);
-        }
+        for (int i = 0; i < kCount; ++i) writer.epilogue.output.store_run(index(i), finished[i], kRun);
     }
 };
 
@@ -180,7 +182,8 @@ template <class Result, class Epilogue>
 struct StagedWriter : WriterBase<Result, Epilogue> {
     using Panel = Stash<64, kPanel>;
     static constexpr int kBytes = kConsumers * Panel::kBytes;
-    static constexpr int kAtOnce = kSlabs * kTileN > 256 ? 1 : Panel::kRuns < 4 * kGroupThreads ? 2 : 4;  // by registers
+    static constexpr int kValuesAtOnce = kSlabs * kTileN > 256 ? 8 : 32;  // as the sums leave registers for
+    static constexpr int kAtOnce = maximum(1, minimum(minimum(kValuesAtOnce / kRun, 8), Panel::kRuns / kGroupThreads));
 
     template <class Results>
     PRIMS_INLINE void write(Results results, Tile tile) const {
@@ -224,7 +227,7 @@ struct SplitWriter : WriterBase<Result, Epilogue> {
             Array<Array<Sum, kRun>, kMostSplits> parts = {};
 #pragma unroll
             for (int rank = 0; rank < kMostSplits; ++rank)
-                if (rank < splits) parts[rank] = load_shared<Sum, kRun>(in_block(address, rank));
+                if (rank < splits) parts[rank] = load_shared<Sum, kRun, true>(in_block(address, rank));
 #pragma unroll
             for (int i = kRun; i < kMostSplits * kRun; ++i) parts[0][i % kRun] += parts[i / kRun][i % kRun];
             return parts[0];

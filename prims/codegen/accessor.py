@@ -18,9 +18,9 @@ class Runs(NamedTuple):
 
     axis: int
     length: int
-    # Which axes an input is broadcast along becomes a constant, so that unrolled code can share its loads. The price
-    # is another kernel when one of its sizes becomes 1.
-    fixes_broadcasts: bool = False
+    # For an input that is a vector, the axis along which it lies becomes a constant, so that unrolled code can share
+    # its loads. The price is another kernel when a size of 1 turns a matrix into a vector.
+    fixes_vectors: bool = False
 
 
 def tensor(
@@ -56,14 +56,13 @@ def tensor(
         else:
             storage = [runs.axis, "kStrided"]
 
-    if runs is not None and runs.fixes_broadcasts and not is_output:
-        mask = sum([1 << axis for axis, size in enumerate(desc.dims) if size > 1])
-        storage = [*(storage or (0, "kUniform")), hex(mask)]
+    varying = frozenset([axis for axis, size in enumerate(desc.dims) if size > 1])
+    if runs is not None and runs.fixes_vectors and len(varying) <= 1 and not is_output:
+        storage = [*(storage or (0, "kUniform")), hex(sum([1 << axis for axis in varying]))]
 
     strides = [stride if n > 1 else 0 for stride, n in zip(desc.strides, desc.outer_dims, strict=True)]
     fields = longs([desc.offset % 2, *(strides or [0])])
     arguments = ", ".join([type_name(desc.dtype), str(desc.ndim), f"Runs<{', '.join(map(str, storage))}>", *blocks])
-    varying = frozenset([axis for axis, size in enumerate(desc.dims) if size > 1])
     return Piece(f"Tensor<{arguments}>", Struct((place, fields)), reads=(varying,))
 
 

@@ -22,7 +22,7 @@ KINDS = [
 
 
 def check_all(op, attr=None):
-    assert len(assert_correct(op, "gpu", attr, impl="hopper:*")) >= 4
+    assert len(assert_correct(op, "gpu", attr, impl="hopper:*")) >= 3
 
 
 def check_kinds(op, attr=None):
