@@ -14,18 +14,17 @@ from prims.runtime.target import KIB
 from .quantized_operands import STEP, VECTOR_BYTES, Values, piece_bytes, strip_columns
 
 _BANK_BYTES = 128
-_STAGES = range(2, 9)
 _BAND_TILES = 16  # of tokens, that run side by side and share weights in L2
 _GRID_LIMIT = 65535
-_MOST_TOKENS = 64
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
-# The estimate's constants, in cycles of an H100's SM.
-_DECODE_CYCLES = 20  # of a scheduler, for 16 x 16 weights
+# The estimate's constants, in cycles of an H100's SM, from its times on the suite gemm_quantized.
+_DECODE_CYCLES = 12  # of a scheduler, for 16 x 16 weights of 4 bits
 _MMA_CYCLES = 8
-_BARRIER_CYCLES = 120
+_BARRIER_CYCLES = 300
 _L2_BYTES_PER_CYCLE = 22  # for each SM, while all of them load
-_BLOCK_CYCLES = 2500  # filling the ring, and the epilogue
+_BLOCK_CYCLES = 5000  # filling the ring, and the epilogue. A second block on the SM hides half of it
+_CROWDING_CYCLES = 6000  # where two blocks fit and some SMs are idle, the next kernel's blocks double up on those
 _REDUCE_CYCLES = 3000
 
 
@@ -52,6 +51,12 @@ class Panel(NamedTuple):
         used = self.lines * self.line_bytes + self.lines // self.gap_every * self.gap
         return -(-used // _BANK_BYTES) * _BANK_BYTES
 
+    def suits(self, threads: int) -> bool:
+        """Whether each pass of the threads over it looks like the first."""
+        each = threads * self.piece
+        is_one_pass = self.lines * self.line_bytes <= each
+        return is_one_pass or self.line_bytes % each == 0 or each % (self.line_bytes * self.gap_every) == 0
+
     @property
     def type(self) -> codegen.Piece:
         return codegen.Piece(f"mma::Panel<{', '.join(map(str, self))}>", prims.Scratch(), ("mma/panels.cuh",))
@@ -65,13 +70,15 @@ class Tile(NamedTuple):
     warps_n: int
     warps_k: int
     depth: int
+    stages: int
     blocks: int
     warm: int
     spare: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.tokens}x{self.columns}x{self.depth}_w{self.warps_n}x{self.warps_k}_b{self.blocks}_f{self.warm}"
+        shape = f"{self.tokens}x{self.columns}x{self.depth}"
+        return f"{shape}_w{self.warps_n}x{self.warps_k}_s{self.stages}_b{self.blocks}"
 
     @property
     def warps(self) -> int:
@@ -129,12 +136,15 @@ def all_tiles() -> list[Tile]:
 @functools.cache
 def ring_for(tile: Tile, form: Form, target: prims.Target) -> Ring | None:
     """The longest ring that leaves room for the tile's other blocks, or else for one. None if none fits."""
-    weights, tokens, scales, zeros = [panel.nbytes for panel in tile.panels(form).values()]
+    panels = tile.panels(form).values()
+    if not all(panel.suits(tile.warps * target.lanes) for panel in panels):
+        return None
+    weights, tokens, scales, zeros = [panel.nbytes for panel in panels]
     stage = weights + tokens + max(scales + zeros, _BANK_BYTES)
     sums = 4 * tile.warps_k * tile.tokens * (tile.columns + 4)
-    for blocks, least in ((tile.blocks, 3), (1, _STAGES[0])):
+    for blocks, least in ((tile.blocks, 3), (1, 2)):
         room = (target.shared_bytes + KIB) // blocks - KIB  # the driver keeps 1 KiB for each block
-        stages = min(room // stage, _STAGES[-1])
+        stages = min(room // stage, tile.stages)
         if stages >= least and sums <= room:
             return Ring(stages, max(stages * stage, sums))
     return None
@@ -142,11 +152,13 @@ def ring_for(tile: Tile, form: Form, target: prims.Target) -> Ring | None:
 
 def ranked(form: Form, tokens: int, columns: int, depth: int, target: prims.Target) -> list[Choice]:
     """The default first. Each tile comes whole, and with its best split of the sum if that promises more."""
-    most = min([tile.tokens for tile in all_tiles() if tile.tokens >= tokens], default=_MOST_TOKENS)
+    rings = {tile: ring for tile in all_tiles() if (ring := ring_for(tile, form, target))}
+    heights = sorted({tile.tokens for tile in rings if not tile.spare})
+    prims.require(heights, "no tile fits in {} bytes of shared memory", target.shared_bytes)
+    most = next((height for height in heights if height >= tokens), heights[-1])
     found: list[Choice] = []
-    for tile in all_tiles():
-        least = most if tile.spare else most // 4
-        if least <= tile.tokens <= most and (ring := ring_for(tile, form, target)):
+    for tile, ring in rings.items():
+        if (most if tile.spare else most // 4) <= tile.tokens <= most:
             choices = list(_choices(tile, ring, form, tokens, columns, depth, target))
             found += {*choices[:1], *sorted(choices)[:1]}
     return sorted(found, key=lambda choice: (choice.tile.spare, choice.cycles, choice.tile))
@@ -169,7 +181,10 @@ def _choices(
         decode = _DECODE_CYCLES * form.weights.bits / 4
         arithmetic = fragments / 4 * (decode + _MMA_CYCLES * tile.tokens / 8) + _BARRIER_CYCLES
         loaded = tile.depth * (columns / across * form.weights.bits / 8 + 2 * min(tokens, tile.tokens))
-        cycles = waves * (-(-depth_tiles // splits) * max(arithmetic, loaded / _L2_BYTES_PER_CYCLE) + _BLOCK_CYCLES)
+        loop = -(-depth_tiles // splits) * max(arithmetic, loaded / _L2_BYTES_PER_CYCLE)
+        cycles = waves * (loop + _BLOCK_CYCLES / tile.blocks)
+        if tile.blocks > 1 and (splits > 1 or token_tiles * across < target.sm_count):
+            cycles += _CROWDING_CYCLES
         if splits > 1:
             cycles += _REDUCE_CYCLES + 8 * splits * tokens * columns / (target.sm_count * _L2_BYTES_PER_CYCLE)
         yield Choice(cycles, tile, ring, splits, (-(-token_tiles // bands), across, bands * splits))

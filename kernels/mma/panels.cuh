@@ -43,7 +43,7 @@ struct Panel {
     template <int kThreads>
     static PRIMS_INLINE void request(u8* panel, const Window& mine, AsyncCopies& copies) {
         constexpr int kPassBytes = kThreads * kPiece;
-        static_assert(kLineBytes % kPassBytes == 0 || kPassBytes % (kLineBytes * kGapEvery) == 0);
+        static_assert(kLines * kLineBytes <= kPassBytes || kLineBytes % kPassBytes == 0 || kPassBytes % (kLineBytes * kGapEvery) == 0);
         u8* first = panel + offset(own_line(), own_byte());
 #pragma unroll
         for (int done = 0; done < kLines * kLineBytes; done += kPassBytes) {

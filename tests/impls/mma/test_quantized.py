@@ -57,7 +57,7 @@ def test_every_value_is_decoded_exactly(kernel_engine, src, dtype):
     others = [numpy.where(numpy.eye(8, 2), value, 0) for value in values[~numpy.isfinite(values)]]
     weights = numpy.hstack([finite, *others]).repeat(16 // as_dtype(dtype).bits, 1)
     op = matmul(f"8x8:{src}", f"8x{weights.shape[1]}:{dtype}:any", dst_dtype="f32")
-    pd = prims.PrimitiveDesc(op, kernel_engine, impl=f"{IMPL}/8x32*")
+    pd = prims.PrimitiveDesc(op, kernel_engine, impl=f"{IMPL}/8x32x512*")
     result = testing.run(pd, src=numpy.eye(8), weights=weights.astype(op.weights.dtype.numpy))["dst"]
     numpy.testing.assert_array_equal(result, (numpy.eye(8)[:, :, None] * weights).sum(1))
 
@@ -70,7 +70,7 @@ def test_any_zero_point_is_subtracted_exactly(kernel_engine, src, dtype):
     weights = numpy.resize(every_value(dtype)[::-1], (32, 64)).T
     src_values = numpy.eye(64)[5::8] * 2
     op = matmul(f"8x64:{src}", f"64x32:{dtype}:any", dst_dtype="f32")
-    pd = prims.PrimitiveDesc(op, kernel_engine, quantization(groups(64), zeros(32)), impl=f"{IMPL}/8x32*")
+    pd = prims.PrimitiveDesc(op, kernel_engine, quantization(groups(64), zeros(32)), impl=f"{IMPL}/8x32x512*")
     result = testing.run(pd, src=src_values, weights=weights, weights_scale=0.25, weights_zero_point=points)["dst"]
     numpy.testing.assert_array_equal(result, src_values @ (weights - points.repeat(32, 0)) / 4)
 
@@ -100,7 +100,7 @@ def test_forms(kernel_engine, form):
 def test_the_ring_turns_and_the_sum_splits(kernel_engine):
     op = matmul("17x2944:bf16", "2944x34:s4:any", bias=MemoryDesc((34,), "f32"))
     attr = prims.Attr(scales={"src": Scale((0,)), "weights": groups(128, "bf16")})
-    found = prims.PrimitiveDesc(op, kernel_engine, attr, impl=f"{IMPL}/16x128*").alternatives()
+    found = prims.PrimitiveDesc(op, kernel_engine, attr, impl=f"{IMPL}/16x128x256*").alternatives()
     whole, split = sorted(found, key=lambda pd: pd.plan.name)[:2]
     assert "split" in split.plan.name and "split" not in whole.plan.name
     assert_passes(whole)
@@ -116,7 +116,7 @@ def test_tiles(sample):
 
 def test_more_tokens_than_one_band_of_tiles():
     op = matmul("1100x32:f16", "32x16:s8:any")
-    pd = prims.PrimitiveDesc(op, "emulator", impl=f"{IMPL}/16x32*")
+    pd = prims.PrimitiveDesc(op, "emulator", impl=f"{IMPL}/16x64*")
     assert next(pd.plan.launches()).grid[2] > 1
     assert_passes(pd)
 
@@ -154,6 +154,14 @@ def test_its_trial_passes_and_finds_a_wrong_decoder(monkeypatch, with_fault):
     with with_fault("mma/decoding.cuh", "u32(zero + kSignBit)", "u32(zero)"):
         self_test.passes(pd, pd.engine)
     assert "values of dst wrong" in failures[0][2]
+
+
+@pytest.mark.parametrize("tag", ["any", "ab", "ba"])
+@pytest.mark.parametrize("m", [1, 500])
+def test_the_bulkiest_form_fits_the_least_shared_memory(m, tag):
+    op, target = matmul(f"{m}x4096:f16", f"4096x4096:u8:{tag}"), prims.Target.named("sm_86")
+    pd = prims.PrimitiveDesc(op, target, quantization(groups(32, "f64"), zeros(32)))
+    assert pd.impl_name == IMPL and all(launch.shared_bytes <= target.shared_bytes for launch in pd.plan.launches())
 
 
 def test_no_scratchpad_means_no_split():
