@@ -7,7 +7,6 @@ Every function also takes these keywords:
     attr    a `prims.Attr`; its operands, scales and zero points are passed by name
     engine  run there instead; arrays that live elsewhere are copied there, and results back
     impl    admit only the implementations that match this pattern
-    skip    exclude those that match this one; or the operand, if `attr` has one of this name
     stream  the default is the current stream of the first input's library
 """
 

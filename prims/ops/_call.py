@@ -32,7 +32,6 @@ def call(
     attr: Attr | None = None,
     engine: Engine | str | None = None,
     impl: Any = None,
-    skip: Any = None,
     stream: Any = None,
     **operands: Any,
 ) -> Any:
@@ -40,8 +39,6 @@ def call(
 
     `constants` must hold everything else that `describe` depends on, since it is the cache key.
     """
-    if skip is not None and isinstance(attr, Attr) and "skip" in attr.operands():  # the usual name for a residual
-        operands["skip"], skip = skip, None
     if operands:
         if clash := operands.keys() & arrays.keys():
             raise InvalidArguments(f"{min(clash)} is not a keyword of this function; an output is passed as out=")
@@ -53,11 +50,11 @@ def call(
     values = tuple(arrays.values())
     if (probed := probe_all(values)) is None:
         adopted, stream = adopt_foreign(arrays, values[0], stream)
-        results = _run_elsewhere(describe, constants, adopted, attr, engine, impl, skip, stream)
+        results = _run_elsewhere(describe, constants, adopted, attr, engine, impl, stream)
         return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
 
     addresses, tokens = probed
-    key = (describe, tokens, attr, engine, exact_key((impl, skip, *constants)), *arrays)
+    key = (describe, tokens, attr, engine, exact_key((impl, *constants)), *arrays)
     try:
         invocation = primitive_cache.get(key)
     except TypeError as error:
@@ -66,9 +63,9 @@ def call(
         memories = {n: as_argument(n, v) for n, v in arrays.items() if not (v is None or is_number(v))}
         chosen = _engine(engine, arrays, memories)
         if engine is not None and any(memory.device != chosen.device for memory in memories.values()):
-            results = _run_elsewhere(describe, constants, arrays | memories, attr, chosen, impl, skip, stream)
+            results = _run_elsewhere(describe, constants, arrays | memories, attr, chosen, impl, stream)
             return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
-        invocation = Invocation(_primitive(describe, constants, memories, chosen, attr, impl, skip).programs, arrays)
+        invocation = Invocation(_primitive(describe, constants, memories, chosen, attr, impl).programs, arrays)
         primitive_cache.put(key, invocation)
     return _pack(invocation.run(values, addresses, stream))
 
@@ -125,7 +122,6 @@ def _primitive(
     engine: Engine,
     attr: Attr | None,
     impl: Any,
-    skip: Any,
 ) -> Primitive:
     """A post-op's operand has its array's layout, as every other argument does. `attr` fixes its dims and type."""
     descs = _Descs({name: memory.desc for name, memory in memories.items()})
@@ -134,7 +130,7 @@ def _primitive(
         given = {name: descs.get(name, desc) for name, desc in declared.items()}
         if given != declared and all((d.dims, d.dtype) == (given[n].dims, given[n].dtype) for n, d in declared.items()):
             attr = attr.with_operands(given)
-    return Primitive(PrimitiveDesc(describe(descs, *constants), engine, attr, impl=impl, skip=skip))
+    return Primitive(PrimitiveDesc(describe(descs, *constants), engine, attr, impl=impl))
 
 
 def _run_elsewhere(
@@ -144,13 +140,12 @@ def _run_elsewhere(
     attr: Attr | None,
     engine: Engine | str | None,
     impl: Any,
-    skip: Any,
     stream: int | None,
 ) -> dict[str, Any]:
     """Runs on `Memory` arguments. With an engine named, those that live elsewhere travel there and back."""
     memories = {name: value for name, value in arrays.items() if isinstance(value, Memory)}
     chosen, home = _engine(engine, arrays, memories), next(iter(memories.values()))
-    primitive = _primitive(describe, constants, memories, chosen, attr, impl, skip)
+    primitive = _primitive(describe, constants, memories, chosen, attr, impl)
     if engine is None or all(memory.device == chosen.device for memory in memories.values()):
         return primitive.execute(stream=stream, **arrays)
 

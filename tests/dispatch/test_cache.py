@@ -68,4 +68,4 @@ def test_a_new_plugin_is_seen_by_cached_calls(add_impl):
     assert ops.eltwise(x, "relu").tolist() == [0, 2]
     add_impl("t:seven")
     assert ops.eltwise(x, "relu").tolist() == [7, 7]
-    assert ops.eltwise(x, "relu", skip="t:*").tolist() == [0, 2]
+    assert ops.eltwise(x, "relu", impl="reference:*").tolist() == [0, 2]

@@ -71,7 +71,7 @@ def test_dtype_and_out_set_the_results_type():
     assert ops.matmul(A * 50, SWAP, out=numpy.zeros((2, 2), "i1")).tolist() == [[100, 50], [127, 127]]
 
 
-def test_operands_go_by_name_even_if_it_is_skip(engine):
+def test_operands_go_by_name(engine):
     attr = prims.Attr([prims.post_ops.Binary("add", MemoryDesc((2,), "f32"), "skip")], {"src": prims.Scale()})
     result = ops.matmul(A, SWAP, attr=attr, skip=numpy.array([10, 20], "f4"), src_scale=2, engine=engine)
     assert result.tolist() == [[14, 22], [18, 26]]
