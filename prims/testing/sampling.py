@@ -91,12 +91,11 @@ def broadcast_picks(picks: Picks, dims: Sequence[int]) -> Picks:
     return [range(1) if size == 1 else indices for size, indices in zip(dims, own, strict=True)]
 
 
-def gather(values: Tensor, picks: Picks) -> NDArray:
+def gather(tensor: Tensor, picks: Picks) -> NDArray:
     """The picked elements. Only they are read, and a box of ranges is a view."""
-    if isinstance(values, LazyTensor):
-        if math.prod(map(len, picks)) < values.desc.size / 8:
-            return values.take(values.offsets(picks))
-        values = numpy.asarray(values)
+    if isinstance(tensor, LazyTensor) and math.prod(map(len, picks)) < tensor.desc.size / 8:
+        return tensor.take(tensor.offsets(picks))
+    values = numpy.asarray(tensor)
     values = values[..., *(slice(p.start, p.stop) if isinstance(p, range) else slice(None) for p in picks)]
     listed = [axis for axis, indices in enumerate(picks) if not isinstance(indices, range)]
     for axis in sorted(listed, key=lambda axis: -abs(values.strides[axis])):  # the outer ones copy whole runs

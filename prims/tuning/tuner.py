@@ -12,7 +12,7 @@ from prims.kinds.attr import Attr
 from prims.kinds.operation import Operation
 from prims.runtime.engine import Engine
 from prims.testing import Checker
-from prims.tuning.timer import heats, race
+from prims.tuning.timer import Contender, heats, race
 from prims.tuning.workers import Workers
 from prims.tuning.workload import Workload
 
@@ -45,11 +45,12 @@ def tune(
     `impl` and `skip` narrow the field. The choice of default dispatch always takes part, so that tuning never makes
     a problem slower, and it alone resolves the layouts given as `any`.
     """
-    if isinstance(op, PrimitiveDesc):
-        if engine is not None or attr is not None:
-            raise InvalidArguments("a PrimitiveDesc has its own engine and attr: pass it alone, or pass its op")
-        op, engine, attr = op.op, op.engine or op.target, op.attr  # type: ignore[assignment]
-    default = PrimitiveDesc(op, engine, attr, tuned=False)
+    if not isinstance(op, PrimitiveDesc):
+        default = PrimitiveDesc(op, engine, attr, tuned=False)
+    elif engine is None and attr is None:
+        default = PrimitiveDesc(op.op, op.engine or op.target, op.attr, tuned=False)
+    else:
+        raise InvalidArguments("a PrimitiveDesc has its own engine and attr: pass it alone, or pass its op")
     if default.engine is None:
         raise InvalidArguments(f"tuning runs kernels, so it needs an Engine and not the target {default.target}")
     field = entrants(default, impl, skip)
@@ -67,39 +68,41 @@ def entrants(
 
 
 def contest(field: list[PrimitiveDesc], checker: Checker) -> Tuning:
-    """Races what `entrants` gave, and records the fastest that passes its check."""
-    default, engine, failures = field[0], field[0].engine, dict[str, str]()
+    """Short heats for all that `entrants` gave, then a full race of the leaders and the default.
+
+    The winner is recorded if it passes its check. Otherwise the next leaders race.
+    """
+    default, engine, failures = field[0].instance_name, field[0].engine, dict[str, str]()
     assert engine is not None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PerformanceWarning)
-        times = _times(field, engine, failures)
-        for name, us in times.items():
+        contenders = _contenders(field, engine, failures)
+        times = _ranked(contenders, heats(list(contenders.values()), engine))
+        while standing := [name for name in times if name not in failures]:
+            leaders = [name for name in standing if times[name] <= _NEAR * times[standing[0]]][:_FINALISTS]
+            if len(finalists := list(dict.fromkeys([default, *leaders]))) > 1:
+                times |= _ranked(finalists, race([contenders[name] for name in finalists], engine))
+                times = _ranked(times, list(times.values()))
+            name = min((name for name in finalists if name not in failures), key=times.__getitem__)
             winner = next(pd for pd in field if pd.instance_name == name)
             if report := checker.check(winner):
-                default_us = times[default.instance_name]
-                entry = tuning_table.Entry(name, round(us, 2), round(default_us, 2))
-                recorded = tuning_table.record(engine.description, default.pinned(), entry)
-                return Tuning(winner, us, default.instance_name, default_us, times, failures, recorded)
+                entry = tuning_table.Entry(name, round(times[name], 2), round(times[default], 2))
+                recorded = tuning_table.record(engine.description, field[0].pinned(), entry)
+                return Tuning(winner, times[name], default, times[default], times, failures, recorded)
             failures[name] = report.message
     raise Error("\n".join(["nothing that runs this problem passes its check", *map(": ".join, failures.items())]))
 
 
-def _times(field: list[PrimitiveDesc], engine: Engine, failures: dict[str, str]) -> dict[str, float]:
-    """Short heats for all, then a full race of the leaders and the default. The finalists come first in the result."""
-    workload, default = Workload(field[0], engine), field[0].instance_name
-    contenders = {default: workload.contender(field[0])}
+def _contenders(field: list[PrimitiveDesc], engine: Engine, failures: dict[str, str]) -> dict[str, Contender]:
+    """By name. A rival that does not load goes into `failures`, but there is no tuning without the default."""
+    workload = Workload(field[0], engine)
+    contenders = {field[0].instance_name: workload.contender(field[0])}
     for pd in field[1:]:
         try:
             contenders[pd.instance_name] = workload.contender(pd)
         except (CompileError, EngineError) as error:
             failures[pd.instance_name] = str(error).partition("\n")[0]
-
-    rough = _ranked(contenders, heats(list(contenders.values()), engine))
-    leaders = [name for name, us in rough.items() if us <= _NEAR * min(rough.values())][:_FINALISTS]
-    if len(finalists := list(dict.fromkeys([default, *leaders]))) == 1:
-        return rough
-    final = _ranked(finalists, race([contenders[name] for name in finalists], engine))
-    return final | {name: us for name, us in rough.items() if name not in final}
+    return contenders
 
 
 def _ranked(names: Iterable[str], times: list[float]) -> dict[str, float]:

@@ -15,18 +15,30 @@ from prims.tuning.workload import Workload
 D = prims.MemoryDesc.parse
 RELU = "{eltwise: {alg: relu}}"
 CONV = "kind: convolution, groups: 2, stride: 2, padding: 1"
+GROUPS = "{weights: {axes: [0, 1], groups: [32, 1]}}"
 WITH_PEERS = [
     "kind: matmul, src: 64x32:f16:ba, weights: 32x48:f16:ba",
     "kind: matmul, src: 3x16x32:bf16, weights: 32x48:bf16, bias: 48:bf16",
     f"kind: matmul, src: 64x32:f32, weights: 32x48:f32:any, bias: 48:f32, attr: {{post_ops: [{RELU}]}}",
     "kind: matmul, src: 16x32:f8_e4m3, weights: 32x48:f8_e4m3:any, "
     "attr: {scales: {src: {axes: 0}, weights: {axes: 1}}}",
+    "kind: matmul, src: 32x64:s8, weights: 64x48:s8:ba",
+    "kind: matmul, src: 16x64:bf16, weights: 64x48:f8_e4m3:any, attr: {scales: {weights: {axes: 1}}}",
+    f"kind: matmul, src: 16x64:bf16, weights: 64x48:u4:any, attr: {{scales: {GROUPS}, zero_points: {GROUPS}}}",
     f"{CONV}, src: 2x8x9x9:f32:nchw, weights: 16x4x3x3:f32:any",
     f"{CONV}, src: 2x8x9x9:f32:nhwc, weights: 16x4x1x1:f32:any",
     f"{CONV}, src: 2x8x5x5x5:f32:ndhwc, weights: 16x4x3x3x3:f32:ndhwc, prop: backward_data",
     f"{CONV}, src: 2x8x9x9:f32:nhwc, weights: 16x4x3x3:f32:ohwi, prop: backward_weights",
     "kind: convolution, src: 2x8x9x9:f16:nhwc, weights: 16x8x1x1:f16:any, bias: 16:f16, "
     f"attr: {{post_ops: [{{binary: {{alg: add, desc: 2x16x9x9:f16:nhwc, name: skip}}}}, {RELU}]}}",
+    "kind: gemm, a: 32x64:f32, b: 32x48:f32, transa: true, alpha: 0.5, dst: 64x48:f32:ba",
+    "kind: gemm, a: 64x32:f32, b: 48x32:f32:any, bias: 48:f32, transb: true, alpha: -2",
+    "kind: gemm, a: 64x32:f32, b: 32x48:f32, alpha: 2, beta: 0.5",
+    "kind: inner_product, src: 4x8x3x2:f32:nhwc, weights: 16x8x3x2:f32:any, bias: 16:f32",
+    "kind: inner_product, src: 4x8x3x2:f32:nhwc, weights: 16x8x3x2:f32:ohwi, prop: backward_data",
+    "kind: inner_product, src: 4x8x3:f32, weights: 16x8x3:f32:acb, bias: 16:f32, prop: backward_weights",
+    "kind: gated_mlp, src: 2x8x32:bf16, weights_gate: 32x64:bf16:any, weights_up: 32x64:bf16:any, "
+    "weights_down: 64x32:bf16:any",
     "kind: softmax, src: 8x9x3:bf16, axis: 1",
     "kind: eltwise, src: 8x9:f32, alg: log",
     "kind: binary, src0: 8x9:bf16, src1: 9:bf16, alg: add",
@@ -63,7 +75,7 @@ def test_every_peer_computes_what_we_do(monkeypatch, name, text):
 
 def test_the_compiler_can_trace_a_formula(monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
-    for text in (WITH_PEERS[8], WITH_PEERS[-1]):
+    for text in [text for text in WITH_PEERS if "name: skip" in text or "nChw32c" in text]:
         pd = case_of(text).describe(CPU)
         found = peers.find_peers(pd, Workload(pd, CPU), CPU, compiled=True)
         assert [peer.name for peer in found] == ["PyTorch eager", "torch.compile"]
@@ -81,6 +93,19 @@ def test_cudnn_is_autotuned_at_our_precision_and_layout(monkeypatch, layout, str
     measure(case_of(f"kind: convolution, src: 1x8x3x3:f32:{layout}, weights: 4x8x1x1:f32:any"), CPU)
     assert seen == {(strides, True, False)}
     assert (cudnn.benchmark, cudnn.allow_tf32) == before
+
+
+def test_block_scales_reach_pytorch_in_the_layout_that_cublas_reads(monkeypatch):
+    def scaled_mm(a, b, a_scale, b_scale, *, bias, out_dtype, use_fast_accum):
+        assert (a.stride(), b.stride(), use_fast_accum) == ((512, 1), (1, 512), False)
+        assert (a_scale.shape, a_scale.stride(), b_scale.shape, b_scale.stride()) == ((8, 4), (1, 8), (4, 2), (1, 4))
+        b_scale = b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return ((a.float() * a_scale.repeat_interleave(128, 1)) @ (b.float() * b_scale)).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    case = read_problems(["gemm_block_scaled"])[0]
+    case = case._replace(fields=case.fields | {"src": "8x512:f8_e4m3", "weights": "512x256:f8_e4m3:any", "dst": None})
+    assert measure(case, CPU).differences[0] < 1e-3
 
 
 def test_a_peer_at_lower_precision_is_noticed(monkeypatch):

@@ -32,14 +32,15 @@ cases:
 @pytest.mark.skipif(not PEERS.exists(), reason="the table of the peers' times on an H100 is not beside this checkout")
 def test_cases_and_floors_are_those_of_the_reference_table():
     rows = {(row["suite"], row["case"]): row for row in csv.DictReader(PEERS.read_text().splitlines())}
-    assert [(case.suite, case.name) for case in CASES] == list(rows)
-    for case in RUNNABLE:
+    listed = {suite for suite, _ in rows}
+    assert [(case.suite, case.name) for case in CASES if case.suite in listed] == list(rows)
+    for case in [case for case in RUNNABLE if case.suite in listed]:
         expected = float(rows[case.suite, case.name]["floor_us"])
         assert floor_us(*case.problem(), H100) == pytest.approx(expected, abs=0.1), case.name
 
 
-def test_the_suites_have_their_155_cases():
-    assert list(Counter(case.suite for case in CASES).values()) == [33, 10, 3, 21, 24, 24, 6, 8, 19, 7]
+def test_the_suites_have_their_179_cases():
+    assert list(Counter(case.suite for case in CASES).values()) == [33, 10, 3, 21, 24, 24, 6, 8, 6, 6, 6, 6, 19, 7]
     floors = {case.name: round(floor_us(*case.problem(), H100), 1) for case in RUNNABLE}
     assert floors["fwd f16 nhwc n64 c512 k256 28x28 f1 s2 p0 g1"] == 7.7  # it reads a quarter of src
     assert (floors["f32 rr 3840x4096x4096"], floors["f8_e4m3 rc 4096x7168x8192"]) == (2479.1, 311.5)
@@ -57,9 +58,11 @@ def test_each_name_states_its_problem():
                 == f"{passes[op.prop]} {op.dst.dtype} {words[2]} n{n} c{c} k{k} {'x'.join(map(str, size))} {window}"
             )
             assert op.src.matches(words[2]) and op.dst.matches(words[2]) and op.weights.is_any == op.is_forward
+        elif case.suite in ("gemm_batched", "gemm_quantized"):
+            assert [words[0], words[-1]] == [op.src.dtype.name, "x".join(map(str, (*op.dst.dims[:-2], *op.mnk)))]
         elif case.suite.startswith("gemm"):
             assert [words[0], words[2]] == [op.src.dtype.name, "x".join(map(str, op.mnk))]
-            assert op.dst.matches("ab") and op.weights.is_any == (case.suite == "gemm_scaled")
+            assert op.dst.matches("ab") and op.weights.is_any == case.suite.endswith("scaled")
             for letter, factor in zip(words[1], (op.src, op.weights), strict=True):
                 assert factor.is_any or factor.matches({"r": "ab", "c": "ba"}[letter])
 
@@ -83,7 +86,7 @@ def test_a_suite_expands_in_any_encoding(tmp_path, encode):
     (path := tmp_path / "my suite.yaml").write_bytes(encode(SUITE))
     cases = read_problems([str(path)])
     assert [case.name for case in cases] == ["größe 1 f16", "größe 3 f16", "größe 1 f32", "größe 3 f32"]
-    assert cases[3][::2] == ("my suite", {"kind": "reduction", "src": "3x4:f32", "alg": "sum", "axis": [1]})
+    assert cases[3][:3:2] == ("my suite", {"kind": "reduction", "src": "3x4:f32", "alg": "sum", "axis": [1]})
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ class Simulation:
 
     def __init__(self):
         self.now, self.calls, self.turns = 0.0, collections.Counter(), []
+        self.last = None
 
     def contender(self, name, us, sets):
         def call(index):
@@ -25,6 +26,9 @@ class Simulation:
 
     def record(self, contender, launches):
         return lambda: contender.run(launches, 0)
+
+    def first_call(self, contender):
+        return self.time([lambda: None, self.record(contender, 1)])[0] + 1000  # a cold start
 
     def time(self, replays):
         marks, self.turns = [], []
@@ -56,6 +60,13 @@ def test_contenders_take_turns_and_each_goes_first():
     times = timer._race([device.contender(name, us, 4) for name, us in (("a", 10), ("b", 30), ("c", 20))], device)
     assert times == pytest.approx([10, 30, 20], rel=0.005)
     assert "".join(device.turns[1:]) == "abcbcacab" * 5
+
+
+def test_heats_are_short_and_run_a_hopeless_contender_once():
+    device = Simulation()
+    contenders = [device.contender(name, us, 4) for name, us in (("a", 10), ("b", 30), ("slow", 200_000))]
+    assert timer._heats(contenders, device) == pytest.approx([10, 30, 200_000], rel=0.05)
+    assert device.now < 205_000
 
 
 def test_sets_cover_more_than_twice_the_cache(monkeypatch):

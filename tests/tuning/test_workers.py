@@ -1,0 +1,43 @@
+import os
+import time
+from concurrent.futures import wait
+from pathlib import Path
+
+import pytest
+
+import prims
+from prims.cli import main
+from prims.harness import preparation
+from prims.runtime.compilers import compile_kernel
+from prims.runtime.source import KernelSource
+from prims.testing import checker
+from prims.tuning import workers
+
+
+def test_work_goes_on_after_an_error_or_a_crash(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "core_count", lambda: 1)
+    with workers.Workers() as pool:
+        tasks = [(int, "x"), (print, "noise"), (os._exit, 1), (Path.touch, tmp_path / "done")]
+        wait([pool.submit(*task) for task in tasks])
+        assert (tmp_path / "done").exists()
+        began = time.monotonic()
+        pool.submit(time.sleep, 60)
+    assert time.monotonic() - began < 30
+
+
+def test_a_compile_lands_in_the_disk_cache():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    source, target = KernelSource(f"// {os.urandom(8).hex()}"), prims.Target.named("sm_80")
+    with workers.Workers() as pool:
+        assert pool.compile(source, target) is pool.compile(source, target)
+        pool.compile(source, target).result()
+    assert compile_kernel(source, target).from_cache
+
+
+def test_references_run_in_the_workers(monkeypatch, capsys):
+    monkeypatch.setattr(preparation, "_runs_references_ahead", lambda engine: True)
+    monkeypatch.setattr(preparation, "core_count", lambda: 1)
+    monkeypatch.setattr(checker.Expectations, "at", lambda *_: pytest.fail("the reference ran in this process"))
+    problems = [f"{rows}x8:8x4" for rows in range(1, 6)]
+    assert main(["check", "--matmul", *problems, "2x3:4x5", "--engine", "cpu"]) == 0
+    assert "5 passed, 1 invalid" in capsys.readouterr().out
