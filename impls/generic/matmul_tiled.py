@@ -105,7 +105,8 @@ def tiled_launch(
         "sizes": longs([dst.dims[row_axis], dst.dims[column_axis], length]),
         "guard": prims.Struct((flags, numpy.uint32(flag_count))),
     }
-    residents = 1 if tile.patch * problem.op.real_dtype().itemsize == 64 else 2  # 8 x 8 in f64 takes every register
+    # Two blocks leave a thread 128 registers: too few for 8 x 8 in f64, or for a guarded block's loop over tiles.
+    residents = 1 if only_if or tile.patch * problem.op.real_dtype().itemsize == 64 else 2
     constants: dict[str, codegen.Constant] = {
         "Real": real,
         "kRowAxis": row_axis,
@@ -121,7 +122,7 @@ def tiled_launch(
         "kStoresRuns": aligned,
         "kIsGuarded": only_if is not None,
     }
-    grid = min(blocks, residents * target.sm_count) if only_if else blocks
+    grid = min(blocks, target.sm_count) if only_if else blocks
     file, early_start = "generic/matmul_tiled.cu", target.arch == "sm_90a"
     return codegen.launch(file, "matmul_tiled", grid, _THREADS, parameters, constants, early_start=early_start)
 

@@ -50,10 +50,16 @@ struct Cursor<Tensor<T, kRank, Storage>, kAxis, true> {
     T* data;
 
     PRIMS_INLINE void seek(const Factor& factor, const At& start) { data = factor.data + factor.offset(start); }
-    PRIMS_INLINE void advance(const Factor& factor, u32 terms) { data += terms * factor.strides[kAxis]; }
+    PRIMS_INLINE void advance(const Factor& factor, u32 terms) { data += distance(factor, terms); }
     PRIMS_INLINE Run run(const Factor&) const { return Factor{data}.template load_run<Real, kRun>({}, kRun); }
     PRIMS_INLINE Real element(const Factor& factor, int ahead) const {
-        return convert<Real>(data[ahead * factor.strides[kAxis]]);
+        return convert<Real>(data[distance(factor, ahead)]);
+    }
+
+    static PRIMS_INLINE i64 distance(const Factor& factor, u32 terms) {
+        At step = {};
+        step[kAxis] = terms;
+        return factor.offset(step);
     }
 };
 
@@ -238,13 +244,15 @@ PRIMS_INLINE void finish_tile(PatchRow (&sums)[kPatch], const Epilogue& epilogue
         if constexpr (kSlices > 1) add_slices(sums[row], place, row % kSlices, shared);
         At at = corner;
         at[kRowAxis] += place.row + row / kRun * (kTileM / kPatchRuns) + row % kRun;
-        if (place.slice != row % kSlices || at[kRowAxis] >= sizes.rows) continue;
+        if (place.slice != row % kSlices) continue;
 #pragma unroll
         for (int run = 0; run < kPatchRuns; ++run) {
             at[kColumnAxis] = corner[kColumnAxis] + place.column + run * (kTileN / kPatchRuns);
-            const int count = maximum(minimum(sizes.columns - at[kColumnAxis], i64(kRun)), i64(0));
+            // One test for both edges: under nested ones, NVRTC defers the last steps' sums until it spills.
+            if ((at[kRowAxis] >= sizes.rows) | (at[kColumnAxis] >= sizes.columns)) continue;
+            const int count = minimum(sizes.columns - at[kColumnAxis], i64(kRun));
             if constexpr (kStoresRuns) {
-                if (count > 0) finish_run(epilogue, at, sums[row][run], count);
+                finish_run(epilogue, at, sums[row][run], count);
             } else {
 #pragma unroll
                 for (int i = 0; i < kRun; ++i, ++at[kColumnAxis])

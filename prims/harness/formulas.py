@@ -32,17 +32,15 @@ def formulas(op: Any, attr: Attr, descs: Descs) -> list[Formula]:
     `descs` has the layouts that we use. Where the problem says `any`, it is changed to what PyTorch is fastest on.
     """
     require(op.kind in _KINDS, "none is written for {}", op.kind)
-    require(op.blend == (1, 0) and not attr.dropout, "none takes these attributes")
+    require((op.kind == "gemm" or op.blend == (1, 0)) and not attr.dropout, "none takes these attributes")
     require(op.kind == "matmul" or not attr.zero_points, "none takes zero points on a {}", op.kind)
     require(op.kind in ("matmul", "reorder") or not attr.scales, "none takes scales on a {}", op.kind)
-    require(op.kind == "convolution" or op.is_forward, "none is written for this pass")
+    require(op.kind in ("convolution", "inner_product") or op.is_forward, "none is written for this pass")
     return list(_KINDS[op.kind](op, attr, descs))
 
 
 def _matmul(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
-    for name in ("src", "weights"):
-        if op.tensors()[name].is_any:
-            descs[name] = op.default_layout(name, {})
+    _use_default_layouts(op, descs, *op.factors)
     if op.src.dtype.bits == 8:
         require(not attr.zero_points, "none takes zero points with 8-bit activations")
         yield _with_post_ops(_scaled_matmul(op, attr, descs) if op.src.dtype.is_float else _int8_matmul(op, attr), attr)
@@ -126,6 +124,67 @@ def _scaled_matmul(op: Any, attr: Attr, descs: Descs) -> Formula:
         )
 
     return Formula("torch._scaled_mm", product, worth_compiling=False, prepare=arrange_scales)
+
+
+def _gemm(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    _require_one_float_type(op)
+    require(op.dst.ndim == 2, "torch.addmm takes no batch")
+    require(op.beta == 0 or (op.bias is None and not attr.post_ops), "torch.addmm adds a bias or dst, and no more")
+    _use_default_layouts(op, descs, *op.factors)
+    alpha, beta, transa, transb, has_bias = op.alpha, op.beta, op.transa, op.transb, op.bias is not None
+    dims, strides = descs["dst"].dims, descs["dst"].strides
+
+    def product(t: Tensors) -> Any:
+        a, b = t["a"].T if transa else t["a"], t["b"].T if transb else t["b"]
+        if has_bias:
+            return torch.addmm(t["bias"], a, b, alpha=alpha, beta=alpha)
+        return (t["dst"] if beta != 0 else a.new_empty_strided(dims, strides)).addmm_(a, b, alpha=alpha, beta=beta)
+
+    def with_old_dst(t: Tensors) -> Tensors:
+        """It starts as zero, as ours does when the two are compared."""
+        return {**t, "dst": t["a"].new_empty_strided(dims, strides).zero_()} if beta != 0 else t
+
+    yield _with_post_ops(Formula("cuBLAS", product, worth_compiling=False, prepare=with_old_dst), attr)
+
+
+def _inner_product(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    """Features are flattened in the order in which the weights, or their gradient, store them."""
+    _require_one_float_type(op)
+    name = "diff_weights" if op.prop == "backward_weights" else "weights"
+    if op.tensors()[name].is_any and op.src.ndim == 2:
+        _use_default_layouts(op, descs, name)
+    order = [0, *[axis for axis in descs[name].axis_order if axis]]
+    sizes, back = [op.src.dims[axis] for axis in order[1:]], [order.index(axis) for axis in range(len(order))]
+
+    def flat(tensor: Any) -> Any:
+        return tensor.permute(order).flatten(1)
+
+    def forward(t: Tensors) -> Any:
+        return functional.linear(flat(t["src"]), flat(t["weights"]), t.get("bias"))
+
+    def backward_data(t: Tensors) -> Any:
+        return (t["diff_dst"] @ flat(t["weights"])).unflatten(1, sizes).permute(back)
+
+    def backward_weights(t: Tensors) -> Any:
+        if op.diff_bias is not None:
+            t["diff_dst"].sum(0)  # timed, though only the result is compared
+        return (t["diff_dst"].T @ flat(t["src"])).unflatten(1, sizes).permute(back)
+
+    require(op.diff_bias is None or not attr.post_ops, "a compiler would drop diff_bias from a fused formula")
+    function = {"backward_data": backward_data, "backward_weights": backward_weights}.get(op.prop, forward)
+    yield _with_post_ops(Formula("cuBLAS", function, worth_compiling=False), attr)
+
+
+def _gated_mlp(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    """Weights given as `any` have the layout of a Linear layer's, whose transpose they are."""
+    _require_one_float_type(op)
+    _use_default_layouts(op, descs, *op.factors)
+    activation = _activation(op.gate)
+
+    def mlp(t: Tensors) -> Any:
+        return (activation(t["src"] @ t["weights_gate"]) * (t["src"] @ t["weights_up"])) @ t["weights_down"]
+
+    yield _with_post_ops(Formula(EAGER, mlp), attr)
 
 
 def _convolution(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
@@ -271,6 +330,10 @@ def _operator(alg: str) -> Callable[[Any, Any], Any]:
     return getattr(torch, {"max": "maximum", "min": "minimum"}.get(alg, alg))
 
 
+def _use_default_layouts(op: Any, descs: Descs, *names: str) -> None:
+    descs |= {name: op.default_layout(name, {}) for name in names if op.tensors()[name].is_any}
+
+
 def _require_one_float_type(op: Any) -> None:
     types = {desc.dtype for desc in op.tensors().values()}
     require(
@@ -287,6 +350,9 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "concat": _plain(_concat),
     "convolution": _convolution,
     "eltwise": _plain(_eltwise),
+    "gated_mlp": _gated_mlp,
+    "gemm": _gemm,
+    "inner_product": _inner_product,
     "matmul": _matmul,
     "reduction": _plain(_reduction),
     "reorder": _reorder,

@@ -57,6 +57,11 @@ class GatedMlp(Operation):
         self._set(dst=dst, dst_dtype=dst.dtype)
 
     @property
+    def factors(self) -> tuple[str, ...]:
+        """The names of the arguments that are multiplied."""
+        return "src", "weights_gate", "weights_up", "weights_down"
+
+    @property
     def sizes(self) -> tuple[int, int, int]:
         """The rows of src, batch dims included, then IC and OC."""
         return math.prod(self.src.dims[:-1]), self.src.dims[-1], self.weights_gate.dims[-1]

@@ -11,6 +11,9 @@ from prims.kinds.binary import Binary
 from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
 from prims.kinds.eltwise import Eltwise
+from prims.kinds.gated_mlp import GatedMlp
+from prims.kinds.gemm import Gemm
+from prims.kinds.inner_product import InnerProduct
 from prims.kinds.matmul import Matmul
 from prims.kinds.reduction import Reduction
 from prims.kinds.reorder import Reorder
@@ -43,6 +46,24 @@ def _matmul(dtype: str) -> Iterator[Problem]:
         for type, a_value, b_value in (("u8", 255, 127), ("s8", -128, -128)):
             op = Matmul(square.with_dtype(type), Desc((64, 64), "s8", "ba"))
             yield Problem(op, inputs={"src": a_value, "weights": b_value})
+
+
+def _gemm(dtype: str) -> Iterator[Problem]:
+    for k, transa, transb in ((1, "N", "N"), (3, "T", "N"), (133, "N", "T"), (0, "T", "T")):
+        yield Problem(Gemm.from_blas(transa, transb, 5, 7, k, dtype, lda=k + 8, ldc=9, alpha=2, beta=k % 3))
+
+
+def _inner_product(dtype: str) -> Iterator[Problem]:
+    for prop in ("forward_inference", "backward_data", "backward_weights"):
+        for rows, layout in ((0, "nchw"), (2, "nhwc"), (2, "nChw16c")):
+            src, weights = Desc((rows, 3, 2, 2), dtype, layout), Desc((5, 3, 2, 2), dtype)
+            yield Problem(InnerProduct(src, weights, Desc((5,), dtype), prop=prop))
+
+
+def _gated_mlp(dtype: str) -> Iterator[Problem]:
+    for rows, hidden in ((_BEYOND_GRID, 1), (3, 0), (3, 133)):
+        gate, down = Desc((2, hidden), dtype), Desc((hidden, 2), dtype)
+        yield Problem(GatedMlp(Desc((rows, 2), dtype), gate, gate, down), _IGNORE_OLD)
 
 
 def _convolution(dtype: str) -> Iterator[Problem]:
@@ -117,7 +138,8 @@ def _binary(dtype: str) -> Iterator[Problem]:
     yield Problem(Binary(Desc((_BEYOND_GRID, 2), dtype), Desc((2,), dtype), "add"))
 
 
+_PRODUCTS = (_matmul, _gemm, _inner_product, _gated_mlp, _convolution)
 _CASES: dict[str, Callable[[str], Iterator[Problem]]] = {
     cases.__name__.removeprefix("_"): cases
-    for cases in (_matmul, _convolution, _eltwise, _softmax, _reduction, _reorder, _concat, _sum, _binary)
+    for cases in (*_PRODUCTS, _eltwise, _softmax, _reduction, _reorder, _concat, _sum, _binary)
 }

@@ -80,7 +80,7 @@ def test_the_logger_reports_cache_hits_and_is_silent_by_default(caplog):
 
 def test_a_large_problem_on_a_catch_all_warns_once(add_impl, monkeypatch):
     def warned(size, **limits):
-        op = prims.Matmul(D(f"{size}x{size}:f64"), D(f"{size}x{size}:f64"))
+        op = prims.Matmul(D(f"{size}x{size}:s32"), D(f"{size}x{size}:s32"))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             primitive._warn_if_slow(prims.PrimitiveDesc(op, prims.Target.named("sm_80"), **limits))

@@ -15,9 +15,9 @@ cases:
   - name: "gated_mlp bf16 {tokens}x4096x14336"
     kind: gated_mlp
     src: "{tokens}x4096:bf16"
-    weights_gate: 4096x14336:bf16:ba
-    weights_up: 4096x14336:bf16:ba
-    weights_down: 14336x4096:bf16:ba
+    weights_gate: 4096x14336:bf16:any
+    weights_up: 4096x14336:bf16:any
+    weights_down: 14336x4096:bf16:any
     vary:
       tokens: [2048, 16]
   - name: conv_bias_add_relu f16 64x128x28x28

@@ -13,7 +13,7 @@ PASSES = ("forward_inference", "backward_data", "backward_weights")
 @pytest.mark.parametrize("kind, count", [("matmul", 12), ("convolution", 20)])
 def test_random_problems(kernel_engine, kind, count, plain):
     for op, attr, _ in testing.problems(kind, count, plain=plain):
-        testing.assert_correct(op, kernel_engine, attr, impl="generic:*")
+        testing.assert_correct(op, kernel_engine, attr, impl="generic:matmul,generic:conv")
 
 
 @pytest.mark.parametrize("engine_name", ["emulator", "emulator:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])

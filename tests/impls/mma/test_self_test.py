@@ -83,7 +83,7 @@ def test_after_a_failure_the_next_one_runs_on_the_same_layouts(executions, with_
         primitive = prims.Primitive(pd)
     assert [str(warning.message).split()[0] for warning in caught] == ["mma:preshuffled", "mma:matmul"]
     assert "values of dst wrong" in str(caught[0].message)
-    assert (pd.impl_name, primitive.impl_name) == ("mma:preshuffled", "generic:matmul")
+    assert (pd.impl_name, primitive.impl_name) == ("mma:preshuffled", "generic:matmul_tiled")
 
     x, w = (
         np.arange(5 * 64, dtype=np.float16).reshape(5, 64) % 3,
@@ -95,7 +95,7 @@ def test_after_a_failure_the_next_one_runs_on_the_same_layouts(executions, with_
     new_process()
     with warnings.catch_warnings(action="error"):
         later = prims.PrimitiveDesc(OP, ENGINE)
-        assert later.impl_name == prims.Primitive(pd).impl_name == "generic:matmul"
+        assert later.impl_name == prims.Primitive(pd).impl_name == "generic:matmul_tiled"
         assert check(later)
     assert later.explain().count("failed its self-test") == 2
     assert prims.PrimitiveDesc(OP, "emulator:gfx950").impl_name == "mma:preshuffled"
@@ -106,4 +106,4 @@ def test_a_kernel_that_does_not_compile_fails_its_self_test(executions, with_fau
         with_fault("mma/contract.cu", "using Word =", "#error no such builtin\nusing Word ="),
         pytest.warns(prims.SelfTestWarning, match="could not compile"),
     ):
-        assert prims.Primitive(prims.PrimitiveDesc(OP, "emulator")).impl_name == "generic:matmul"
+        assert prims.Primitive(prims.PrimitiveDesc(OP, "emulator")).impl_name == "generic:matmul_tiled"
