@@ -63,12 +63,13 @@ def test_it_is_chosen_declines_and_falls_through(site, kernel_engine):
     assert found["warnings"] == []
 
 
+@pytest.mark.zig
 def test_it_passes_check_impl(site):
     assert "acme:relu is right on the" in python("-m", "acme_relu", path=[site])
 
 
-def test_plugins_can_be_turned_off(site):
-    found = dispatch("emulator", site, PRIMS_PLUGINS="0")
+def test_plugins_can_be_turned_off(site, kernel_engine):
+    found = dispatch(kernel_engine, site, PRIMS_PLUGINS="0")
     assert found["f32"]["impl"].startswith("generic:")
     assert "acme" not in found["f32"]["explain"]
 
@@ -81,11 +82,11 @@ def test_plugins_can_be_turned_off(site):
     ],
     ids=["on import", "in init"],
 )
-def test_a_broken_plugin_costs_one_warning(site, tmp_path, right, wrong, cause):
+def test_a_broken_plugin_costs_one_warning(site, kernel_engine, tmp_path, right, wrong, cause):
     broken = shutil.copytree(site, tmp_path / "site", ignore=shutil.ignore_patterns("__pycache__"))
     module = broken / "acme_relu.py"
     module.write_text(module.read_text().replace(right, wrong))
-    found = dispatch("emulator", broken)
+    found = dispatch(kernel_engine, broken)
     assert found["f32"]["impl"].startswith("generic:")
     assert cause in found["f32"]["explain"]
     (warning,) = found["warnings"]

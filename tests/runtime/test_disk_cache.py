@@ -93,6 +93,7 @@ def test_a_full_disk_keeps_the_old_entry_and_no_draft(monkeypatch):
     assert disk_cache.load(KEY) == b"old" and len(files()) == 1
 
 
+@pytest.mark.zig
 def test_eight_processes_share_an_empty_cache():
     assert compiles_in_new_processes(8) >= 2
     assert len(files()) == 2  # the kernel and the emulator's runtime
@@ -102,6 +103,7 @@ def test_eight_processes_share_an_empty_cache():
     assert compiles_in_new_processes(1) == 0
 
 
+@pytest.mark.zig
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "cache").write_text("a file in the folder's place stops root too, which permissions do not")
     assert compiles_in_new_processes(1) == 2
