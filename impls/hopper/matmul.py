@@ -10,7 +10,7 @@ from prims.codegen.accessor import ABSENT
 from ..generic.matmul_tiled import tiled_launch
 from .arithmetic import Arithmetic, arithmetic
 from .choice import Shape
-from .factor import Factor, Loader, axes_of, ints, merged
+from .factor import Axis, Factor, Loader, axes_of, ints, merged
 from .product import Extras, HopperImpl, Product, launches, result_output
 from .repack import Repacked, repack
 from .tile import Tile
@@ -91,14 +91,10 @@ def _product(
     rows, columns = factors[names[0]], factors[names[1]]
     column_axis, batch_rows = rank - 2 if is_column_major else rank - 1, axes[1][0]
 
-    # Batches that share the columns' factor are one tall matrix, if their rows are evenly spaced.
-    is_folded = False
-    if rank > 2 and not scales and all(size == 1 for size, _ in columns.batch[: rank - 2]):
-        lines, dst_rows = merged([rows.lines, *rows.batch[: rank - 2]]), merged(axes[1:])
-        tall = rows._replace(lines=lines or rows.lines, batch=rows.batch[rank - 2 :])
-        if lines and dst_rows and lines[0] == dst_rows[0] and tall.major(how):
-            rows, columns = tall, columns._replace(batch=columns.batch[rank - 2 :])
-            is_folded, axes, batch_sizes = True, [axes[0], dst_rows], []
+    folded = _fold(rows, columns, axes, how) if rank > 2 and not scales else None
+    is_folded = folded is not None
+    if folded:
+        (rows, columns, axes), batch_sizes = folded, []
 
     cheap_axes = frozenset([column_axis] if is_folded else range(rank))
     extras = Extras(*[scales[name][0] if name in scales else ABSENT for name in names])
@@ -117,6 +113,16 @@ def _product(
         extras,
     )
     return product, names
+
+
+def _fold(rows: Factor, columns: Factor, dst: list[Axis], how: Arithmetic) -> tuple[Factor, Factor, list[Axis]] | None:
+    """Batches that share the columns' factor as one tall matrix, if their rows are evenly spaced."""
+    count = len(dst) - 2  # of batch axes; a factor's planes come after them
+    lines, dst_rows = merged([rows.lines, *rows.batch[:count]]), merged(dst[1:])
+    if not (lines and dst_rows and lines[0] == dst_rows[0]) or any(size > 1 for size, _ in columns.batch[:count]):
+        return None
+    tall = rows._replace(lines=lines, batch=rows.batch[count:])
+    return (tall, columns._replace(batch=columns.batch[count:]), [dst[0], dst_rows]) if tall.major(how) else None
 
 
 def _loader(factor: Factor, how: Arithmetic, batch_sizes: list[int], side: int) -> Loader:
@@ -138,22 +144,16 @@ def _block_scales(problem: codegen.Problem, name: str, how: Arithmetic) -> tuple
     depth_axis = desc.ndim + _DEPTH_AXES[name]
     line_axis = 2 * desc.ndim - 3 - depth_axis
     groups = form.varying_axes(name, desc)
-    prims.require(
-        groups.keys() <= {depth_axis, line_axis}, "the scale of {} varies along both the sum and a batch", name
-    )
-    prims.require(
-        groups[depth_axis] % how.tile_k == 0,
-        "{}_scale has groups of {} along K, needs a multiple of 128",
-        name,
-        groups[depth_axis],
-    )
+    prims.require(groups.keys() <= {depth_axis, line_axis}, "{}_scale varies along both the sum and a batch", name)
+    step_group, rest = divmod(groups[depth_axis], how.tile_k)
+    prims.require(not rest, "{}_scale has groups of {} along K, needs a multiple of 128", name, groups[depth_axis])
     prims.require(values.size < 2**31, "{}_scale has {} values, which need 64-bit offsets", name, values.size)
 
     strides = dict(zip(form.groups_by_axis(name, desc), values.strides, strict=True))
     line_group, line_stride = (groups[line_axis], strides[line_axis]) if line_axis in groups else (2**30, 0)
     fields = ints([line_stride, strides[depth_axis], desc.dims[line_axis] - 1])
     value = prims.Struct((prims.Arg(name + "_scale"), fields))
-    arguments = f"{codegen.type_name(values.dtype)}, {line_group}, {groups[depth_axis] // how.tile_k}"
+    arguments = f"{codegen.type_name(values.dtype)}, {line_group}, {step_group}"
     return codegen.Piece(f"BlockScales<{arguments}>", value), line_group
 
 

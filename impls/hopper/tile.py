@@ -90,7 +90,9 @@ def storage(tile: Tile, is_bulk: bool, is_gated: bool, available: int) -> Storag
         buffer_bytes, least = tile.consumers * 64 * panel * 2, 2
         most = tile.sums_per_thread * 2 // panel + 1
     else:
-        panel = 32 if n % 32 == 0 else 16
+        # Unswapped, a panel's width is that of a stretch of dst, so it is as wide as leaves the ring enough.
+        is_roomy = not tile.swapped and tile.m + tile.n <= 256
+        panel = next(width for width in (64, 32, 16) if n % width == 0 and (is_roomy or width < 64))
         buffer_bytes, least, most = tile.consumers * 4 * (panel * 68 if tile.swapped else 64 * (panel + 8)), 1, 1
     stages = min(_MOST_STAGES, (available - least * buffer_bytes) // stage_bytes)
     buffers = min(most, (available - stages * stage_bytes) // max(buffer_bytes, 1))

@@ -38,7 +38,9 @@ template <int kAxis_, i64 kDivisor, i64 kSize_, i64 kStride>
 struct Block {
     static constexpr int kAxis = kAxis_;
     static constexpr i64 kSize = kSize_;
-    template <class I> static PRIMS_INLINE i64 offset(const I& at) { return u64(at[kAxis]) / kDivisor % kSize * kStride; }
+    template <class I> static PRIMS_INLINE i64 offset(const I& at) {
+        return u64(at[kAxis]) / kDivisor % kSize * kStride;
+    }
 };
 
 // A run is N neighbours along one axis, starting at a multiple of N. This says how a tensor stores them.
@@ -75,7 +77,9 @@ struct Tensor {
         return sum;
     }
 
-    PRIMS_INLINE void prefetch(const At& at) const { prims::prefetch(data + (kBits<T> == 4 ? offset(at) >> 1 : offset(at))); }
+    PRIMS_INLINE void prefetch(const At& at) const {
+        prims::prefetch(data + (kBits<T> == 4 ? offset(at) >> 1 : offset(at)));
+    }
 
     template <class To = T>
     PRIMS_INLINE To load(const At& at) const {
@@ -108,7 +112,8 @@ struct Tensor {
         } else {
             run[0] = load<To>(at);
 #pragma unroll
-            for (int i = 1; i < N; ++i) run[i] = Run::kStorage == kStrided && i < count ? load<To>(step(at, i)) : run[0];
+            for (int i = 1; i < N; ++i)
+                run[i] = Run::kStorage == kStrided && i < count ? load<To>(step(at, i)) : run[0];
         }
         return run;
     }

@@ -3,7 +3,8 @@
 // A block owns a tile of dst, and each thread a patch of it in registers. The factors pass through two stages of shared
 // memory, converted and with the sum's index outermost, so that one 16-byte read gives a thread a run of its rows or
 // columns. The next stage is in flight from global memory, and the next step's runs from shared memory, during every
-// step's multiply-adds. A small tile keeps its block busy by cutting each stage into slices, whose sums meet at the end.
+// step's multiply-adds. A small tile keeps its block busy by cutting each stage into slices, whose sums meet at the
+// end.
 //
 // Generated: A and B (the factors that give the tile its rows and its columns, at dst's rank), Epilogue, Tiles; Real;
 // kRowAxis and kColumnAxis; the tile's constants; kReadA and kReadB; kStoresRuns; kIsGuarded.

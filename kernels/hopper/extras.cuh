@@ -30,7 +30,9 @@ class SideScales {
 public:
     template <class Line>
     PRIMS_INLINE SideScales(const Scales& scales, u32 first_step, u32 steps, Line line)
-        : scales_(scales), step_(first_step + lane_id() / kLaneStride % kScaleRound), last_step_(first_step + steps - 1) {
+        : scales_(scales),
+          step_(first_step + lane_id() / kLaneStride % kScaleRound),
+          last_step_(first_step + steps - 1) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) offsets_[i] = scales.line_offset(line(i));
         fetch();
@@ -88,10 +90,13 @@ class StepScales {
     static constexpr bool kPerColumn = kSpan % 8 != 0;
 
 public:
-    PRIMS_INLINE StepScales(const MScales& m_scales, const NScales& n_scales, Tile tile, Consumer self, u32 first_step, u32 steps)
-        : m_(m_scales, first_step, steps, [=](int i) {
-              return (kSwapped ? tile.column : tile.row) + self.first_m() + i / kPerSlab * 64 + self.m() + i % kPerSlab * 8;
-          }),
+    PRIMS_INLINE StepScales(const MScales& m_scales, const NScales& n_scales, Tile tile, Consumer self, u32 first_step,
+                            u32 steps)
+        : m_(m_scales, first_step, steps,
+             [=](int i) {
+                 return (kSwapped ? tile.column : tile.row) + self.first_m() + i / kPerSlab * 64 + self.m() +
+                        i % kPerSlab * 8;
+             }),
           n_(n_scales, first_step, steps, [=](int i) {
               return (kSwapped ? tile.row : tile.column) + (kPerColumn ? i / 2 * 8 + self.n() + i % 2 : i * kSpan);
           }) {}

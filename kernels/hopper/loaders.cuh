@@ -72,7 +72,8 @@ struct MatrixLoader {
             for (int strip = 0; strip < kExtent / Layout::kWidth; ++strip) {
                 auto at = cursor.at;
                 at[0] += strip * Layout::kWidth;
-                if (!kShared || strip % 2 == cursor.rank) load_box<kTo>(shared + strip * Layout::kStripBytes, map, at, barrier);
+                if (!kShared || strip % 2 == cursor.rank)
+                    load_box<kTo>(shared + strip * Layout::kStripBytes, map, at, barrier);
             }
         }
         cursor.at[kKMajor ? 0 : 1] += kTileK;
@@ -87,7 +88,9 @@ struct PlaneLoader : Matrix {
         u32 term;
     };
 
-    PRIMS_INLINE Cursor seek(int line, u32 batch, u32 step, u32 rank) const { return {Matrix::seek(line, batch, step, rank), 0}; }
+    PRIMS_INLINE Cursor seek(int line, u32 batch, u32 step, u32 rank) const {
+        return {Matrix::seek(line, batch, step, rank), 0};
+    }
 
     template <Delivery kHow>
     PRIMS_INLINE void load(Cursor& cursor, u32 shared, u32 barrier) const {
@@ -107,7 +110,9 @@ struct GatedLoader {
     Half gate, up;
 
     PRIMS_INLINE void prefetch() const { gate.prefetch(), up.prefetch(); }
-    PRIMS_INLINE Cursor seek(int line, u32 batch, u32 step, u32 rank) const { return gate.seek(line, batch, step, rank); }
+    PRIMS_INLINE Cursor seek(int line, u32 batch, u32 step, u32 rank) const {
+        return gate.seek(line, batch, step, rank);
+    }
 
     template <Delivery kHow>
     PRIMS_INLINE void load(Cursor& cursor, u32 shared, u32 barrier) const {

@@ -31,8 +31,8 @@ struct Result {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-matmul(const __grid_constant__ Rows rows, const __grid_constant__ Columns columns, const __grid_constant__ Result result,
-       const __grid_constant__ Epilogue epilogue, const __grid_constant__ Schedule schedule,
-       const __grid_constant__ Extras extras) {
+    matmul(const __grid_constant__ Rows rows, const __grid_constant__ Columns columns,
+           const __grid_constant__ Result result, const __grid_constant__ Epilogue epilogue,
+           const __grid_constant__ Schedule schedule, const __grid_constant__ Extras extras) {
     product(rows, columns, result, epilogue, schedule, extras);
 }

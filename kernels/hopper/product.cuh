@@ -108,7 +108,8 @@ PRIMS_INLINE void multiply_and_promote(Sums& sums, StageRing& ring, u32 steps, i
     for (u32 first = 0; first < steps; first += kScaleRound) {
         scales.begin_round();
 #pragma unroll 1
-        for (u32 i = 0; i < minimum(u32(kScaleRound), steps - first); ++i) promote_step<A, B>(sums, ring, first_m, scales.at_step(i));
+        for (u32 i = 0; i < minimum(u32(kScaleRound), steps - first); ++i)
+            promote_step<A, B>(sums, ring, first_m, scales.at_step(i));
     }
 }
 
@@ -126,12 +127,14 @@ PRIMS_INLINE void consume(Writer writer, const Schedule& schedule, const Extras&
         writer.prepare(tile);
         Sums sums;
         if constexpr (kPromote) {
-            multiply_and_promote<A, B>(sums, ring, steps, self.first_m(), extras.scales(tile, self, schedule.first_step(), steps));
+            multiply_and_promote<A, B>(sums, ring, steps, self.first_m(),
+                                       extras.scales(tile, self, schedule.first_step(), steps));
         } else {
             // Taking turns also keeps a warpgroup from waiting on a barrier whose parity is still a whole lap behind.
             if (kPingPong && unit >= clusters) named_sync(kTurnBarrier + self.group, 2 * kGroupThreads);
             const int last_stage = multiply<A, B>(sums, ring, steps * kTerms, self.first_m());
-            if (kPingPong && unit + clusters < schedule.units) named_arrive(kTurnBarrier + (self.group ^ 1), 2 * kGroupThreads);
+            if (kPingPong && unit + clusters < schedule.units)
+                named_arrive(kTurnBarrier + (self.group ^ 1), 2 * kGroupThreads);
             if (kPingPong) ring.skip(steps * kTerms);
             await(sums);
             ring.release(last_stage);

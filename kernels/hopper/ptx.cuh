@@ -19,11 +19,19 @@ PRIMS_INLINE bool elect_one() {
     return elected;
 }
 
-template <int kCount> PRIMS_INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
-template <int kCount> PRIMS_INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+template <int kCount> PRIMS_INLINE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount> PRIMS_INLINE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
 
-PRIMS_INLINE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-PRIMS_INLINE void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+PRIMS_INLINE void named_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+PRIMS_INLINE void named_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Clusters
 
@@ -58,7 +66,9 @@ PRIMS_INLINE Array<T, N> load_shared(u32 address) {
 }
 
 template <class T>
-PRIMS_INLINE void store_shared(u32 address, T x) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(bit_cast<u32>(x))); }
+PRIMS_INLINE void store_shared(u32 address, T x) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(bit_cast<u32>(x)));
+}
 template <class T>
 PRIMS_INLINE void store_shared(u32 address, T x, T y) {
     asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(bit_cast<u32>(x)), "r"(bit_cast<u32>(y)));
@@ -82,7 +92,9 @@ struct Barrier {
     PRIMS_INLINE void init(u32 arrivals) const {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
     }
-    PRIMS_INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+    PRIMS_INLINE void arrive() const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    }
     PRIMS_INLINE void arrive_in_block(u32 rank) const {
         asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
     }
@@ -113,7 +125,9 @@ PRIMS_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" :
 
 // Waits until all but this thread's latest kPending groups of stores have read their shared memory.
 template <int kPending>
-PRIMS_INLINE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory"); }
+PRIMS_INLINE void wait_for_store_reads() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 // The instructions differ by rank only in their lists of coordinates and offsets, so they share one list of operands.
 #define PRIMS_TMA(text)                                                                                             \

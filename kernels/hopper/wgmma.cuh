@@ -37,7 +37,8 @@ PRIMS_INLINE void hold(Array<Sum, kCount>& d) {
 }
 
 // Inline PTX has no arrays, so each width has its own list of registers. `c` is their constraint.
-#define PRIMS_EIGHT(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define PRIMS_EIGHT(c, i) \
+    c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
 #define PRIMS_OPERANDS_16(c) PRIMS_EIGHT(c, 0)
 #define PRIMS_OPERANDS_32(c) PRIMS_OPERANDS_16(c), PRIMS_EIGHT(c, 8)
 #define PRIMS_OPERANDS_48(c) PRIMS_OPERANDS_32(c), PRIMS_EIGHT(c, 16)

@@ -108,11 +108,14 @@ private:
     template <int N>
     PRIMS_INLINE auto finish(const Array<Sum, N>& run, Tile at) const {
         const int row = minimum(at.row, this->schedule.rows - 1);
-        return this->epilogue.apply(run, this->result.index(at.batch, row, minimum(at.column, this->schedule.columns - kRun)), kRun);
+        return this->epilogue.apply(
+            run, this->result.index(at.batch, row, minimum(at.column, this->schedule.columns - kRun)), kRun);
     }
 
     static PRIMS_INLINE u32 pack(f32 low, f32 high) { return pack2<Output>(low, high); }
-    static PRIMS_INLINE u32 pack(s32 low, s32 high) { return convert<Output>(low).bits | u32(convert<Output>(high).bits) << 16; }
+    static PRIMS_INLINE u32 pack(s32 low, s32 high) {
+        return convert<Output>(low).bits | u32(convert<Output>(high).bits) << 16;
+    }
 
     // The swizzled offset of the 16 bytes that this lane addresses, in the 16 x 16 piece that starts at `n`.
     PRIMS_INLINE u32 matrix_row(int n) const {
@@ -147,8 +150,8 @@ struct Stash {
         }
     }
 
-    // Finishes the runs, whose sums `read(address)` fetches. Each of `threads` keeps to one run of columns and goes down
-    // the rows, kAtOnce at a time while that many are left.
+    // Finishes the runs, whose sums `read(address)` fetches. Each of `threads` keeps to one run of columns and goes
+    // down the rows, kAtOnce at a time while that many are left.
     template <int kAtOnce, class Writer, class Read>
     PRIMS_INLINE void drain(const Writer& writer, Tile corner, u32 thread, u32 threads, Read read) const {
         static_assert(kGroupThreads % kRunsPerRow == 0);
@@ -158,7 +161,8 @@ struct Stash {
         if (corner.column >= writer.schedule.columns) return;  // a run is whole, or not there at all
         int row = thread / kRunsPerRow;
 #pragma unroll 1
-        for (; row + (kAtOnce - 1) * stride < rows; row += kAtOnce * stride) finish<kAtOnce>(writer, corner, row, stride, offset, read);
+        for (; row + (kAtOnce - 1) * stride < rows; row += kAtOnce * stride)
+            finish<kAtOnce>(writer, corner, row, stride, offset, read);
 #pragma unroll 1
         for (; kAtOnce > 1 && row < rows; row += stride) finish<1>(writer, corner, row, stride, offset, read);
     }
@@ -167,11 +171,14 @@ private:
     // All go through the epilogue before any is stored, so that their loads overlap.
     template <int kCount, class Writer, class Read>
     PRIMS_INLINE void finish(const Writer& writer, Tile corner, int row, int stride, int offset, Read read) const {
-        const auto index = [&](int i) { return writer.result.index(corner.batch, i64(corner.row + row) + i * stride, corner.column); };
+        const auto index = [&](int i) {
+            return writer.result.index(corner.batch, i64(corner.row + row) + i * stride, corner.column);
+        };
         Array<decltype(writer.epilogue.apply(read(0), index(0), kRun)), kCount> finished;
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
-            finished[i] = writer.epilogue.apply(read(address + (row + i * stride) * kPitch + 4 * offset), index(i), kRun);
+            finished[i] =
+                writer.epilogue.apply(read(address + (row + i * stride) * kPitch + 4 * offset), index(i), kRun);
 #pragma unroll
         for (int i = 0; i < kCount; ++i) writer.epilogue.output.store_run(index(i), finished[i], kRun);
     }
@@ -197,7 +204,8 @@ struct StagedWriter : WriterBase<Result, Epilogue> {
                 if (q == p) panel.put(results, q / kPanelsPerSlab, q % kPanelsPerSlab * kPanel, 0, self);
             sync_group(self);
             const Tile corner = moved(tile, self.first_m() + p / kPanelsPerSlab * 64, p % kPanelsPerSlab * kPanel);
-            panel.template drain<kAtOnce>(*this, corner, self.thread(), kGroupThreads, [](u32 at) { return load_shared<Sum, kRun>(at); });
+            panel.template drain<kAtOnce>(*this, corner, self.thread(), kGroupThreads,
+                                          [](u32 at) { return load_shared<Sum, kRun>(at); });
         }
     }
 
@@ -205,7 +213,8 @@ struct StagedWriter : WriterBase<Result, Epilogue> {
 };
 
 // Each block of the cluster has a part of every sum. It lays them over its ring, which has done its work, and then
-// finishes a share of the tile from all the blocks' shared memory. The order is fixed, so every run gives the same bits.
+// finishes a share of the tile from all the blocks' shared memory. The order is fixed, so every run gives the same
+// bits.
 template <class Result, class Epilogue>
 struct SplitWriter : WriterBase<Result, Epilogue> {
     using Partials = Stash<kResultM, kResultN>;
@@ -218,7 +227,8 @@ struct SplitWriter : WriterBase<Result, Epilogue> {
         const Partials partials = {this->shared - kStages * kStageBytes};
         named_sync(kConsumersBarrier, kThreads);
 #pragma unroll
-        for (int slab = 0; slab < kResultSlabs; ++slab) partials.put(results, slab, 0, self.first_m() + slab * 64, self);
+        for (int slab = 0; slab < kResultSlabs; ++slab)
+            partials.put(results, slab, 0, self.first_m() + slab * 64, self);
         sync_cluster();
 
         const int splits = this->schedule.splits;

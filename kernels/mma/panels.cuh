@@ -11,7 +11,9 @@ struct Window {
     i64 pitch;
     s32 lines, bytes;
 
-    PRIMS_INLINE Window from(s32 line, s32 byte) const { return {data + line * pitch + byte, pitch, lines - line, bytes - byte}; }
+    PRIMS_INLINE Window from(s32 line, s32 byte) const {
+        return {data + line * pitch + byte, pitch, lines - line, bytes - byte};
+    }
     PRIMS_INLINE Window first_lines(s32 count) const { return {data, pitch, minimum(lines, count), bytes}; }
     PRIMS_INLINE Window first_bytes(s32 count) const { return {data, pitch, lines, minimum(bytes, count)}; }
 
@@ -19,8 +21,10 @@ struct Window {
     PRIMS_INLINE void warm() const {
 #if PRIMS_CUDA && PRIMS_SM >= 90
 #pragma unroll 1
-        for (s32 line = threadIdx.x % kLanes * (blockDim.x / kLanes) + threadIdx.x / kLanes; line < lines; line += blockDim.x) {
-            if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + line * pitch), "r"(bytes));
+        for (s32 line = threadIdx.x % kLanes * (blockDim.x / kLanes) + threadIdx.x / kLanes; line < lines;
+             line += blockDim.x) {
+            if (bytes > 0)
+                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + line * pitch), "r"(bytes));
         }
 #endif
     }
@@ -43,7 +47,8 @@ struct Panel {
     template <int kThreads>
     static PRIMS_INLINE void request(u8* panel, const Window& mine, AsyncCopies& copies) {
         constexpr int kPassBytes = kThreads * kPiece;
-        static_assert(kLines * kLineBytes <= kPassBytes || kLineBytes % kPassBytes == 0 || kPassBytes % (kLineBytes * kGapEvery) == 0);
+        static_assert(kLines * kLineBytes <= kPassBytes || kLineBytes % kPassBytes == 0 ||
+                      kPassBytes % (kLineBytes * kGapEvery) == 0);
         u8* first = panel + offset(own_line(), own_byte());
 #pragma unroll
         for (int done = 0; done < kLines * kLineBytes; done += kPassBytes) {

@@ -45,7 +45,9 @@ using StripSums = Quad[kOwn / 2][kOctets];
 using Run = Array<f32, kRun>;
 
 // The bytes that `count` elements take.
-template <class T> PRIMS_INLINE constexpr s32 bytes_of(u32 count) { return kBits<T> == 4 ? count / 2 : count * sizeof(T); }
+template <class T> PRIMS_INLINE constexpr s32 bytes_of(u32 count) {
+    return kBits<T> == 4 ? count / 2 : count * sizeof(T);
+}
 
 struct Inputs {
     Window weights, tokens, scales, zeros;
@@ -57,7 +59,8 @@ struct Inputs {
             return window.from(0, bytes_of<T>(column)).first_bytes(bytes_of<T>(columns));
         };
         constexpr int kInLine = kLayout == kPacked ? kStrip : 1;
-        return {kLayout == kNMajor ? along_lines(weights, Weight{}) : weights.from(column / kInLine, 0).first_lines(columns / kInLine),
+        return {kLayout == kNMajor ? along_lines(weights, Weight{})
+                                   : weights.from(column / kInLine, 0).first_lines(columns / kInLine),
                 tokens.from(token, 0).first_lines(kTokens), along_lines(scales, Scale{}), along_lines(zeros, Zero{})};
     }
 
@@ -65,17 +68,20 @@ struct Inputs {
     PRIMS_INLINE Inputs advanced(u32 from, u32 count) const {
         auto groups = [=](u32 size) { return size ? (from * kDepth % size + count * kDepth) / size : 0; };
         return {kLayout == kNMajor ? weights.from(count * kDepth, 0) : weights.from(0, count * WeightPanel::kLineBytes),
-                tokens.from(0, count * TokenPanel::kLineBytes), scales.from(groups(kScaleGroup), 0), zeros.from(groups(kZeroGroup), 0)};
+                tokens.from(0, count * TokenPanel::kLineBytes), scales.from(groups(kScaleGroup), 0),
+                zeros.from(groups(kZeroGroup), 0)};
     }
 
     PRIMS_INLINE Inputs first_tiles(s32 count) const {
-        return {kLayout == kNMajor ? weights.first_lines(count * kDepth) : weights.first_bytes(count * WeightPanel::kLineBytes),
+        return {kLayout == kNMajor ? weights.first_lines(count * kDepth)
+                                   : weights.first_bytes(count * WeightPanel::kLineBytes),
                 tokens.first_bytes(count * TokenPanel::kLineBytes), scales.first_lines(count * ScalePanel::kLines),
                 zeros.first_lines(count * ZeroPanel::kLines)};
     }
 
     PRIMS_INLINE Inputs own_part() const {
-        return {WeightPanel::own_part(weights), TokenPanel::own_part(tokens), ScalePanel::own_part(scales), ZeroPanel::own_part(zeros)};
+        return {WeightPanel::own_part(weights), TokenPanel::own_part(tokens), ScalePanel::own_part(scales),
+                ZeroPanel::own_part(zeros)};
     }
 
     PRIMS_INLINE void request(Stage& stage, AsyncCopies& copies) const {
@@ -117,7 +123,9 @@ public:
                     StripSums unscaled = {};
                     multiply_strip(unscaled, stage, strip, k, tokens, zeros);
                     const auto scales = read_scales(stage, tile, strip, k);
-                    for_each_sum(strip, [&](f32& sum, int j, int octet, int slot) { sum += scales[j] * unscaled[j / 2][octet][slot]; });
+                    for_each_sum(strip, [&](f32& sum, int j, int octet, int slot) {
+                        sum += scales[j] * unscaled[j / 2][octet][slot];
+                    });
                 } else {
                     multiply_strip(sums_[strip], stage, strip, k, tokens, zeros);
                 }
@@ -167,9 +175,11 @@ private:
             Bits<4> pairs;
 #pragma unroll
             for (int first = 0; first < 4; first += kOwn) {
-                const auto words = load_vector<Bits<kOwn>>(corner + TokenPanel::offset(lane_ / 4, lane_ % 4 * 4 * kOwn) + 16 * first);
+                const auto words =
+                    load_vector<Bits<kOwn>>(corner + TokenPanel::offset(lane_ / 4, lane_ % 4 * 4 * kOwn) + 16 * first);
 #pragma unroll
-                for (int j = 0; j < kOwn; ++j) pairs[first + j] = join_halves(words[j / 2], words[(j + kOwn) / 2], j % 2);
+                for (int j = 0; j < kOwn; ++j)
+                    pairs[first + j] = join_halves(words[j / 2], words[(j + kOwn) / 2], j % 2);
             }
             return pairs;
         }
@@ -180,7 +190,8 @@ private:
 #pragma unroll
         for (int i = 0; i < kSteps * kOctets; ++i) {
             const int step = i / kOctets, octet = i % kOctets;
-            tokens[step][octet] = read_octet(stage.tokens + 2 * slice_ * kSlice + TokenPanel::offset(8 * octet, 2 * (k + step * kStep)));
+            tokens[step][octet] =
+                read_octet(stage.tokens + 2 * slice_ * kSlice + TokenPanel::offset(8 * octet, 2 * (k + step * kStep)));
         }
         return tokens;
     }
@@ -193,14 +204,16 @@ private:
             else return WeightPanel::offset(column, bytes_of<Weight>(k));
         };
         const u32 word = lane_ / 8, first = slice_ * kSlice;
-        const u32 mine = kLayout == kKMajor ? at(column_ + lane_ % 8 * kOwn + word % kOwn, first + word / kOwn * 16) : at(column_, first + lane_);
+        const u32 mine = kLayout == kKMajor ? at(column_ + lane_ % 8 * kOwn + word % kOwn, first + word / kOwn * 16)
+                                            : at(column_, first + lane_);
         return ldmatrix<kLayout != kKMajor>(stage.weights + mine + at(strip * kStrip, k));
     }
 
     template <class To, class T, class Values, int kGroup>
     PRIMS_INLINE Array<To, kOwn> read_values(const u8* panel, u32 tile, int strip, int k) const {
         const u32 line = kGroup % kDepth == 0 ? 0 : (tile * kDepth % kGroup + slice_ * kSlice + k) / kGroup;
-        const u8* mine = panel + Values::offset(line, bytes_of<T>(column_ + lane_ / 4 * kOwn)) + bytes_of<T>(strip * kStrip);
+        const u8* mine =
+            panel + Values::offset(line, bytes_of<T>(column_ + lane_ / 4 * kOwn)) + bytes_of<T>(strip * kStrip);
         const auto stored = load_vector<conditional<kBits<T> == 4, Raw<kOwn / 2>, Array<T, kOwn>>>(mine);
         Array<To, kOwn> values;
 #pragma unroll
@@ -245,7 +258,8 @@ private:
                                               : Decode::pair(words[quarter], j, zeros[j]);
                 }
 #pragma unroll
-                for (int octet = 0; octet < kOctets; ++octet) mma_sync<Token, Token>(sums[couple][octet], a, part<2>(tokens[step][octet], half));
+                for (int octet = 0; octet < kOctets; ++octet)
+                    mma_sync<Token, Token>(sums[couple][octet], a, part<2>(tokens[step][octet], half));
             }
         }
     }
@@ -258,7 +272,8 @@ private:
 #pragma unroll
         for (int i = 0; i < 2 * kSteps * kOctets; ++i) {
             const int octet = i % kOctets, half = i / kOctets;
-            mma_sync<Token, Token>(totals[octet], {{kOnes, kOnes, kOnes, kOnes}}, part<2>(tokens[half / 2][octet], half % 2));
+            mma_sync<Token, Token>(totals[octet], {{kOnes, kOnes, kOnes, kOnes}},
+                                   part<2>(tokens[half / 2][octet], half % 2));
         }
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
@@ -324,7 +339,8 @@ quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, 
     auto share = [](u32 count, u32 index, u32 ways) { return count / ways * index + minimum(index, count % ways); };
     const u32 split = blockIdx.z % outputs.splits, strips = ceil_div(outputs.columns, kStrip);
     const u32 token = (blockIdx.z / outputs.splits * gridDim.x + blockIdx.x) * kTokens;
-    const u32 column = share(strips, blockIdx.y, gridDim.y) * kStrip, end = share(strips, blockIdx.y + 1, gridDim.y) * kStrip;
+    const u32 column = share(strips, blockIdx.y, gridDim.y) * kStrip,
+              end = share(strips, blockIdx.y + 1, gridDim.y) * kStrip;
     const u32 first = share(all_tiles, split, outputs.splits), last = share(all_tiles, split + 1, outputs.splits);
     if (token >= outputs.tokens) return;
     const Inputs inputs = whole.crop(token, column, end - column).advanced(0, first).first_tiles(last - first);
@@ -373,7 +389,8 @@ quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, 
 
 // Adds the splits and finishes them, a run for each thread.
 extern "C" __global__ void reduce(Outputs outputs, Epilogue epilogue) {
-    const u32 run = blockIdx.x * blockDim.x + threadIdx.x, token = run / outputs.runs(), column = run % outputs.runs() * kRun;
+    const u32 run = blockIdx.x * blockDim.x + threadIdx.x, token = run / outputs.runs(),
+              column = run % outputs.runs() * kRun;
     let_next_kernel_start();
     wait_for_previous_kernel();
     if (token >= outputs.tokens) return;
