@@ -49,10 +49,10 @@ def probe_all(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Hashable, .
         return None
 
 
-def as_argument(name: str, value: Any, stream: int | None = None) -> Memory:
+def as_argument(name: str, value: Any, stream: int | None = None, likely: MemoryDesc | None = None) -> Memory:
     """`Memory.of`, with the argument's name in any error."""
     try:
-        return Memory.of(value, stream)
+        return Memory.of(value, stream, likely)
     except InvalidArguments as error:
         raise InvalidArguments(f"{name}: {error}") from None
 

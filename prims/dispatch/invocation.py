@@ -101,7 +101,7 @@ class Invocation:
             elif is_number(value):
                 check_number(name, value, self._parameters[name])
             else:
-                memories[name] = as_argument(name, value)
+                memories[name] = as_argument(name, value, likely=self._parameters[name].desc)
                 check_array(name, memories[name], self._parameters[name], self._programs.engine)
         for name, parameter in self._parameters.items():
             if name not in given and (parameter.accumulates or not parameter.is_output):

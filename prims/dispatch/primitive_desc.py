@@ -51,8 +51,7 @@ class PrimitiveDesc:
                 f"PrimitiveDesc takes an operation such as prims.Matmul, an engine and a prims.Attr, but got a "
                 f"{type(op).__name__} and a {type(attr).__name__}"
             )
-        opened = None if isinstance(engine, Target) else Engine(engine)
-        target = engine if isinstance(engine, Target) else Engine(opened).target
+        opened, target = (None, engine) if isinstance(engine, Target) else (named := Engine(engine), named.target)
         op = op.for_attr(attr)
         self._choose(
             Request(op, attr, target, signature(op, attr), patterns("impl", impl), patterns("skip", skip)), opened

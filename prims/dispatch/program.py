@@ -1,12 +1,11 @@
 """`Program`: a plan with its kernels loaded and its parameter images laid out, waiting only for addresses."""
 
+import operator
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy
-
-from prims.dispatch.plan import Arg, Call, Launch, Nested, Number, Scratch, Struct, TensorMap, Value
+from prims.dispatch.plan import Arg, Call, Launch, Nested, Number, Scratch, Struct, TensorMap
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.errors import InvalidArguments
 from prims.memory import Memory, MemoryDesc, dtypes
@@ -17,7 +16,7 @@ from prims.runtime.source import KernelSource
 
 SCRATCHPAD = "scratchpad"
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
-_NUMPY_VALUES = (numpy.generic, numpy.ndarray)
+_ALIGNMENTS = {Arg: 8, Scratch: 8, Number: 8, TensorMap: tensor_map.ALIGNMENT}
 _pack_address, _pack_number = struct.Struct("=Q").pack_into, struct.Struct("=d").pack_into
 
 Work = tuple[Callable[[Any, int, Any], None], Any]
@@ -37,7 +36,6 @@ class Program:
     def __init__(self, pd: PrimitiveDesc, engine: Engine) -> None:
         self.pd = pd
         self.alignments = {name: parameter.desc.dtype.itemsize for name, parameter in pd.parameters.items()}
-        self.alignments |= {name: max(align, self.alignments[name]) for name, align in pd.plan.alignments().items()}
         self.steps: list[BoundLaunch | BoundCall] = []
         self._add(pd, engine, {name: Place(name) for name in (*pd.parameters, SCRATCHPAD)})
         self.has_calls = any(isinstance(step, BoundCall) for step in self.steps)
@@ -49,21 +47,19 @@ class Program:
     def _add(self, pd: PrimitiveDesc, engine: Engine, places: Mapping[str, Place]) -> None:
         for step in pd.plan.steps:
             if isinstance(step, Nested):
-                inner = {name: _locate(base, places) for name, base in step.args.items()}
-                self._add(
-                    step.pd, engine, inner | {SCRATCHPAD: _locate(Scratch(pd.plan.nested_scratch_offset), places)}
-                )
+                bases = {**step.args, SCRATCHPAD: Scratch(pd.plan.nested_scratch_offset)}
+                self._add(step.pd, engine, {n: _locate(base, places, self.alignments) for n, base in bases.items()})
             elif isinstance(step, Call):
                 self.steps.append(BoundCall(step, pd, places))
             elif 0 not in _three(step.grid):
-                self.steps.append(BoundLaunch(step, engine, places))
+                self.steps.append(BoundLaunch(step, engine, places, self.alignments))
 
 
 class BoundLaunch:
     """A loaded kernel, and its parameter image with holes for what depends on the arguments."""
 
-    def __init__(self, launch: Launch, engine: Engine, places: Mapping[str, Place]) -> None:
-        self._places, self._device = places, engine.device
+    def __init__(self, launch: Launch, engine: Engine, places: Mapping[str, Place], alignments: dict[str, int]) -> None:
+        self._places, self._alignments, self._device = places, alignments, engine.device
         self._image = bytearray()
         self._pointers: list[tuple[int, str, int]] = []  # position in the image, argument, byte offset
         self._maps: list[tuple[int, str, int, tensor_map.MapEncoder]] = []
@@ -71,7 +67,7 @@ class BoundLaunch:
         offsets = tuple([self._append(value) for value in launch.args])
 
         grid, block = _three(launch.grid), _three(launch.block)
-        if any(n > limit for n, limit in zip(grid, _GRID_LIMITS, strict=True)):
+        if any(map(operator.gt, grid, _GRID_LIMITS)):
             raise InvalidArguments(f"the grid {grid} of kernel {launch.entry!r} exceeds the limits {_GRID_LIMITS}")
         shape = LaunchShape(
             grid, block, launch.shared_bytes, offsets, len(self._image), launch.cluster, launch.early_start
@@ -91,27 +87,32 @@ class BoundLaunch:
             _pack_number(image, position, numbers.get(name, 0.0))
         return self._launcher, bytes(image)
 
-    def _append(self, value: Value) -> int:
+    def _append(self, value: Any) -> int:
         """Lays `value` out as C would, and returns its position."""
-        image, align = self._image, _alignment(value)
+        image, kind = self._image, type(value)
+        align = _alignment(value)
         image += bytes(-len(image) % align)
         position = len(image)
-        if isinstance(value, _NUMPY_VALUES):
-            image += value.tobytes()
-        elif isinstance(value, Struct):
+        if kind is Struct:
             for member in value.members:
                 self._append(member)
             image += bytes(-len(image) % align if value.members else 1)
-        elif isinstance(value, TensorMap):
-            self._maps.append((position, *_locate(value.base, self._places), tensor_map.MapEncoder(value.layout)))
+        elif kind is TensorMap:
+            name, offset = self._use(value.base, tensor_map.ADDRESS_ALIGNMENT)
+            self._maps.append((position, name, offset, tensor_map.MapEncoder(value.layout)))
             image += bytes(tensor_map.BYTES)
-        elif isinstance(value, Number):
+        elif kind is Number:
             self._numbers.append((position, self._places[value.name].name))
             image += bytes(8)
-        else:
-            self._pointers.append((position, *_locate(value, self._places)))
+        elif kind is Arg or kind is Scratch:
+            self._pointers.append((position, *self._use(value, 1)))
             image += bytes(8)
+        else:
+            image += value.tobytes()
         return position
+
+    def _use(self, base: Arg | Scratch, align: int) -> Place:
+        return _locate(base, self._places, self._alignments, align)
 
 
 class BoundCall:
@@ -142,17 +143,18 @@ def kernel_source(launch: Launch) -> KernelSource:
     return KernelSource(launch.source, tuple(sorted(defines)), tuple(launch.options))
 
 
-def _locate(base: Arg | Scratch, places: Mapping[str, Place]) -> Place:
+def _locate(base: Arg | Scratch, places: Mapping[str, Place], alignments: dict[str, int], align: int = 1) -> Place:
+    """Also raises the alignment that the outermost argument needs to what `base` and `align` ask."""
     name, offset = places[base.name if isinstance(base, Arg) else SCRATCHPAD]
+    if name != SCRATCHPAD and isinstance(base, Arg):
+        alignments[name] = max(alignments[name], base.align, align)
     return Place(name, offset + base.offset)
 
 
-def _alignment(value: Value) -> int:
-    if isinstance(value, _NUMPY_VALUES):
-        return value.dtype.alignment
-    if isinstance(value, Struct):
-        return max(map(_alignment, value.members), default=1)
-    return tensor_map.ALIGNMENT if isinstance(value, TensorMap) else 8
+def _alignment(value: Any) -> int:
+    if (kind := type(value)) is Struct:
+        return max(map(_alignment, value.members)) if value.members else 1
+    return _ALIGNMENTS.get(kind) or value.dtype.alignment
 
 
 def _three(size: Any) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """`MemoryDesc`: the shape, type and layout of a tensor."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,7 @@ class MemoryDesc:
     offset: int
     is_any: bool
     _order: tuple[int, ...] | None  # the tag's axis order, which only matters to how size-1 dims are shown
+    _used_strides: tuple[int, ...]  # 0 on an axis that takes no step
     _key: tuple
     _hash: int
 
@@ -71,7 +73,9 @@ class MemoryDesc:
         used_strides = tuple([s if n > 1 else 0 for s, n in zip(strides, outer_dims, strict=True)])
         key = (dims, dtype.name, is_any) if 0 in dims else (dims, dtype.name, is_any, used_strides, tag.blocks, offset)
         self.__dict__.update(dims=dims, dtype=dtype, strides=strides, blocks=tag.blocks, outer_dims=outer_dims)
-        self.__dict__.update(offset=offset, is_any=is_any, _order=order, _key=key, _hash=hash(key))
+        self.__dict__.update(
+            offset=offset, is_any=is_any, _order=order, _used_strides=used_strides, _key=key, _hash=hash(key)
+        )
 
     # Queries
 
@@ -146,18 +150,7 @@ class MemoryDesc:
         An axis whose stride says nothing (size 1, or broadcast) goes beside its logical neighbour, so that a tensor
         which is both channels-first and channels-last counts as channels-first.
         """
-        axes, strides = range(len(self.dims)), self.strides
-        ordered = [] if 0 in self.dims else [axis for axis in axes if self.outer_dims[axis] > 1 and strides[axis]]
-        order = sorted(ordered, key=lambda axis: -abs(strides[axis]))
-        for axis in axes:
-            if axis in ordered:
-                continue
-            later = [other for other in ordered if other > axis]
-            if len(later) == len(ordered):
-                order.insert(axis, axis)
-            else:
-                order.insert(order.index(later[0]) if later else order.index(axis - 1) + 1, axis)
-        return tuple(order)
+        return _axis_order((0,) * len(self.dims) if 0 in self.dims else self._used_strides)
 
     @property
     def tag(self) -> Tag:
@@ -322,6 +315,21 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
 
 def _unpack(name: str, values: tuple) -> tuple[int, ...]:
     return integers(name, values[0] if len(values) == 1 and isinstance(values[0], Iterable) else values)
+
+
+@functools.lru_cache(maxsize=1024)
+def _axis_order(strides: tuple[int, ...]) -> tuple[int, ...]:
+    ordered = [axis for axis, stride in enumerate(strides) if stride]
+    order = sorted(ordered, key=lambda axis: -abs(strides[axis]))
+    for axis in range(len(strides)):
+        if axis in ordered:
+            continue
+        later = [other for other in ordered if other > axis]
+        if len(later) == len(ordered):
+            order.insert(axis, axis)
+        else:
+            order.insert(order.index(later[0]) if later else order.index(axis - 1) + 1, axis)
+    return tuple(order)
 
 
 def _block_size(blocks: Iterable[Block], axis: int) -> int:

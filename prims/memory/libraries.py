@@ -44,7 +44,8 @@ class Library(ABC):
         argument of every execution, so it must be cheap."""
 
     @abstractmethod
-    def inspect(self, array: Any) -> ArrayInfo: ...
+    def inspect(self, array: Any, likely: MemoryDesc | None = None) -> ArrayInfo:
+        """`likely` is a guess at its descriptor, which is quicker to confirm than to build."""
 
     @abstractmethod
     def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any: ...
@@ -102,10 +103,10 @@ class NumPy(Library):
     def probe(array: Any) -> tuple[int, Hashable]:
         return array.ctypes.data, (array.shape, array.strides, array.dtype, array.flags.writeable, array.__class__)
 
-    def inspect(self, array: Any) -> ArrayInfo:
+    def inspect(self, array: Any, likely: MemoryDesc | None = None) -> ArrayInfo:
         if hasattr(array, "mask"):
             raise InvalidArguments("the array has a mask, which prims would ignore: pass its .filled() or .data")
-        desc = desc_from_byte_strides(array.shape, array.strides, array.dtype)
+        desc = _numpy_like_desc(array, likely)
         return ArrayInfo(desc, array.ctypes.data, HOST, array.flags.writeable)
 
     def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
@@ -132,8 +133,8 @@ class CuPy(Library):
         data = array.data
         return data.ptr, (array.shape, array.strides, array.dtype, data.device_id)
 
-    def inspect(self, array: Any) -> ArrayInfo:
-        desc = desc_from_byte_strides(array.shape, array.strides, array.dtype)
+    def inspect(self, array: Any, likely: MemoryDesc | None = None) -> ArrayInfo:
+        desc = _numpy_like_desc(array, likely)
         return ArrayInfo(desc, array.data.ptr, array.data.device_id)
 
     def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
@@ -181,12 +182,15 @@ class PyTorch(Library):
     def probe(array: Any) -> tuple[int, Hashable]:
         return array.data_ptr(), (array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg())
 
-    def inspect(self, array: Any) -> ArrayInfo:
+    def inspect(self, array: Any, likely: MemoryDesc | None = None) -> ArrayInfo:
         if not (array.is_cuda or array.is_cpu) or array.layout != self.torch.strided:
             raise InvalidArguments(f"a {array.layout} tensor on {array.device} is not a dense CPU or GPU array")
         if array.is_neg():
             raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() on it")
-        return ArrayInfo(_strided(array.shape, array.dtype, array.stride()), array.data_ptr(), array.get_device())
+        dims, strides = array.shape, array.stride()
+        if not (likely and _is_exactly(likely, dims, array.dtype) and likely.strides == strides):
+            likely = _strided(dims, array.dtype, strides)
+        return ArrayInfo(likely, array.data_ptr(), array.get_device())
 
     def _empty(self, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
         where = "cpu" if device == HOST else device
@@ -286,6 +290,27 @@ def stream_handle(stream: Any) -> int:
 
 def device_name(device: int) -> str:
     return "the host" if device == HOST else f"gpu:{device}"
+
+
+def _is_exactly(desc: MemoryDesc, dims: Dims, dtype: Any) -> bool:
+    """Whether `desc` is that of an array of these dims and this type, if the strides agree too."""
+    return (
+        desc.dims == dims
+        and desc.dtype == as_dtype(dtype)
+        and desc.dtype.bits >= 8
+        and desc.is_plain
+        and not desc.offset
+    )
+
+
+def _numpy_like_desc(array: Any, likely: MemoryDesc | None) -> MemoryDesc:
+    if (
+        likely
+        and _is_exactly(likely, array.shape, array.dtype)
+        and _bytes(likely.strides, likely.dtype) == array.strides
+    ):
+        return likely
+    return desc_from_byte_strides(array.shape, array.strides, array.dtype)
 
 
 @functools.lru_cache(maxsize=1024)

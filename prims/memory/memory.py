@@ -48,12 +48,15 @@ class Memory:
         self._assign(ArrayInfo(desc, address, whole.device, whole.writable), buffer, whole.library, whole._owner)
 
     @staticmethod
-    def of(array: Any, stream: int | None = None) -> "Memory":
-        """`array` with its own shape as dims and its own strides as layout. `stream` is the one that will use it."""
+    def of(array: Any, stream: int | None = None, likely: MemoryDesc | None = None) -> "Memory":
+        """`array` with its own shape as dims and its own strides as layout.
+
+        `stream` is the one that will use it, and `likely` a guess at its descriptor.
+        """
         if isinstance(array, Memory):
             return array
         if library := library_of(array):
-            return Memory._make(library.inspect(array), array, library, array)
+            return Memory._make(library.inspect(array, likely), array, library, array)
         info, owner = foreign.import_array(array, stream)
         return Memory._make(info, array, default_library(info.device), owner)
 
