@@ -18,11 +18,11 @@ class Atom(NamedTuple):
     """A struct of "mma/atoms.cuh", apart from its factors' order and its size, which belong to the instance."""
 
     family: str  # "sync", "xdl" or "wmma"
-    promotes: bool = False
+    promotes: bool = False  # the instruction sums in too few bits, so the kernel adds its results in f32
 
     def spelling(self, a: DType, b: DType, size: int) -> str:
         if self.family == "sync":
-            return f"mma::MmaSync<{a}, {b}, {str(self.promotes).lower()}>"
+            return f"mma::MmaSync<{a}, {b}>"
         return f"mma::Mfma<{a}, {b}, {size}>" if self.family == "xdl" else f"mma::Wmma<{a}, {b}>"
 
 

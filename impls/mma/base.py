@@ -69,7 +69,7 @@ def candidates(contraction: Contraction, atom: Atom, target: prims.Target) -> It
     found = False
     for position, route in enumerate(_routes(contraction)):
         ranking = tiles.ranked(atom.family, target, _work(contraction, route), contraction.packed_size)
-        choices = (choice for choice in ranking if fits(contraction, route, choice.tile, target))
+        choices = (choice for choice in ranking if fits(contraction, route, atom, choice.tile, target))
         for _, tile, splits in choices:
             if position == 0 or splits == 1:
                 found = True

@@ -71,7 +71,8 @@ def launches(
         "kStripN": tile.strip_n,
         "kStripPadding": STRIP_PADDING,
         "kSharedBytes": tile.shared_bytes,
-        "kBlocksPerSm": 1 if _more_registers(contraction, route, tile, target) else tile.residents(target),
+        "kBlocksPerSm": 1 if _more_registers(contraction, route, atom, tile, target) else tile.residents(target),
+        "kPromotes": atom.promotes,
         "kRun": run,
         "kSplits": splits > 1,
     }
@@ -110,20 +111,22 @@ def launches(
     return steps, route.scratch_bytes + partial_bytes
 
 
-def fits(contraction: Contraction, route: Route, tile: Tile, target: prims.Target) -> bool:
+def fits(contraction: Contraction, route: Route, atom: Atom, tile: Tile, target: prims.Target) -> bool:
     """Whether the tile can load this route's factors without running out of registers."""
     if route.a.access.vector < tile.least_run:
         return False
     if sum([loads for _, loads in _loads(contraction, route, tile, target)]) * tile.prefetch > _MOST_LOADS:
         return False
-    registers = tile.registers(target.lanes) + _more_registers(contraction, route, tile, target)
+    registers = tile.registers(target.lanes) + _more_registers(contraction, route, atom, tile, target)
     return target.vendor != "nvidia" or registers <= _NVIDIA_REGISTERS
 
 
-def _more_registers(contraction: Contraction, route: Route, tile: Tile, target: prims.Target) -> int:
+def _more_registers(contraction: Contraction, route: Route, atom: Atom, tile: Tile, target: prims.Target) -> int:
     """What an NVIDIA thread needs beyond 16-bit factors in 16-byte asynchronous copies, judging by ptxas's reports."""
     dtype = contraction.a.dtype
-    count = 0 if dtype.bits == 16 or dtype.is_integer else 24  # to round to tf32, or to promote
+    count = 24 if dtype.bits == 32 else 0  # to round to tf32
+    if atom.promotes:
+        count = tile.m * tile.n // (tile.waves * target.lanes)
     if dtype.is_float and dtype.bits == 8 and target.arch.startswith(_CONVERTS_FP8):
         count = 100
     for side, loads in _loads(contraction, route, tile, target):

@@ -36,9 +36,8 @@ PRIMS_INLINE Bits<N> part(const Bits<kTotal>& whole, int index) {
 
 #if PRIMS_SM
 
-// Two m16n8 instructions side by side. The hardware sums 8-bit floats in fewer bits than f32 has, so with kPromotes
-// each instruction starts from zero and the CUDA cores add its result.
-template <class A, class B, bool kPromotes>
+// Two m16n8 instructions side by side.
+template <class A, class B>
 struct MmaSync : NoAtom {
     static constexpr int kSize = 16, kSlots = 8, kRun = 2, kStepBytes = 32;
     static constexpr bool kCopiesAsync = true, kReadsTransposed = sizeof(A) == 2;
@@ -68,10 +67,10 @@ struct MmaSync : NoAtom {
         for (int half = 0; half < 2; ++half) {
             Array<Sum, 4> d;
 #pragma unroll
-            for (int i = 0; i < 4; ++i) d[i] = kPromotes ? 0 : sums[4 * half + i];
+            for (int i = 0; i < 4; ++i) d[i] = sums[4 * half + i];
             mma_sync<A, B>(d, a, part<2>(b, half));
 #pragma unroll
-            for (int i = 0; i < 4; ++i) sums[4 * half + i] = kPromotes ? sums[4 * half + i] + d[i] : d[i];
+            for (int i = 0; i < 4; ++i) sums[4 * half + i] = d[i];
         }
     }
 };

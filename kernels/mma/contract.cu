@@ -2,7 +2,7 @@
 //
 // Generated: Atom; FormA and FormB, each with its Feed; Outputs; Epilogue; the tile kTileM x kTileN x kTileK on
 // kWavesM x kWavesN waves; kStages buffers of shared memory and kPrefetch tiles in registers; kRun, the outputs that a
-// thread finishes together; kPhases; kSplits, whether blocks write partial sums for `reduce` to finish.
+// thread finishes together; kPhases; kPromotes; kSplits, whether blocks write partial sums for `reduce` to finish.
 //
 // A launch holds up to kPhases contractions over the same tensors, such as those of a strided backward pass.
 #include "mma/feeds.cuh"
@@ -68,6 +68,20 @@ struct Partials {
     }
 };
 
+// NVIDIA's instructions sum 8-bit floats in fewer bits than f32 has. So with kPromotes they sum only this many steps,
+// 128 products, before the CUDA cores add those to the real sums.
+constexpr int kStepsPerPromotion = minimum(kSteps, 4);
+
+PRIMS_INLINE void promote(WaveSums& recent, WaveSums& sums) {
+#pragma unroll
+    for (int square = 0; square < kSquaresM * kSquaresN; ++square) {
+        const int i = square / kSquaresN, j = square % kSquaresN;
+#pragma unroll
+        for (int slot = 0; slot < Atom::kSlots; ++slot) sums[i][j][slot] += recent[i][j][slot];
+        recent[i][j] = Atom::Sums{};
+    }
+}
+
 // Shared memory is a ring of kStages tiles, with one barrier for each tile unless there is only one stage. That
 // barrier comes before the tile's last multiplication, which hides the first read of the next tile.
 PRIMS_INLINE void multiply_tiles(FeedA& a, FeedB& b, u32 tiles, WaveSums& sums) {
@@ -109,6 +123,7 @@ PRIMS_INLINE void multiply_tiles(FeedA& a, FeedB& b, u32 tiles, WaveSums& sums) 
 
     u32 stage = 0, free_stage = kStages - 1;
     auto multiply_tile = [&](u32 tile, int slot) {
+        WaveSums recent = {};
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
             const Fragments current = next;
@@ -127,9 +142,10 @@ PRIMS_INLINE void multiply_tiles(FeedA& a, FeedB& b, u32 tiles, WaveSums& sums) 
 #pragma unroll
                 for (int turn = 0; turn < kSquaresN; ++turn) {
                     const int j = i % 2 ? kSquaresN - 1 - turn : turn;  // back and forth, to reuse an operand
-                    Atom::multiply(sums[i][j], current.a[i], current.b[j]);
+                    Atom::multiply(kPromotes ? recent[i][j] : sums[i][j], current.a[i], current.b[j]);
                 }
             }
+            if (kPromotes && (step + 1) % kStepsPerPromotion == 0) promote(recent, sums);
             keep_order();
             b.release(tile, slot, step);
         }

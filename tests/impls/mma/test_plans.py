@@ -67,7 +67,7 @@ def test_f32_is_exact_on_mfma_and_needs_permission_on_nvidia():
 @pytest.mark.parametrize(("accumulation", "promotes"), [("strict", "true"), ("f32", "true"), ("relaxed", "false")])
 def test_fp8_sums_are_promoted_unless_relaxed(accumulation, promotes):
     (source,) = sources(plan(matmul(a="f8_e4m3"), "sm_89", Attr(accumulation=accumulation)))
-    assert f"MmaSync<f8_e4m3, f8_e4m3, {promotes}>" in source
+    assert f"kPromotes = {promotes};" in source
 
 
 @pytest.mark.parametrize(
