@@ -15,6 +15,7 @@ from .catch_all import sum_type
 
 _THREADS = 256
 _RUN_BYTES = 16
+_TINY = 16  # outputs in a matrix. Many such are better off with the catch-all
 _TILE_OVERHEAD = 48  # a tile's first loads and its epilogue take about as long as this many terms of its sums
 
 Guard = tuple[prims.Scratch, int]
@@ -58,7 +59,9 @@ class MatmulTiled(prims.Impl):
         return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
-        problem = codegen.Problem(op, attr)
+        problem, (m, n, _) = codegen.Problem(op, attr), op.mnk
+        fills_the_gpu = op.dst.size >= _THREADS * target.sm_count  # at one thread for each output
+        prims.require(m * n > _TINY or not fills_the_gpu, "a {} x {} matrix would leave its tile almost empty", m, n)
         tiles = _fastest_first(problem, target)
         for tile in tiles:
             yield prims.Plan([tiled_launch(problem, target, tile=tile)], problem.descs, name=tile.name)

@@ -60,10 +60,11 @@ def test_the_tile_follows_the_problem(m, n, k, tile):
     assert prims.PrimitiveDesc(matmul(f"{m}x{k}:f64", f"{k}x{n}:f64"), H100, impl="generic:*").plan.name == tile
 
 
-def test_it_declines_integer_sums_and_padding():
+def test_it_declines_integer_sums_padding_and_many_tiny_matrices():
     for op, reason in [
         (matmul("8x8:s8", "8x8:u8"), "both integers"),
         (matmul("8x8:f32", "8x7:f32", dst="8x7:f32:aB4b"), "padding"),
+        (matmul("65537x2x2:f32", "65537x2x2:f32"), "2 x 2 matrix"),
     ]:
         with pytest.raises(prims.Unimplemented, match=reason):
             prims.PrimitiveDesc(op, H100, impl=NAME)

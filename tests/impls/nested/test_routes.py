@@ -154,9 +154,9 @@ def test_a_problem_that_no_tuned_kernel_takes_says_why():
     assert pd.impl_name == "generic:gemm" and "both integers" in pd.refusals[0].reason
 
 
-def test_misaligned_pointers_fall_back_inside_the_nested_plan(kernel_engine):
-    op = mlp("4x8:f32", "f32:ab", hidden=8)
-    pd = PrimitiveDesc(op, kernel_engine, skip="hopper:*,mma:*")
+def test_misaligned_pointers_fall_back_inside_the_nested_plan():
+    op, engine = mlp("4x8:f32", "f32:ab", hidden=8), prims.Engine("emulator")
+    pd = PrimitiveDesc(op, engine, skip="hopper:*,mma:*")
     addresses = dict.fromkeys(pd.parameters, 256) | {"src": 260, "weights_down": 260}
     assert pd.for_addresses(addresses).impl_name == "nested:gated_mlp"
 
@@ -165,7 +165,7 @@ def test_misaligned_pointers_fall_back_inside_the_nested_plan(kernel_engine):
         arguments = {}
         for name, values in inputs.items():
             desc = prims.MemoryDesc(values.shape, "f32", offset=offset * (addresses[name] > 256))
-            arguments[name] = prims.Memory.empty(desc, kernel_engine)
+            arguments[name] = prims.Memory.empty(desc, engine)
             arguments[name].assign(convert(values, desc.dtype))
         results.append(prims.Memory.of(primitive.execute(**arguments)["dst"]).to_numpy())
     assert numpy.abs(results[0]).min() > 0
