@@ -1,4 +1,4 @@
-"""f16 and bf16 channels-last forward convolution on Hopper, in one to three spatial dims."""
+"""Channels-last forward convolution on Hopper, in one to three spatial dims: f16, bf16, tf32, fp8 and int8."""
 
 import math
 from collections.abc import Iterator
@@ -21,10 +21,8 @@ class Convolution(HopperImpl):
     kind = "convolution"
 
     def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
-        types = op.src.dtype, op.weights.dtype
-        is_half = types[0] == types[1] and types[0].bits == 16
-        prims.require(is_half, "src is {} and weights {}, needs both f16 or both bf16", *types)
-        how, problem = arithmetic(*types, attr, op.sum_length), codegen.Problem(op, attr)
+        how, problem = arithmetic(op.src.dtype, op.weights.dtype, attr, op.sum_length), codegen.Problem(op, attr)
+        prims.require(not how.planes, "src and weights are f32, which needs fpmath='tf32'")
         for name in op.factors:
             prims.require(not problem.descs[name].blocks, "{} is blocked: {}", name, problem.descs[name])
             prims.require(not problem.scales_on_load(name), "the scale of {} varies along the sum", name)
@@ -37,12 +35,12 @@ class Convolution(HopperImpl):
 
         steps_per_tap, rows, taps = -(-inputs // how.tile_k), dst.size // dst.dims[1], math.prod(op.filter)
         read = min(src.size // rows, taps * src.dims[1])  # for each output pixel; a stride may skip some of src
-        pixels = _pixels(dst)
+        row_bytes, pixels = read * how.itemsize + dst.dims[1] * dst.dtype.itemsize, _pixels(dst)
         axes = pixels and [(outputs, dst.strides[1]), pixels, (op.groups, outputs * dst.strides[1])]
         product = Product(
             "conv",
             how,
-            Shape(op.groups, rows, outputs, steps_per_tap * taps, 2 * (read + dst.dims[1]), 2 * weights.size),
+            Shape(op.groups, rows, outputs, steps_per_tap * taps, row_bytes, weights.nbytes),
             _image_loader(op, src, how, steps_per_tap),
             _filter_loader(op, weights, how, steps_per_tap),
             result_output(problem, 1, axes, frozenset([1]), [outputs, *dst.dims[2:]]),
@@ -62,7 +60,7 @@ def _image_loader(op: prims.Convolution, src: prims.MemoryDesc, how: Arithmetic,
     channels, spatial = src.dims[1] // op.groups, range(op.spatial_rank - 1, -1, -1)
     axes = [(src.dims[axis], src.strides[axis]) for axis in (1, *[2 + axis for axis in spatial], 0)]
     prims.require(
-        is_mappable(axes, how.itemsize), "src is {}, needs channels last and pixels a multiple of 8 elements apart", src
+        is_mappable(axes, how.itemsize), "src is {}, needs channels last and pixels a multiple of 16 bytes apart", src
     )
     is_pointwise = set(op.filter) == set(op.stride) == {1} and set(op.padding) == {(0, 0)}
     if is_pointwise and (pixels := _pixels(src)):
@@ -98,7 +96,7 @@ def _filter_loader(op: prims.Convolution, weights: prims.MemoryDesc, how: Arithm
     taps = merged(filter_axes[::-1])
     prims.require(
         taps and is_mappable([inputs, outputs, taps, groups], how.itemsize),
-        "weights is {}, needs input channels last and a multiple of 8 of them",
+        "weights is {}, needs input channels last and a multiple of 16 bytes of them",
         weights,
     )
     assert taps is not None

@@ -7,9 +7,10 @@ import numpy
 
 import prims
 from prims import codegen
+from prims.memory.tags import Block, Tag
 from prims.runtime.tensor_map import ADDRESS_ALIGNMENT, MapLayout
 
-from .arithmetic import Arithmetic
+from .arithmetic import ROW_BYTES, Arithmetic
 
 INDEX_LIMIT = 2**31 - 1024  # coordinates are 32-bit, and a tile may hang over an edge
 
@@ -27,6 +28,7 @@ class Factor(NamedTuple):
     lines: Axis
     depth: Axis
     batch: Sequence[Axis] = ()
+    is_packed: bool = False  # it has the layout that `packed` gives, whatever the strides above say
 
     @staticmethod
     def of(place: prims.Arg | prims.Scratch, desc: prims.MemoryDesc, depth_axis: int) -> "Factor":
@@ -37,7 +39,7 @@ class Factor(NamedTuple):
 
     def major(self, arithmetic: Arithmetic) -> str | None:
         """Which axis is innermost, "depth" or "lines", or None if it cannot be loaded as it is."""
-        if is_mappable([self.depth, self.lines, *self.batch], arithmetic.itemsize):
+        if self.is_packed or is_mappable([self.depth, self.lines, *self.batch], arithmetic.itemsize):
             return "depth"
         can_transpose = arithmetic.can_transpose and is_mappable([self.lines, self.depth, *self.batch], 2)
         return "lines" if can_transpose else None
@@ -48,9 +50,13 @@ class Factor(NamedTuple):
         mask = sum([1 << axis for axis, (count, _) in enumerate(self.batch) if count > 1])
 
         def loader(extent: int, is_shared: bool) -> codegen.Piece:
+            box = arithmetic.tile_k, extent // 2 if is_shared else extent
+            if self.is_packed:
+                steps = -(-self.depth[0] // box[0]), self.lines[0] * box[0]
+                layout = map_layout([(box[0], 1), (self.lines[0], box[0]), steps], box, size)
+                return codegen.Piece(f"PackedLoader<{extent}, {is_shared:d}>", prims.TensorMap(self.place, layout))
             if is_k_major:
-                box = arithmetic.tile_k, extent // 2 if is_shared else extent
-                layout = map_layout([self.depth, self.lines, *self.batch], box, size, is_tf32=size == 4)
+                layout = map_layout([self.depth, self.lines, *self.batch], box, size)
             else:
                 width = strip_width(extent)
                 layout = map_layout([self.lines, self.depth, *self.batch], (width, arithmetic.tile_k), size)
@@ -60,6 +66,13 @@ class Factor(NamedTuple):
             )
 
         return loader
+
+
+def packed(weights: prims.MemoryDesc) -> prims.MemoryDesc:
+    """Weights [K, N] as [K / step, N, step], where a step is 128 bytes: `Ab128a` for fp8."""
+    return weights.with_format(
+        Tag(tuple(range(weights.ndim)), (Block(weights.ndim - 2, 8 * ROW_BYTES // weights.dtype.bits),))
+    )
 
 
 def axes_of(desc: prims.MemoryDesc) -> list[Axis]:
@@ -90,12 +103,15 @@ def is_mappable(axes: Sequence[Axis], itemsize: int) -> bool:
     return (axes[0][0] == 1 or axes[0][1] == 1) and max(axes)[0] < INDEX_LIMIT
 
 
-def map_layout(axes: Sequence[Axis], box: Sequence[int], itemsize: int, is_tf32: bool = False) -> MapLayout:
-    """A tensor map whose swizzle is as wide as its box. The box is 1 on the axes that it leaves out."""
+def map_layout(axes: Sequence[Axis], box: Sequence[int], itemsize: int) -> MapLayout:
+    """A tensor map whose swizzle is as wide as its box. The box is 1 on the axes that it leaves out.
+
+    Elements of 4 bytes are rounded to tf32 as they load.
+    """
     dims = tuple([size for size, _ in axes])
     byte_strides = tuple([itemsize * stride if size > 1 else ADDRESS_ALIGNMENT for size, stride in axes[1:]])
     return MapLayout(
-        itemsize, dims, byte_strides, (*box, *[1] * (len(axes) - len(box))), itemsize * box[0], None, is_tf32
+        itemsize, dims, byte_strides, (*box, *[1] * (len(axes) - len(box))), itemsize * box[0], None, itemsize == 4
     )
 
 

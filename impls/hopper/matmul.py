@@ -10,7 +10,7 @@ from prims.codegen.accessor import ABSENT
 from ..generic.matmul_tiled import tiled_launch
 from .arithmetic import Arithmetic, arithmetic
 from .choice import Shape
-from .factor import Axis, Factor, Loader, axes_of, ints, merged
+from .factor import Axis, Factor, Loader, axes_of, ints, merged, packed
 from .product import Extras, HopperImpl, Product, launches, result_output
 from .repack import Repacked, repack
 from .tile import Tile
@@ -26,7 +26,9 @@ class Matmul(HopperImpl):
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         how = arithmetic(op.src.dtype, op.weights.dtype, attr, op.sum_length)
-        problem, rank = codegen.Problem(op, attr), op.dst.ndim
+        is_packable = op.weights.dtype.bits == 8 and op.weights.dtype.is_float and math.prod(op.weights.dims[:-2]) == 1
+        preferred = {"weights": packed(op.weights)} if is_packable else {}
+        problem, rank = codegen.Problem(op, attr, preferred), op.dst.ndim
         most_dims = 4 if how.planes else 5
         prims.require(rank <= most_dims, "dst has {} dims, but a tensor map has room for {}", rank, most_dims)
         scales = {name: _block_scales(problem, name, how) for name in _DEPTH_AXES if problem.scales_on_load(name)}
@@ -35,10 +37,15 @@ class Matmul(HopperImpl):
 
         descs = {name: problem.descs[name].expand_rank(rank) for name in _DEPTH_AXES}
         factors = {name: Factor.of(prims.Arg(name), descs[name], axis) for name, axis in _DEPTH_AXES.items()}
-        unfit = [name for name in factors if how.planes or descs[name].blocks or not factors[name].major(how)]
+        if is_packed := problem.descs["weights"] == preferred.get("weights"):
+            factors["weights"] = factors["weights"]._replace(is_packed=True)
+        unfit = [
+            n for n, f in factors.items() if how.planes or not f.major(how) or (descs[n].blocks and not f.is_packed)
+        ]
         packing = None
         if unfit:
-            _require_worth_repacking(op, how, descs[unfit[0]], unfit[0])
+            if not is_packed:  # packed weights stay on these kernels at every size
+                _require_worth_repacking(op, how, descs[unfit[0]], unfit[0])
             packing = repack({name: (descs[name], _DEPTH_AXES[name]) for name in unfit}, how, target)
             factors |= packing.factors
 
@@ -66,7 +73,10 @@ class Matmul(HopperImpl):
         yield product("s8", weights="ab"), prims.Attr()
         yield product("f32", size=384), prims.Attr()
         yield product("f32"), prims.Attr(fpmath="tf32")
-        yield product("f8_e4m3"), prims.Attr(scales={"src": prims.Scale((0,)), "weights": prims.Scale((1,))})
+        yield (
+            product("f8_e4m3", weights="any"),
+            prims.Attr(scales={"src": prims.Scale((0,)), "weights": prims.Scale((1,))}),
+        )
         yield product("f8_e4m3"), prims.Attr(scales=blocks)
 
 

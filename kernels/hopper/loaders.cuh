@@ -80,6 +80,32 @@ struct MatrixLoader {
     }
 };
 
+// One matrix for all batches, packed ahead of time as (kTileK, line, step): whatever its size, each copy is a single
+// aligned stretch of memory.
+template <int kExtent, bool kShared>
+struct PackedLoader {
+    using Layout = KMajor<kExtent, kShared>;
+    struct Cursor {
+        Coordinates<3> at;
+        u32 rank;
+    };
+
+    TensorMap map;
+
+    PRIMS_INLINE void prefetch() const { prefetch_map(map); }
+
+    PRIMS_INLINE Cursor seek(int line, u32, u32 step, u32 rank) const {
+        return {{0, line + Layout::first_line(rank), int(step)}, rank};
+    }
+
+    template <Delivery kHow>
+    PRIMS_INLINE void load(Cursor& cursor, u32 shared, u32 barrier) const {
+        const u32 to = shared + Layout::first_line(cursor.rank) * kRowBytes;
+        load_box<kDelivery<kHow, kShared>>(to, map, cursor.at, barrier);
+        ++cursor.at[2];
+    }
+};
+
 // An f32 matrix that has been cut into planes of bf16, which are the outermost batch axis. Each step of the sum is
 // then kTerms products of one plane of each factor; hexadecimal digit t of kPlanes is this factor's in term t.
 template <class Matrix, u32 kPlanes>

@@ -89,8 +89,12 @@ def test_sizes_and_constants_are_no_part_of_the_source():
     assert source(layer(2, 64, 9, 3), 0) == source(layer(7, 256, 30, 5), 0.5)
 
 
-def test_weights_resolve_alike_at_every_size():
-    assert len({PrimitiveDesc(gemm(m, 256, 512), H100).desc("weights") for m in (1, 16, 333, 8192)}) == 1
+@pytest.mark.parametrize(("dtype", "tag"), [("f32", "ba"), ("f16", "ba"), ("s8", "ba"), ("f8_e4m3", "Ab128a")])
+@pytest.mark.parametrize("k", [512, 77])
+def test_weights_resolve_alike_at_every_size(dtype, tag, k):
+    weights = MemoryDesc((k, 256), dtype, "any")
+    for m in (1, 16, 333, 8192):
+        assert PrimitiveDesc(Matmul(MemoryDesc((m, k), dtype), weights), H100).desc("weights").matches(tag)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

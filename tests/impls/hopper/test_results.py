@@ -118,6 +118,19 @@ def test_every_f32_instance(src, weights):
     check_all(Matmul(desc(src), desc(weights)), Attr([Sum(0.5)]))
 
 
+@pytest.mark.parametrize(
+    ("src", "weights", "dst"),
+    [
+        ("5x77x2064:f8_e4m3", "2064x203:f8_e4m3:any", "5x77x203:bf16"),
+        ("3x7x13:f8_e4m3", "1x13x5:f8_e4m3:any", "3x7x5:f32:acb"),
+        ("70x528:f8_e4m3", "528x136:f8_e4m3:ba", "70x136:bf16"),
+    ],
+)
+def test_packed_and_plain_fp8_weights(src, weights, dst):
+    op = Matmul(desc(src), desc(weights), dst=desc(dst))
+    assert len(assert_correct(op, "gpu", impl=["hopper:*/128x128_sharen", "hopper:*/64x16_solo_swapped"])) == 2
+
+
 def cut_f32(a, b):
     op = Matmul(MemoryDesc(a.shape, "f32"), MemoryDesc(b.shape, "f32"))
     return prims.testing.run(PrimitiveDesc(op, "gpu", impl="hopper:*"), src=a, weights=b)["dst"]
@@ -196,6 +209,19 @@ def test_every_instance_of_convolution(op):
 )
 def test_convolution_geometry(op):
     check_kinds(op)
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "attr"),
+    [
+        ("u8", "s8", Attr()),
+        ("f8_e4m3", "f8_e5m2", Attr(scales={"weights": Scale((0,))})),
+        ("f32", "f32", Attr(fpmath="tf32")),
+    ],
+)
+def test_convolution_in_other_types(src, weights, attr):
+    op = convolution(f"3x144x9x11:{src}:nhwc", f"88x144x3x2:{weights}:any", stride=(1, 2), padding=1)
+    assert len(assert_correct(op, "gpu", attr, impl=["hopper:*/128x64_swapped_sharem", "hopper:*/64x16*split2"])) == 2
 
 
 @pytest.mark.parametrize(
