@@ -5,7 +5,6 @@ here raises for a damaged, read-only or full disk: that costs the caller time, n
 """
 
 import contextlib
-import hashlib
 import os
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from prims import settings
 
 FORMAT_VERSION = 1
 _SUFFIX = ".bin"
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = 32  # of SHA-256
 
 
 class Usage(NamedTuple):
@@ -26,7 +25,7 @@ class Usage(NamedTuple):
 
 def make_key(*parts: object) -> str:
     """The key of `parts`, which are strings, numbers and containers of them: anything whose `repr` is its value."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+    return _sha256(repr(parts).encode()).hex()[:40]
 
 
 def folder() -> str:
@@ -73,4 +72,10 @@ def usage() -> Usage:
 
 def _checksum(key: str, payload: bytes) -> bytes:
     # It covers the key, so that an intact file under the wrong name is a miss too.
-    return hashlib.sha256(key.encode() + payload).digest()
+    return _sha256(key.encode() + payload)
+
+
+def _sha256(data: bytes) -> bytes:
+    import hashlib  # it loads OpenSSL, which `import prims` has no time for
+
+    return hashlib.sha256(data).digest()
