@@ -70,7 +70,7 @@ struct Partials {
 
 // NVIDIA's instructions sum 8-bit floats in fewer bits than f32 has. So with kPromotes they sum only this many steps,
 // 128 products, before the CUDA cores add those to the real sums.
-constexpr int kStepsPerPromotion = minimum(kSteps, 4);
+constexpr int kStepsPerPromotion = kSteps < 4 ? kSteps : 4;
 
 PRIMS_INLINE void promote(WaveSums& recent, WaveSums& sums) {
 #pragma unroll
@@ -180,7 +180,7 @@ PRIMS_INLINE void drain(const WaveSums& sums, Emit emit) {
     constexpr int kPitch = kStripN + kStripPadding, kStripsPerRow = kWaveN / kStripN, kPiece = minimum(kRun, 4);
     constexpr int kAcross = gcd(kStripN / kRun, kLanes), kDown = kLanes / kAcross;
     constexpr int kRowPasses = Atom::kSize / kDown, kPasses = kRowPasses * kStripN / kRun / kAcross;
-    constexpr int kTogether = gcd(kPasses, kRun == 8 ? 2 : 4);
+    constexpr int kTogether = gcd(kPasses, kRun == 8 ? 2 : 4), kUnrolled = kPasses <= 2 * kTogether ? 2 : 1;
     static_assert(kRowPasses * kDown == Atom::kSize, "every lane has a run in every pass");
     static_assert(kThreads / kLanes * Atom::kSize * kPitch * sizeof(Sum) <= kSharedBytes);
     using Piece = Array<Sum, kPiece>;
@@ -205,7 +205,7 @@ PRIMS_INLINE void drain(const WaveSums& sums, Emit emit) {
             }
         }
         sync_wave();
-#pragma unroll(kPasses <= 2 * kTogether ? 2 : 1)
+#pragma unroll kUnrolled
         for (int first = 0; first < kPasses; first += kTogether) {
             Drained<kTogether> runs;
 #pragma unroll
