@@ -32,9 +32,8 @@ class Factor(NamedTuple):
 
     @staticmethod
     def of(place: prims.Arg | prims.Scratch, desc: prims.MemoryDesc, depth_axis: int) -> "Factor":
-        """A plain tensor whose axis -1 or -2 is summed. A batch axis of stride 0 is one that is broadcast."""
+        """A plain tensor whose axis -1 or -2 is summed. A batch axis of size 1 is broadcast."""
         last, second_last, *batch = axes_of(desc)
-        batch = [(size, stride) if stride else (1, 0) for size, stride in batch]
         return Factor(place, *((second_last, last) if depth_axis == -1 else (last, second_last)), batch)
 
     def major(self, arithmetic: Arithmetic) -> str | None:

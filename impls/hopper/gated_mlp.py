@@ -1,5 +1,6 @@
 """The gated MLP on Hopper: one kernel for the gate and up products and their gating, then a matmul."""
 
+import itertools
 from collections.abc import Iterator
 
 import prims
@@ -55,9 +56,17 @@ class GatedMlp(HopperImpl):
         product = Product(
             "matmul", how, shape, src.loader(how, []), columns, output, constants, Extras(activation=_activation(op))
         )
-        down = next(plans(outer, Route([down_stage(outer, op)], op.intermediate.nbytes), target))
-        for name, launch in launches(product, target):
+        # Each instance goes with the default down product. The default also goes with those for misaligned pointers.
+        firsts, downs = (
+            launches(product, target),
+            plans(outer, Route([down_stage(outer, op)], op.intermediate.nbytes), target),
+        )
+        default, down = next(firsts), next(downs)
+        for name, launch in itertools.chain([default], firsts):
             yield down._replace(steps=[launch, *down.steps], name=name)
+        for other in downs:
+            if other.name.endswith("_unaligned"):
+                yield other._replace(steps=[default[1], *other.steps], name=f"{default[0]}+{other.name}")
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         src, weights = prims.MemoryDesc((64, 256), "bf16"), prims.MemoryDesc((256, 256), "bf16", "any")

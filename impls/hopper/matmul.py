@@ -35,7 +35,7 @@ class Matmul(HopperImpl):
         if scales:
             how = how._replace(promotes=True)
 
-        descs = {name: problem.descs[name].expand_rank(rank) for name in _DEPTH_AXES}
+        descs = {name: _distinct_batches(problem.descs[name].expand_rank(rank)) for name in _DEPTH_AXES}
         factors = {name: Factor.of(prims.Arg(name), descs[name], axis) for name, axis in _DEPTH_AXES.items()}
         if is_packed := problem.descs["weights"] == preferred.get("weights"):
             factors["weights"] = factors["weights"]._replace(is_packed=True)
@@ -45,9 +45,10 @@ class Matmul(HopperImpl):
         packing = None
         if unfit:
             if not is_packed:  # packed weights stay on these kernels at every size
-                _require_worth_repacking(op, how, descs[unfit[0]], unfit[0])
+                _require_worth_repacking(op, how, descs, unfit[0])
             packing = repack({name: (descs[name], _DEPTH_AXES[name]) for name in unfit}, how, target)
             factors |= packing.factors
+            prims.require(all(f.major(how) for f in factors.values()), "a factor is too large for a tensor map")
 
         product, (rows, columns) = _product(op, problem, how, factors, scales, packing)
         before, after = [packing.launch] if packing else [], []
@@ -78,6 +79,14 @@ class Matmul(HopperImpl):
             prims.Attr(scales={"src": prims.Scale((0,)), "weights": prims.Scale((1,))}),
         )
         yield product("f8_e4m3"), prims.Attr(scales=blocks)
+
+
+def _distinct_batches(desc: prims.MemoryDesc) -> prims.MemoryDesc:
+    """A batch axis of stride 0 as one of size 1, so that what it repeats is repacked only once."""
+    if desc.blocks or 0 not in desc.strides[:-2]:
+        return desc
+    batch = [size if stride else 1 for size, stride in zip(desc.dims[:-2], desc.strides, strict=False)]
+    return desc.submemory((*batch, *desc.dims[-2:]), (0,) * desc.ndim)
 
 
 def _product(
@@ -167,13 +176,13 @@ def _block_scales(problem: codegen.Problem, name: str, how: Arithmetic) -> tuple
     return codegen.Piece(f"BlockScales<{arguments}>", value), line_group
 
 
-def _require_worth_repacking(op: prims.Matmul, how: Arithmetic, desc: prims.MemoryDesc, name: str) -> None:
+def _require_worth_repacking(op: prims.Matmul, how: Arithmetic, descs: dict[str, prims.MemoryDesc], name: str) -> None:
     operations = op.operation_count()
     if not how.planes:
         reason = "{} is {}, which the copy engine cannot address, and {} operations do not pay for a copy"
-        prims.require(operations >= _LEAST_TO_REPACK, reason, name, desc, operations)
+        prims.require(operations >= _LEAST_TO_REPACK, reason, name, descs[name], operations)
         return
     # Microseconds on an H100: three launches, cutting at 10 bytes a value, and six bf16 products; against CUDA cores.
-    values = op.src.size + op.weights.size
+    values = sum([desc.size for desc in descs.values()])
     cut, plain = 7 + values * 10 / 2.5e6 + 6 * operations / 6e8, 2 + max(operations / 2.8e7, values * 4 / 2.5e6)
     prims.require(cut < plain, "{} operations on {} values do not pay for cutting f32 into bf16", operations, values)

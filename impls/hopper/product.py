@@ -110,14 +110,18 @@ def launches(
     )
     if product.is_gated:  # the estimate is of the sums, which are twice as many as the results
         shape = shape._replace(columns=2 * columns)
+    default = None
     for choice in choices(family, shape, arithmetic.terms, not _is_storable(product), target.sm_count):
         if suits is None or suits(choice.tile):
+            default = default or choice
             yield choice.name, _launch(product, choice, target)
+    if default and isinstance(product.output.place, prims.Arg):  # for a dst or an operand at any address
+        yield f"{default.name}_unaligned", _launch(product, default, target, is_aligned=False)
 
 
-def _launch(product: Product, choice: Choice, target: prims.Target) -> prims.Launch:
+def _launch(product: Product, choice: Choice, target: prims.Target, is_aligned: bool = True) -> prims.Launch:
     tile, output = choice.tile, product.output
-    writer, epilogue = _writer(product, tile)
+    writer, epilogue = _writer(product, tile, is_aligned)
     memory = tiling.storage(tile, writer.is_bulk, product.is_gated, target.shared_bytes)
     dst_map = ABSENT.value
     if writer.is_bulk and output.axes:
@@ -159,17 +163,17 @@ def _is_storable(product: Product) -> bool:
     return bool(fits and output.is_short and output.axes and is_mappable(output.axes, 2))
 
 
-def _writer(product: Product, tile: tiling.Tile) -> tuple[_Writer, codegen.Piece]:
+def _writer(product: Product, tile: tiling.Tile, is_aligned: bool) -> tuple[_Writer, codegen.Piece]:
     """The writer's constants, and the epilogue for its runs."""
     output, axis = product.output, product.output.column_axis
-    if not tile.split and _is_storable(product):
+    if is_aligned and not tile.split and _is_storable(product):
         run = 1 if tile.swapped else 2
         epilogue = output.epilogue(codegen.Runs(axis, run, fixes_vectors=True))
         if all(len(axes) <= 1 and axes <= output.cheap_axes for axes in epilogue.reads):
             return _Writer(True, run), epilogue
     # A run is at most 16 bytes of dst, or of another block's sums. Without vectors, it is one element, so that
     # neighbouring threads still write neighbouring memory.
-    most = 16 // max(output.desc.dtype.itemsize, 4 if tile.split else 2)
+    most = 16 // max(output.desc.dtype.itemsize, 4 if tile.split else 2) if is_aligned else 1
     lengths = [length for length in (8, 4, 2) if length <= most and product.shape.columns % length == 0]
     run = next((length for length in lengths if holds_vectors(output.desc, codegen.Runs(axis, length))), 1)
     return _Writer(False, run), output.epilogue(codegen.Runs(axis, run, fixes_vectors=True))

@@ -113,6 +113,21 @@ def test_an_odd_pitch_is_repacked_only_where_that_pays():
     assert plan(10, 31, 7).impl_name != "hopper:matmul"
 
 
+def test_a_repeated_factor_is_repacked_once():
+    def scratchpad(weights):
+        return PrimitiveDesc(Matmul(desc("64x16x4097:f16"), desc(weights)), H100).scratchpad_bytes
+
+    assert scratchpad("64x4097x512:f16:strides=0,1,4097") == scratchpad("1x4097x512:f16:acb") > 0
+
+
+def test_a_misaligned_dst_stays_on_these_kernels():
+    weights = desc("512x512:bf16:any")
+    for op in (gemm(512, 512, 512), prims.GatedMlp(desc("512x512:bf16"), weights, weights, weights)):
+        pd = PrimitiveDesc(op, H100)
+        fallback = pd.for_addresses(dict.fromkeys(pd.parameters, 256) | {"dst": 258})
+        assert fallback.impl_name == pd.impl_name and fallback.instance_name.endswith("_unaligned")
+
+
 def test_batches_that_share_their_weights_are_one_tall_matrix():
     batched = Matmul(desc("256x16x512:f16"), desc("512x1024:f16:any"))
     assert PrimitiveDesc(batched, H100).instance_name == PrimitiveDesc(gemm(4096, 1024, 512), H100).instance_name
@@ -123,7 +138,7 @@ def sampled_launches():
     reached = collections.defaultdict(list)
     for impl in (matmul.Matmul(), conv.Convolution(), gated_mlp.GatedMlp()):
         for op, attr in impl.examples(H100):
-            for plan in impl.instances(op, attr, H100):
+            for plan in (plan for plan in impl.instances(op, attr, H100) if "unaligned" not in plan.name):
                 main = next(launch for launch in plan.launches() if launch.entry != "repack")
                 family = [word for word in ("kGated = true", "kPromote = true", "kTerms = 6") if word in main.source]
                 reached[re.sub(r"split\d", "split", plan.name), *family].append((op, attr, plan.name))
