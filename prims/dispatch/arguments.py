@@ -74,6 +74,8 @@ def check_array(name: str, memory: Memory, parameter: Parameter, engine: Engine)
     if given.dims != wanted.dims:
         permuted = sorted(given.dims) == sorted(wanted.dims)
         fix = "wrap an array whose axes are in physical order with prims.as_memory" if permuted else _NEW_PRIMITIVE
+        if parameter.is_quantization:
+            fix = "it has one value for each index or group of the axes that the Attr lists, in the tensor's order"
         raise InvalidArguments(f"{name} must have shape {wanted.dims}, but has {given.dims}: {fix}")
     if given.dtype != wanted.dtype:
         raise InvalidArguments(f"{name} must be {wanted.dtype}, but is {given.dtype}: {_reorder(name)}")

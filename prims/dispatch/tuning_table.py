@@ -28,7 +28,7 @@ VERSION = 1
 
 Problem = tuple[Operation, Attr]
 
-_warned: set[tuple[str, str]] = set()
+_warned: set[tuple[str, float]] = set()  # each state of a file warns once
 
 
 class Entry(NamedTuple):
@@ -108,8 +108,8 @@ def _read(path: str) -> dict[str, Any] | None:
         _validate(document)
         return document
     except InvalidArguments as error:
-        if (path, str(error)) not in _warned:
-            _warned.add((path, str(error)))
+        if (state := (path, os.path.getmtime(path) if os.path.exists(path) else 0)) not in _warned:
+            _warned.add(state)
             message = f"the tuning table {path} is ignored and left as it is: {error}. To tune again, move it away"
             warnings.warn(message, TuningWarning, stacklevel=2)
         return None
@@ -118,7 +118,7 @@ def _read(path: str) -> dict[str, Any] | None:
 def _validate(document: Any) -> None:
     if not isinstance(document, dict) or "version" not in document:
         raise InvalidArguments("it is not a mapping with a 'version'")
-    if document["version"] != VERSION:
+    if type(document["version"]) is not int or document["version"] != VERSION:
         raise InvalidArguments(f"it has version {document['version']!r}, but this prims reads version {VERSION}")
     devices = document.get("devices")
     if not isinstance(devices, dict) or not all(isinstance(rows, list) for rows in devices.values()):
@@ -128,13 +128,16 @@ def _validate(document: Any) -> None:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, dict) or not all(isinstance(row.get(key), kind) for key, kind in types.items()):
                 raise InvalidArguments(f"entry {number} of {device} needs {', '.join(types)}")
+            try:
+                _problem(row)
+            except Error as error:
+                raise InvalidArguments(f"entry {number} of {device} is damaged ({error})") from None
 
 
 def _problem(row: Mapping[str, Any]) -> Problem | None:
-    """None for a problem that cannot be stated here, such as one of an absent plugin's kind."""
+    """None for a kind that this process does not have, such as an absent plugin's."""
     from prims.kinds.cases import from_case
+    from prims.kinds.catalog import kind_names
 
-    try:
-        return from_case(row["problem"])
-    except Error:
-        return None
+    kind = row["problem"].get("kind")
+    return None if isinstance(kind, str) and kind not in kind_names() else from_case(row["problem"])

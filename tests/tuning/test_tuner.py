@@ -132,7 +132,13 @@ def test_what_is_gone_is_ignored_and_kept(tiles, table):
 
 
 @pytest.mark.parametrize(
-    "text", ["version: 2\ndevices: {}", "version: 1\ndevices: {a: [{impl: 3}]}", "version: 1", "{", "\x00\x01", "[1]"]
+    "text",
+    [
+        *["version: 2\ndevices: {}", "version: true\ndevices: {}", "version: 1", "{", "[" * 5000, "\x00\x01", "[1]"],
+        "version: 1\ndevices: {a: [{impl: 3}]}",
+        "version: 1\ndevices: {a: [{impl: b, us: 1, default_us: 2, problem: {kind: matmul, src: 7, weights: 7}}]}",
+    ],
+    ids=lambda text: repr(text[:40]),
 )
 def test_a_bad_table_warns_once_and_stays_as_it_is(tiles, table, text):
     table.parent.mkdir(), table.write_text(text)
