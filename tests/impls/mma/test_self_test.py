@@ -11,6 +11,9 @@ from prims import MemoryDesc
 from prims.dispatch import self_test
 from prims.dispatch.cache import primitive_cache
 from prims.impls.mma import trials
+from prims.impls.mma.conv import Convolution
+from prims.impls.mma.matmul import Matmul
+from prims.impls.mma.preshuffled import Preshuffled
 from prims.runtime import disk_cache
 from prims.testing import check
 
@@ -52,14 +55,12 @@ def test_only_real_hardware_other_than_hopper_is_tested():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])
 def test_every_trial_is_accepted_by_the_atom_that_it_is_for(arch):
     target = prims.Target.named(arch)
-    for kind, prop in (("matmul", "forward_inference"), ("convolution", "forward_inference")):
-        impls = [c.load() for c in prims.dispatch.registry.candidates(kind, prop) if c.name.startswith("mma:")]
-        for op, attr in [example for impl in impls if not impl.why_not_on(target) for example in impl.examples(target)]:
-            pd = prims.PrimitiveDesc(op, target, attr, impl="mma:*")
-            trial = trials.trial_for(pd)
+    for impl in [impl for impl in (Preshuffled(), Matmul(), Convolution()) if not impl.why_not_on(target)]:
+        for op, attr in impl.examples(target):
+            trial = impl.self_test(prims.PrimitiveDesc(op, target, attr, impl=impl.name))
             tried = prims.PrimitiveDesc(trial.op, target, trial.attr, impl=trial.impl)
-            assert tried.impl_name == pd.impl_name
-            assert trials.trial_for(tried) == trial
+            assert tried.impl_name == impl.name
+            assert impl.self_test(tried) == trial
 
 
 def test_a_pass_is_remembered_on_disk(executions):
