@@ -129,6 +129,8 @@ def _more_registers(contraction: Contraction, route: Route, atom: Atom, tile: Ti
         count = tile.m * tile.n // (tile.waves * target.lanes)
     if dtype.is_float and dtype.bits == 8 and target.arch.startswith(_CONVERTS_FP8):
         count = 100
+    if dtype.is_integer and target.arch.startswith("sm_10"):  # its 64 x 64 wave tiles spill a few words
+        count = 16
     for side, loads in _loads(contraction, route, tile, target):
         nbytes = side.access.vector * dtype.itemsize
         if nbytes < 4 or not (side.access.along_depth or dtype.bits == 16):  # it passes through registers
