@@ -12,7 +12,7 @@ from .atoms import family_of
 from .packing import packed_tag
 from .tiles import Tile, all_tiles, tiles_for
 
-PROVEN = ("sm_90a",)  # every instance has been checked on this hardware
+PROVEN = ("sm_90a",)  # the kernels have run on this hardware
 
 _DEPTH_BYTES = 784  # several turns of the ring, and a ragged end
 
