@@ -31,6 +31,7 @@ from prims.kinds.attr import Attr, Scale, ZeroPoint
 from prims.kinds.binary import Binary
 from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
+from prims.kinds.deconvolution import Deconvolution
 from prims.kinds.eltwise import Eltwise
 from prims.kinds.gated_mlp import GatedMlp
 from prims.kinds.gemm import Gemm
@@ -59,6 +60,7 @@ __all__ = [
     "Concat",
     "Convolution",
     "DType",
+    "Deconvolution",
     "Eltwise",
     "Engine",
     "EngineError",

@@ -8,6 +8,7 @@ import numpy
 import prims
 from prims import codegen
 from prims.codegen.accessor import longs
+from prims.kinds.convolution import Filtering
 
 from .catch_all import BLOCK, CatchAll, grid_size, launch_per_output, sum_type
 
@@ -17,12 +18,13 @@ _TERMS_PER_THREAD = 16  # a shorter share of a sum would cost less than combinin
 class Convolution(CatchAll):
     name = "generic:conv"
     kind = "convolution"
+    geometry = "ConvGeometry", "generic/conv.cuh"  # the struct, and its header
 
-    def init(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+    def init(self, op: Filtering, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         problem = codegen.Problem(op, attr)
         first, second = map(problem.input, op.factors)
         if op.prop == "backward_weights":
-            inputs = {"Src": first, "DiffDst": second, "Geometry": _geometry(op)}
+            inputs = {"Src": first, "DiffDst": second, "Geometry": _geometry(op, *self.geometry)}
             steps = [_sum_over_positions("conv_weights", problem, "diff_weights", inputs, target)]
             if op.diff_bias is not None:
                 steps.append(_sum_over_positions("conv_bias", problem, "diff_bias", {"DiffDst": second}, target))
@@ -34,7 +36,7 @@ class Convolution(CatchAll):
             "Weights": second,
             "Epilogue": problem.epilogue(),
             "Outputs": codegen.space(output),
-            "Geometry": _geometry(op),
+            "Geometry": _geometry(op, *self.geometry),
         }
         launch = launch_per_output(
             "generic/conv_data.cu",
@@ -67,13 +69,12 @@ def _sum_over_positions(
     return codegen.launch(f"generic/{entry}.cu", entry, blocks, BLOCK, parameters, {"Sum": sum_type(problem)})
 
 
-def _geometry(op: prims.Convolution) -> codegen.Piece:
-    """The `ConvGeometry` of "generic/conv.cuh"."""
+def _geometry(op: Filtering, struct: str, header: str) -> codegen.Piece:
     steps = [-gap if op.flip else gap for gap in op.dilation]
     shifts = [
         (taps - 1) * gap * op.flip - low for taps, gap, (low, _) in zip(op.filter, op.dilation, op.padding, strict=True)
     ]
     channels = op.src.dims[1] // op.groups, op.dst.dims[1] // op.groups
-    fields = longs([*channels, *op.src.dims[2:], *op.dst.dims[2:], *op.filter, *op.stride, *steps, *shifts])
-    type = f"ConvGeometry<{op.spatial_rank}, {str(op.has_group_axis).lower()}>"
-    return codegen.Piece(type, fields, ("generic/conv.cuh",))
+    fields = longs([*channels, *op.image_sizes, *op.window_counts, *op.filter, *op.stride, *steps, *shifts])
+    type = f"{struct}<{op.spatial_rank}, {str(op.has_group_axis).lower()}>"
+    return codegen.Piece(type, fields, (header,))

@@ -17,6 +17,7 @@ class View(NamedTuple):
 
     name: str
     axes: Sequence[Sequence[int]]
+    groups: int = 1  # if more, the argument's axis 0 counts as two: this many groups, and the index within one
 
     @staticmethod
     def permuted(name: str, order: Sequence[int]) -> "View":
@@ -24,6 +25,7 @@ class View(NamedTuple):
 
     def of(self, desc: prims.MemoryDesc) -> prims.MemoryDesc:
         """Declines if that would need a copy."""
+        desc = self._split(desc)
         dims = [math.prod(desc.dims[axis] for axis in merged) for merged in self.axes]
         try:
             return desc.permute(self._order).reshape(dims)
@@ -32,14 +34,19 @@ class View(NamedTuple):
 
     def of_operand(self, desc: prims.MemoryDesc, result: prims.MemoryDesc) -> prims.MemoryDesc:
         """The same view of a tensor that broadcasts to the argument, which is `result`."""
+        dims, whole = self._split(desc).dims, self._split(result).dims
         for merged in self.axes:
-            is_shared = {desc.dims[axis] == 1 for axis in merged if result.dims[axis] > 1}
+            is_shared = {dims[axis] == 1 for axis in merged if whole[axis] > 1}
             prims.require(len(is_shared) < 2, "{} {} broadcasts along only some of {}", self.name, desc.dims, merged)
         return self.of(desc)
 
     def of_form(self, form: Q, desc: prims.MemoryDesc) -> Q:
         """The form under which the same array of scales or zero points fits the view."""
         varying = form.varying_axes(self.name, desc)
+        if self.groups > 1:
+            prims.require(varying.get(0, 1) == 1, "{}{} has blocks along the groups", self.name, form.SUFFIX)
+            varying = ({0: 1} if 0 in varying else {}) | {axis + 1: size for axis, size in varying.items()}
+            desc = self._split(desc)
         axes = [next(new for new, merged in enumerate(self.axes) if axis in merged) for axis in varying]
         is_intact = axes == sorted(axes) and not any(self._merges(new, desc) for new in axes)
         prims.require(is_intact, "{}{} varies along axes {}, which would move", self.name, form.SUFFIX, form.axes)
@@ -47,7 +54,7 @@ class View(NamedTuple):
 
     def is_reversible(self, desc: prims.MemoryDesc) -> bool:
         """Whether every layout of the view is one of the argument."""
-        return not any(self._merges(new, desc) for new in range(len(self.axes)))
+        return self.groups == 1 and not any(self._merges(new, desc) for new in range(len(self.axes)))
 
     def reversed(self, seen: prims.MemoryDesc, desc: prims.MemoryDesc) -> prims.MemoryDesc:
         """The layout of the argument whose view is `seen`."""
@@ -57,6 +64,15 @@ class View(NamedTuple):
     @property
     def _order(self) -> list[int]:
         return [axis for merged in self.axes for axis in merged]
+
+    def _split(self, desc: prims.MemoryDesc) -> prims.MemoryDesc:
+        if self.groups == 1:
+            return desc
+        groups = min(self.groups, desc.dims[0])  # an operand may broadcast along the axis
+        try:
+            return desc.reshape(groups, desc.dims[0] // groups, *desc.dims[1:])
+        except prims.InvalidArguments:
+            raise Declined(f"{self.name} is {desc}, whose blocks straddle its {groups} groups") from None
 
     def _merges(self, new: int, desc: prims.MemoryDesc) -> bool:
         return sum(desc.dims[axis] != 1 for axis in self.axes[new]) > 1
@@ -112,7 +128,7 @@ class Outer:
         chain, seen = list(first), {name: (view, self.descs[view.name]) for name, view in views.items()}
         for view in views.values():
             if view.name == self.op.result:
-                chain += self._blend() + [self._post_op(post_op, view, seen) for post_op in self.attr.post_ops]
+                chain += self.blend() + [self._post_op(post_op, view, seen) for post_op in self.attr.post_ops]
         prims.require(len(chain) <= MAX_POST_OPS, "alpha and beta would make {} post-ops", len(chain))
 
         temporaries = {**places, **(operands or {})}.items()
@@ -132,7 +148,8 @@ class Outer:
         asked = self.op.tensors()[view.name]
         return asked.is_any and name == "weights" and self.op.is_forward and view.is_reversible(asked)
 
-    def _blend(self) -> list[post_ops.PostOp]:
+    def blend(self) -> list[post_ops.PostOp]:
+        """Alpha and beta as post-ops."""
         alpha, beta = self.op.blend
         scaling: list[post_ops.PostOp] = [post_ops.Eltwise("linear", alpha, -0.0)] if alpha != 1 else []
         return scaling + ([post_ops.Sum(beta)] if beta != 0 else [])

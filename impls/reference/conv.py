@@ -11,6 +11,7 @@ import numpy
 from numpy.typing import NDArray
 
 import prims
+from prims.kinds.convolution import Filtering
 
 from .base import Arguments, Reference, load_factors
 
@@ -21,7 +22,7 @@ class Convolution(Reference):
     name = "reference:conv"
     kind = "convolution"
 
-    def compute(self, op: prims.Convolution, args: Arguments) -> dict[str, NDArray]:
+    def compute(self, op: Filtering, args: Arguments) -> dict[str, NDArray]:
         first, second = load_factors(op, args)
         if op.is_forward:
             return {"dst": _forward(op, _by_group(op, first), _by_tap(op, second))}
@@ -33,43 +34,43 @@ class Convolution(Reference):
         return outputs
 
 
-def _forward(op: prims.Convolution, src: NDArray, weights: NDArray) -> NDArray:
+def _forward(op: Filtering, src: NDArray, weights: NDArray) -> NDArray:
     dst = _by_group(op, numpy.zeros(op.dst.dims, src.dtype))
     for tap, inputs, outputs in _taps(op):
         dst[outputs] += (_rows(src[inputs]) @ weights[tap].mT).reshape(dst[outputs].shape)
     return _logical(dst, op.dst)
 
 
-def _backward_data(op: prims.Convolution, diff_dst: NDArray, weights: NDArray) -> NDArray:
+def _backward_data(op: Filtering, diff_dst: NDArray, weights: NDArray) -> NDArray:
     diff_src = _by_group(op, numpy.zeros(op.src.dims, diff_dst.dtype))
     for tap, inputs, outputs in _taps(op):
         diff_src[inputs] += (_rows(diff_dst[outputs]) @ weights[tap]).reshape(diff_src[inputs].shape)
     return _logical(diff_src, op.src)
 
 
-def _backward_weights(op: prims.Convolution, src: NDArray, diff_dst: NDArray) -> NDArray:
+def _backward_weights(op: Filtering, src: NDArray, diff_dst: NDArray) -> NDArray:
     diff_weights = _by_tap(op, numpy.zeros(op.weights.dims, src.dtype))
     for tap, inputs, outputs in _taps(op):
         diff_weights[tap] = _rows(diff_dst[outputs]).mT @ _rows(src[inputs])
     return numpy.moveaxis(diff_weights, (-3, -2, -1), (0, 1, 2)).reshape(op.weights.dims)
 
 
-def _taps(op: prims.Convolution) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
+def _taps(op: Filtering) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
     """Each tap, with the box of src that it reads and the box of dst that it adds to. Padding takes no part."""
     for tap in numpy.ndindex(op.filter):
         inputs, outputs = [slice(None)] * 2, [slice(None)] * 2
         for axis, (stride, (low, _)) in enumerate(zip(op.stride, op.padding, strict=True)):
-            # Output o reads input o * stride + shift.
+            # Output o reads input o * stride + shift. In a deconvolution, input o adds to that output.
             shift = (op.filter[axis] - 1 - tap[axis] if op.flip else tap[axis]) * op.dilation[axis] - low
             begin = max(0, -(shift // stride))
-            end = min(op.dst.dims[2 + axis], -((shift - op.src.dims[2 + axis]) // stride))
+            end = min(op.window_counts[axis], -((shift - op.image_sizes[axis]) // stride))
             inputs.append(slice(begin * stride + shift, end * stride + shift, stride))
             outputs.append(slice(begin, end))
         if all(box.start < box.stop for box in outputs[2:]):
-            yield tap, tuple(inputs), tuple(outputs)
+            yield (tap, tuple(outputs), tuple(inputs)) if op.is_transposed else (tap, tuple(inputs), tuple(outputs))
 
 
-def _by_group(op: prims.Convolution, activation: NDArray) -> NDArray:
+def _by_group(op: Filtering, activation: NDArray) -> NDArray:
     images, channels, *sizes = activation.shape
     split = activation.reshape(images, op.groups, channels // op.groups, *sizes)
     return numpy.ascontiguousarray(numpy.moveaxis(split, (1, 2), (0, -1)))
@@ -79,7 +80,7 @@ def _logical(by_group: NDArray, desc: prims.MemoryDesc) -> NDArray:
     return numpy.moveaxis(by_group, (0, -1), (1, 2)).reshape(desc.dims)
 
 
-def _by_tap(op: prims.Convolution, weights: NDArray) -> NDArray:
+def _by_tap(op: Filtering, weights: NDArray) -> NDArray:
     split = weights.reshape(op.groups, op.dst.dims[1] // op.groups, op.src.dims[1] // op.groups, *op.filter)
     return numpy.ascontiguousarray(numpy.moveaxis(split, (0, 1, 2), (-3, -2, -1)))
 

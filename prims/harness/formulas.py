@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from prims.dispatch.impl import require
+from prims.harness import torch_filters
 from prims.kinds import post_ops
 from prims.kinds.attr import Attr, Quantization
 from prims.memory import MemoryDesc, dtypes
@@ -32,10 +33,12 @@ def formulas(op: Any, attr: Attr, descs: Descs) -> list[Formula]:
     `descs` has the layouts that we use. Where the problem says `any`, it is changed to what PyTorch is fastest on.
     """
     require(op.kind in _KINDS, "none is written for {}", op.kind)
-    require((op.kind == "gemm" or op.blend == (1, 0)) and not attr.dropout, "none takes these attributes")
+    is_filter = op.kind in ("convolution", "deconvolution")
+    takes_blend = op.kind == "gemm" or op.blend == (1, 0) or (is_filter and op.beta == 0)
+    require(takes_blend and not attr.dropout, "none takes these attributes")
     require(op.kind == "matmul" or not attr.zero_points, "none takes zero points on a {}", op.kind)
     require(op.kind in ("matmul", "reorder") or not attr.scales, "none takes scales on a {}", op.kind)
-    require(op.kind in ("convolution", "inner_product") or op.is_forward, "none is written for this pass")
+    require(is_filter or op.kind == "inner_product" or op.is_forward, "none is written for this pass")
     return list(_KINDS[op.kind](op, attr, descs))
 
 
@@ -189,8 +192,6 @@ def _gated_mlp(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
 
 def _convolution(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
     _require_one_float_type(op)
-    require(not (op.flip or op.has_group_axis), "PyTorch has no flipped filters and no group axis")
-    require(all(low == high for low, high in op.padding), "PyTorch pads both sides alike")
     # PyTorch converts every tensor to channels-last if the strides of any one suggest it, even on size-1 axes.
     rank, first = op.src.ndim, op.factors[0]
     layout = channels_last(rank) if descs[first].axis_order[-1] == 1 else Tag(tuple(range(rank)))
@@ -198,23 +199,29 @@ def _convolution(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
         if desc.ndim == rank and (desc.is_any or desc.matches(layout)):
             descs[name] = desc.with_format(layout)
     window = (op.stride, [low for low, _ in op.padding], op.dilation)
-    geometry = (*window, False, [0] * op.spatial_rank, op.groups)
+    geometry = (*window, op.is_transposed, torch_filters.output_padding(op), op.groups)
+    prepare, gradient = functools.partial(torch_filters.prepared, op, layout), descs[op.result]
+    if op.prop == "backward_weights" and (op.flip or op.has_group_axis or op.is_transposed):
+        natural, gradient = torch_filters.gradient_layout(op, layout), torch_filters.weights_desc(op, layout)
+        descs |= {op.result: natural} if op.diff_weights.is_any else {}
 
     def forward(t: Tensors) -> Any:
         return torch.convolution(t["src"], t["weights"], t.get("bias"), *geometry)
 
     def backward(t: Tensors) -> Any:
         # The gradient takes its shape and layout from the tensor that it is the gradient of, which is not read.
-        model = t["diff_dst"].new_empty_strided(descs[op.result].dims, descs[op.result].strides)
+        model = t["diff_dst"].new_empty_strided(gradient.dims, gradient.strides)
         wanted = [op.prop == "backward_data", op.prop == "backward_weights", op.diff_bias is not None]
         tensors = (t["diff_dst"], t.get("src", model), t.get("weights", model))
         gradients = torch.ops.aten.convolution_backward(*tensors, [op.dst.dims[1]], *geometry, wanted)
-        return gradients[wanted.index(True)]
+        return gradients[0] if wanted[0] else torch_filters.our_gradient(op, gradients[1])
 
-    yield _with_post_ops(Formula("cuDNN", forward if op.is_forward else backward, worth_compiling=False), attr)
+    yield _with_post_ops(Formula("cuDNN", forward if op.is_forward else backward, False, prepare), attr)
 
-    if op.is_forward and attr.post_ops[-1:] == (post_ops.Eltwise("relu"),) and torch.cuda.is_available():
-        yield from _fused_by_cudnn(op, attr.post_ops[:-1], (*window, op.groups))
+    ends_in_relu = attr.post_ops[-1:] == (post_ops.Eltwise("relu"),)
+    if op.is_forward and ends_in_relu and not op.is_transposed and torch.cuda.is_available():
+        for formula in _fused_by_cudnn(op, attr.post_ops[:-1], (*window, op.groups)):
+            yield formula._replace(prepare=prepare)
 
 
 def _fused_by_cudnn(op: Any, before_relu: tuple, window: tuple) -> Iterator[Formula]:
@@ -349,6 +356,7 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "binary": _plain(_binary),
     "concat": _plain(_concat),
     "convolution": _convolution,
+    "deconvolution": _convolution,
     "eltwise": _plain(_eltwise),
     "gated_mlp": _gated_mlp,
     "gemm": _gemm,

@@ -12,6 +12,7 @@ BUILT_IN = (
     "binary",
     "concat",
     "convolution",
+    "deconvolution",
     "eltwise",
     "gated_mlp",
     "gemm",

@@ -1,7 +1,8 @@
 """Convolution in one to three spatial dims, with its two backward passes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from prims.errors import InvalidArguments
 from prims.kinds.frozen import flag, integer, real
@@ -11,19 +12,16 @@ from prims.kinds.window import Padding, PerAxis, output_sizes, padding_pairs, pe
 from prims.memory import DType, DTypeLike, MemoryDesc
 from prims.memory.tags import Block, Tag, channels_last
 
+Pairs = tuple[tuple[int, int], ...]
 
-class Convolution(Layer):
-    """dst[n, oc, o] = bias[oc] + the sum over ic and taps k of src[n, ic, o*stride + k*dilation - low] * w[oc, ic, k].
 
-    `weights` is [OC, IC / groups, ...], or [groups, OC / groups, IC / groups, ...]. `flip` reverses the taps, which
-    makes it a true convolution. Each output becomes alpha * value + beta * its old value, before any post-op.
-    A backward descriptor states the forward problem; a gradient has its tensor's layout unless it is given.
-    """
+class Filtering(Layer):
+    """A layer whose weights are a window that slides over an image: over src, or if `is_transposed` over dst."""
 
-    kind = "convolution"
+    is_transposed: ClassVar[bool] = False
 
     stride: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...]
+    padding: Pairs
     dilation: tuple[int, ...]
     groups: int
     flip: bool
@@ -57,14 +55,32 @@ class Convolution(Layer):
         sizes = src.dims[2:]
         stride, dilation = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
         extents = [(taps - 1) * gap + 1 for taps, gap in zip(weights.dims[-len(sizes) :], dilation, strict=True)]
-        pairs = padding_pairs(padding, sizes, extents, stride)
-        dims = (src.dims[0], channels, *output_sizes(sizes, extents, stride, pairs))
+        pairs, outputs = self._slide(sizes, extents, stride, padding, diff_dst if dst is None else dst)
+        dims = (src.dims[0], channels, *outputs)
 
         self._set(prop=prop, src=src, weights=weights)
         self._set_dst(bias, _activation_like(src, dims, src.dtype, groups), dst, dst_dtype)
         self._set(stride=stride, padding=pairs, dilation=dilation, groups=groups, flip=flag("flip", flip))
         self._set(alpha=real("alpha", alpha), beta=real("beta", beta))
         self._set_gradients(diff_src=diff_src, diff_weights=diff_weights, diff_bias=diff_bias, diff_dst=diff_dst)
+
+    @staticmethod
+    def _slide(
+        sizes: Sequence[int], extents: Sequence[int], stride: Sequence[int], padding: Padding, given: object
+    ) -> tuple[Pairs, Sequence[int]]:
+        """The padding, and dst's spatial sizes. `given` is what the caller passed as dst, not yet validated."""
+        pairs = padding_pairs(padding, sizes, extents, stride)
+        return pairs, output_sizes(sizes, extents, stride, pairs)
+
+    @property
+    def image_sizes(self) -> tuple[int, ...]:
+        """The spatial sizes of the activation that the window slides over."""
+        return (self.dst if self.is_transposed else self.src).dims[2:]
+
+    @property
+    def window_counts(self) -> tuple[int, ...]:
+        """The spatial sizes of the other one, which has an element for each place of the window."""
+        return (self.src if self.is_transposed else self.dst).dims[2:]
 
     @property
     def spatial_rank(self) -> int:
@@ -94,10 +110,13 @@ class Convolution(Layer):
         return bias.expand_rank(self.dst.ndim).permute(0, -1, *range(1, self.dst.ndim - 1))
 
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
-        """Weights have their input channels last. An activation follows the other one, or is channels-last."""
+        """Weights have their input channels last, but a deconvolution's backward passes read dst's as inputs.
+
+        An activation follows the other one, or is channels-last.
+        """
         desc = self.tensors()[name]
         if name.endswith("weights"):
-            inner = 2 if self.has_group_axis else 1
+            inner = self.has_group_axis + (0 if self.is_transposed and not self.is_forward else 1)
             return desc.with_format(Tag((*(axis for axis in range(desc.ndim) if axis != inner), inner)))
         if name.endswith("bias"):
             return MemoryDesc(desc.dims, desc.dtype)
@@ -118,7 +137,18 @@ class Convolution(Layer):
         return {0: 1} if self.is_forward else {1: 1} if self.groups == 1 else {}
 
     def operation_count(self) -> int:
-        return 2 * self.dst.size * self.src.dims[1] // self.groups * math.prod(self.filter)
+        return 2 * self.src.dims[0] * math.prod(self.window_counts) * self.weights.size
+
+
+class Convolution(Filtering):
+    """dst[n, oc, o] = bias[oc] + the sum over ic and taps k of src[n, ic, o*stride + k*dilation - low] * w[oc, ic, k].
+
+    `weights` is [OC, IC / groups, ...], or [groups, OC / groups, IC / groups, ...]. `flip` reverses the taps, which
+    makes it a true convolution. Each output becomes alpha * value + beta * its old value, before any post-op.
+    A backward descriptor states the forward problem; a gradient has its tensor's layout unless it is given.
+    """
+
+    kind = "convolution"
 
 
 def _check_channels(src: MemoryDesc, weights: MemoryDesc, groups: int) -> tuple[int, int]:
@@ -135,6 +165,7 @@ def _check_channels(src: MemoryDesc, weights: MemoryDesc, groups: int) -> tuple[
         raise InvalidArguments(f"weights {weights.dims} must have the rank of src {src.dims}, or one more for groups")
     if inputs * groups != src.dims[1]:
         hint = ". Weights with one more dim than src have groups first" if weights.ndim > src.ndim else ""
+        hint += ". Weights have their output channels first" * (weights.ndim == src.ndim and channels == src.dims[1])
         raise InvalidArguments(
             f"src {src.dims} has {src.dims[1]} channels, but weights {weights.dims} with groups={groups} takes "
             f"{inputs * groups}. Dims are in logical order, N, C, spatial, whatever the layout{hint}"

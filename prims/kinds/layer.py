@@ -1,4 +1,4 @@
-"""What the products with trained weights have in common: convolution and inner product."""
+"""What the products with trained weights have in common: convolution, deconvolution and inner product."""
 
 from prims.errors import InvalidArguments
 from prims.kinds.operation import Argument, Product, forward_table, given_or, product_dtype, tensor

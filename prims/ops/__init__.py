@@ -13,7 +13,15 @@ Every function also takes these keywords:
 from prims.ops.copies import concat, reorder
 from prims.ops.layers import gated_mlp, gemm, inner_product, inner_product_backward_data, inner_product_backward_weights
 from prims.ops.pointwise import binary, eltwise, eltwise_backward, sum
-from prims.ops.products import convolution, convolution_backward_data, convolution_backward_weights, matmul
+from prims.ops.products import (
+    convolution,
+    convolution_backward_data,
+    convolution_backward_weights,
+    deconvolution,
+    deconvolution_backward_data,
+    deconvolution_backward_weights,
+    matmul,
+)
 from prims.ops.rows import reduction, softmax, softmax_backward
 
 __all__ = [
@@ -22,6 +30,9 @@ __all__ = [
     "convolution",
     "convolution_backward_data",
     "convolution_backward_weights",
+    "deconvolution",
+    "deconvolution_backward_data",
+    "deconvolution_backward_weights",
     "eltwise",
     "eltwise_backward",
     "gated_mlp",

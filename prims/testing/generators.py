@@ -19,6 +19,7 @@ from prims.kinds.attr import NO_ATTR, Attr, Quantization, Scale, ZeroPoint
 from prims.kinds.binary import Binary
 from prims.kinds.concat import Concat
 from prims.kinds.convolution import Convolution
+from prims.kinds.deconvolution import Deconvolution
 from prims.kinds.eltwise import Eltwise
 from prims.kinds.gated_mlp import ACTIVATIONS, GatedMlp
 from prims.kinds.gemm import Gemm, transposed
@@ -268,6 +269,17 @@ def _convolution(dice: Dice) -> Convolution:
         **blend,
     )
     return op if op.is_forward else op.replace(diff_dst=dice.tensor(op.dst.dims))
+
+
+@register_generator("deconvolution")
+def _deconvolution(dice: Dice) -> Deconvolution:
+    """It has a random convolution's channels and window, and leads from that one's output sizes to its input sizes."""
+    model = _convolution(dice)
+    src = dice.tensor([*model.src.dims[:2], *model.window_counts])
+    dst = src.like([*model.dst.dims[:2], *model.image_sizes])
+    fields = ("weights", "bias", "stride", "padding", "dilation", "groups", "flip", "alpha", "beta", "prop")
+    op = Deconvolution(src, dst=dst, **{name: getattr(model, name) for name in fields})
+    return op if op.is_forward else op.replace(diff_dst=dice.tensor(dst.dims))
 
 
 def _either_pass(dice: Dice, op: Eltwise | Softmax) -> Operation:

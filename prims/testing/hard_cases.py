@@ -9,7 +9,8 @@ from prims.kinds.algorithms import BINARY, ELTWISE, USE_DST
 from prims.kinds.attr import Attr
 from prims.kinds.binary import Binary
 from prims.kinds.concat import Concat
-from prims.kinds.convolution import Convolution
+from prims.kinds.convolution import Convolution, Filtering
+from prims.kinds.deconvolution import Deconvolution
 from prims.kinds.eltwise import Eltwise
 from prims.kinds.gated_mlp import GatedMlp
 from prims.kinds.gemm import Gemm
@@ -66,19 +67,23 @@ def _gated_mlp(dtype: str) -> Iterator[Problem]:
         yield Problem(GatedMlp(Desc((rows, 2), dtype), gate, gate, down), _IGNORE_OLD)
 
 
-def _convolution(dtype: str) -> Iterator[Problem]:
+def _convolution(dtype: str, kind: type[Filtering] = Convolution) -> Iterator[Problem]:
     def tensor(*dims: int) -> Desc:
         return Desc(dims, dtype, "nhwc")
 
     for prop in ("forward_inference", "backward_data", "backward_weights"):
-        yield Problem(Convolution(tensor(_BEYOND_GRID, 1, 1, 1), tensor(1, 1, 1, 1), prop=prop))
-        yield Problem(Convolution(tensor(0, 8, 2, 2), tensor(8, 8, 1, 1), prop=prop))
-        yield Problem(Convolution(tensor(2, 8, 5, 5), tensor(8, 8, 1, 1), stride=3, padding=2, prop=prop), _IGNORE_OLD)
-    yield Problem(Convolution(tensor(1, _BEYOND_GRID, 1, 1), tensor(_BEYOND_GRID, 1, 1, 1), groups=_BEYOND_GRID))
-    yield Problem(Convolution(Desc((1, 3, 4, 4), dtype, "nChw16c"), tensor(3, 3, 1, 1), Desc((3,), dtype)))
+        yield Problem(kind(tensor(_BEYOND_GRID, 1, 1, 1), tensor(1, 1, 1, 1), prop=prop))
+        yield Problem(kind(tensor(0, 8, 2, 2), tensor(8, 8, 1, 1), prop=prop))
+        yield Problem(kind(tensor(2, 8, 5, 5), tensor(8, 8, 1, 1), stride=3, padding=2, prop=prop), _IGNORE_OLD)
+    yield Problem(kind(tensor(1, _BEYOND_GRID, 1, 1), tensor(_BEYOND_GRID, 1, 1, 1), groups=_BEYOND_GRID))
+    yield Problem(kind(Desc((1, 3, 4, 4), dtype, "nChw16c"), tensor(3, 3, 1, 1), Desc((3,), dtype)))
     if dtype == "f32":
-        op = Convolution(tensor(1, 64, 4, 4), tensor(64, 64, 1, 1))
+        op = kind(tensor(1, 64, 4, 4), tensor(64, 64, 1, 1))
         yield Problem(op, inputs={"src": _NOT_TF32, "weights": numpy.eye(64)[..., None, None]})
+
+
+def _deconvolution(dtype: str) -> Iterator[Problem]:
+    return _convolution(dtype, Deconvolution)
 
 
 def _eltwise(dtype: str) -> Iterator[Problem]:
@@ -138,7 +143,7 @@ def _binary(dtype: str) -> Iterator[Problem]:
     yield Problem(Binary(Desc((_BEYOND_GRID, 2), dtype), Desc((2,), dtype), "add"))
 
 
-_PRODUCTS = (_matmul, _gemm, _inner_product, _gated_mlp, _convolution)
+_PRODUCTS = (_matmul, _gemm, _inner_product, _gated_mlp, _convolution, _deconvolution)
 _CASES: dict[str, Callable[[str], Iterator[Problem]]] = {
     cases.__name__.removeprefix("_"): cases
     for cases in (*_PRODUCTS, _eltwise, _softmax, _reduction, _reorder, _concat, _sum, _binary)

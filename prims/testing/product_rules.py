@@ -1,4 +1,4 @@
-"""The rules for sums of products: matmul, gemm, inner product and convolution.
+"""The rules for sums of products: matmul, gemm, inner product, convolution and deconvolution.
 
 Random reals show lost precision, but the rounding of a long sum can hide one wrong term. So a second pass uses small
 integers, for which every partial sum is exact in any order, and the sum must be too.
@@ -11,10 +11,11 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
-from prims.kinds.convolution import Convolution
+from prims.kinds.convolution import Filtering
 from prims.kinds.gemm import Gemm
 from prims.kinds.inner_product import InnerProduct
 from prims.kinds.matmul import Matmul, MatrixProduct
+from prims.kinds.operation import FORWARD
 from prims.memory import MemoryDesc, dtypes
 from prims.memory.rounding import limits
 from prims.testing.estimate import Arithmetic, Estimate, is_whole, magnitude
@@ -165,7 +166,7 @@ class ConvolutionRule(ProductRule):
     """A sample is boxes of positions (or of taps) in some images and channels: two at the corners, and one inside."""
 
     kind = "convolution"
-    op: Convolution
+    op: Filtering
 
     def cost(self, op: Any) -> float:
         positions = op.src.dims[0] * min(math.prod(op.src.dims[2:]), math.prod(op.dst.dims[2:]))
@@ -223,7 +224,7 @@ class ConvolutionRule(ProductRule):
         src = [images, _channels(groups, within["src"], sizes["src"]), *inputs]
         dst = [images, _channels(groups, within["dst"], sizes["dst"]), *outputs]
         weights = [*([groups, within["dst"]] if op.has_group_axis else [dst[1]]), within["src"], *taps]
-        smaller = Convolution(
+        smaller = type(op)(
             wide(tuple(map(len, src))),
             wide(tuple(map(len, weights))),
             stride=op.stride,
@@ -232,6 +233,7 @@ class ConvolutionRule(ProductRule):
             groups=len(groups),
             flip=op.flip,
             prop=op.prop,
+            dst=wide(tuple(map(len, dst))),
             diff_bias=None if op.diff_bias is None else wide((len(dst[1]),)),
         )
         chosen: dict[str, Picks] = {"src": src, "weights": weights, "dst": dst, "bias": [dst[1]]}
@@ -239,16 +241,20 @@ class ConvolutionRule(ProductRule):
 
     def _window(self, axis: int, wanted: Indices) -> tuple[range, range, range, tuple[int, int]]:
         """The inputs, outputs, taps and padding, on a spatial axis, that give the result's indices `wanted`."""
+        return self._slide(axis, wanted, self.op.prop)
+
+    def _slide(self, axis: int, wanted: Indices, prop: str) -> tuple[range, range, range, tuple[int, int]]:
+        """`_window` for this pass of a convolution over the image."""
         op = self.op
-        size, stride, gap, low = op.src.dims[2 + axis], op.stride[axis], op.dilation[axis], op.padding[axis][0]
-        outputs, taps = range(op.dst.dims[2 + axis]), range(op.filter[axis])
+        size, stride, gap, low = op.image_sizes[axis], op.stride[axis], op.dilation[axis], op.padding[axis][0]
+        outputs, taps = range(op.window_counts[axis]), range(op.filter[axis])
         if len(wanted) == self.descs[op.result].dims[axis - op.spatial_rank]:
             return range(size), outputs, taps, op.padding[axis]
 
         span = range(wanted[0], wanted[-1] + 1)
-        if op.is_forward:
+        if prop in FORWARD:
             outputs = span
-        elif op.prop == "backward_weights":
+        elif prop == "backward_weights":
             taps = span
         else:  # the outputs that read the span, and at least one that starts no later than it does
             first = -((taps[-1] * gap - low - span[0]) // stride)
@@ -257,9 +263,24 @@ class ConvolutionRule(ProductRule):
 
         begin = outputs[0] * stride - low + (op.filter[axis] - taps.stop if op.flip else taps.start) * gap
         length = (len(outputs) - 1) * stride + (len(taps) - 1) * gap + 1
-        inputs = span if op.prop == "backward_data" else range(size)[max(begin, 0) : max(begin + length, 0)]
+        inputs = span if prop == "backward_data" else range(size)[max(begin, 0) : max(begin + length, 0)]
         before = inputs.start - begin if inputs else length
         return inputs, outputs, taps, (before, max(length - before - len(inputs), 1 - stride))
+
+
+@register_rule
+class DeconvolutionRule(ConvolutionRule):
+    """Along a spatial axis, each pass is another pass of the convolution from dst to src."""
+
+    kind = "deconvolution"
+
+    def _window(self, axis: int, wanted: Indices) -> tuple[range, range, range, tuple[int, int]]:
+        op = self.op
+        if op.diff_bias is not None:  # it sums all of diff_dst, and fewer taps would crop that
+            wanted = range(op.filter[axis])
+        prop = "backward_data" if op.is_forward else FORWARD[0] if op.prop == "backward_data" else op.prop
+        image, places, taps, padding = self._slide(axis, wanted, prop)
+        return places, image, taps, padding
 
 
 def _channels(groups: Indices, within: Indices, per_group: int) -> Indices:

@@ -33,6 +33,7 @@ PROBLEMS = [
     (prims.Convolution(IMAGE, FILTER, stride=(1, 2), padding="same", groups=2, flip=True, alpha=0.5, beta=2), Attr()),
     (prims.Convolution(IMAGE, FILTER, groups=2, prop="backward_data", diff_src=D("2x8x9x9:f32")), Attr()),
     (prims.Convolution(IMAGE, FILTER, D("6:f32"), groups=2, dilation=2, prop="backward_weights"), Attr()),
+    (prims.Deconvolution(IMAGE, FILTER, groups=2, stride=2, padding=[(1, -1)], prop="backward_data"), Attr()),
     (prims.Gemm(X, X, D("6:f32"), alpha=0.5, beta=-1, transa="T"), Attr()),
     (prims.InnerProduct(IMAGE, D("6x8x9x9:f16:any"), D("6:f32"), prop="backward_weights"), Attr()),
     (prims.GatedMlp(X, D("6x8:f32:any"), D("6x8:s4"), D("8x6:f16"), activation="gelu_tanh"), Attr()),
