@@ -1,12 +1,14 @@
 """The command line's grammar."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import prims
 from prims.errors import InvalidArguments
+from prims.harness.command_lines import with_commands_joined
 
 _COMMANDS = {
     "info": "show the engines, versions, caches, plugins and each kind's list",
@@ -18,9 +20,10 @@ _COMMANDS = {
 }
 _PROBLEM = """a PROBLEM is one of:
   a built-in suite      gemm
-  a file                a YAML suite, or a PRIMS_VERBOSE log
+  a file                a YAML suite, a PRIMS_VERBOSE log, or a log with such command lines as below
   one case              '{kind: matmul, src: 16x64:f16, weights: 64x32:f16}'
-  benchdnn arguments    --matmul --dt=bf16 16x64:64x32 --batch=FILE"""
+  benchdnn arguments    --matmul --dt=bf16 16x64:64x32 --batch=FILE
+  a command line        'MIOpenDriver convfp16 -n 8 -c 64 -k 64 -F 1', or 'conv_sample -c256 -h14 -w14 -k256'"""
 _EPILOG = """examples:
   prims explain gemm_llm --target sm_90a
   prims check conv_sample --sample 5 --all-impls
@@ -53,7 +56,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
         _add_options(name, command)
     # The problems are whatever is left, because argparse would not keep benchdnn's options in order among them.
-    arguments, rest = parser.parse_known_args(argv)
+    arguments, rest = parser.parse_known_args(with_commands_joined(sys.argv[1:] if argv is None else argv))
     if arguments.command == "info":
         return parser.parse_args(argv)
     arguments.problems = [word for word in rest if word != "--"]

@@ -16,6 +16,7 @@ from prims.files import load_yaml, read_text
 from prims.harness import suites
 from prims.harness.benchdnn import Interpreter
 from prims.harness.case import Case
+from prims.harness.command_lines import holds_command, read_commands
 
 Reader = Callable[[str], list[Case] | None]
 """The cases that a word stands for, or None if the word is not in this reader's notation."""
@@ -33,6 +34,7 @@ def _stream(words: Iterable[str]) -> Iterator[Case]:
     benchdnn, seen = Interpreter(), set()
     for word in words:
         stands_alone = word in suites.BUILT_IN or word.lstrip().startswith("{") or os.path.isfile(word)
+        stands_alone = stands_alone or holds_command(word)
         if word.startswith("-") or (benchdnn.driver and not stands_alone and not _LOGGED_CASE.search(word)):
             for token in [word] if word.startswith("--batch=") and os.path.isfile(word[8:]) else word.split():
                 yield from benchdnn.read(token)
@@ -91,15 +93,21 @@ def _inline(word: str) -> list[Case] | None:
     return _logged("inline", word) or None
 
 
+def _command_line(word: str) -> list[Case] | None:
+    """Of MIOpenDriver or conv_sample."""
+    return None if os.path.isfile(word) else read_commands(word) or None
+
+
 def _file(word: str) -> list[Case] | None:
-    """A YAML suite, or a log."""
+    """A YAML suite, or a log: ours, or one with other programs' command lines."""
     path = Path(word)
     if not (path.suffix or "/" in word or os.path.isfile(word)):
         return None
     try:
         text = read_text(path)
         is_log = path.suffix.lower() not in (".yaml", ".yml")
-        return (is_log and _logged(path.stem, text)) or suites.parse_suite(path.stem, text)
+        logged = _logged(path.stem, text) + read_commands(text, word, path.stem) if is_log else []
+        return logged or suites.parse_suite(path.stem, text)
     except InvalidArguments as error:
         raise InvalidArguments(f"{word}: {error}") from None
 
@@ -114,4 +122,4 @@ def _logged(suite: str, text: str) -> list[Case]:
     return [case for fields in problems.values() for case in suites.expand(suite, fields)]
 
 
-READERS: list[Reader] = [_built_in, _inline, _file]
+READERS: list[Reader] = [_built_in, _inline, _command_line, _file]

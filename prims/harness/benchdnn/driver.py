@@ -99,6 +99,17 @@ def tensor(sizes: Sequence[int], dtype: str, layout: str = "abx", strides: Dims 
     return f"{'x'.join(map(str, sizes))}:{supported(dtype)}:{spelled}"
 
 
+def product_tensors(sizes: Mapping[str, Dims], values: Values) -> dict[str, str]:
+    """src, weights and dst, with the types and layouts that `PRODUCT_OPTIONS` give them."""
+    found = {}
+    for (theirs, ours), dtype, strides in zip(PRODUCT_TENSORS.items(), values["dt"], values["strides"], strict=True):
+        layout = values[f"{theirs[0]}tag"]
+        if strides and layout not in ("any", "undef"):
+            raise InvalidArguments(f"{ours} has both strides and the tag {layout}")
+        found[ours] = tensor(sizes[ours], dtype, layout, strides)
+    return found
+
+
 def masked(sizes: Dims, mask: int) -> Dims:
     """The dims of an operand that broadcasts along every axis whose bit is clear."""
     return tuple(size if mask >> axis & 1 else 1 for axis, size in enumerate(sizes))
@@ -120,3 +131,16 @@ def _tag_at_rank(layout: str, rank: int) -> str:
     first = max([2, *(ord(char) - ord("a") + 1 for char in layout.lower() if char.isalpha() and char != "x")])
     parts = re.findall(r"[0-9]*[A-Za-z]", "abx" if layout == "x" else layout)
     return "".join(letters[first:] if part == "x" else part * (part[-1].lower() in letters) for part in parts)
+
+
+def _strides(text: str) -> list[Dims]:
+    return [dims(field) if field else () for field in fields(text, 3, 3)]
+
+
+PRODUCT_TENSORS = {"src": "src", "wei": "weights", "dst": "dst"}
+PRODUCT_OPTIONS = {
+    "dt": Option(one_or_each(data_type, 3), "f32"),
+    **dict.fromkeys(("stag", "wtag", "dtag"), Option(tag, "any")),
+    "strides": Option(_strides, "::"),
+    "bia-dt": Option(data_type, "undef"),
+}

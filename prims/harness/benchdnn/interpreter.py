@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from prims.errors import Error, InvalidArguments, Unimplemented, unknown
 from prims.files import read_text
+from prims.harness.benchdnn.conv import CONV, DECONV
 from prims.harness.benchdnn.driver import Driver
 from prims.harness.benchdnn.matmul import MATMUL
 from prims.harness.case import Case
 
-DRIVERS = {driver.name: driver for driver in (MATMUL,)}
+DRIVERS = {driver.name: driver for driver in (CONV, DECONV, MATMUL)}
 
 _UNREAD_DRIVERS = (
-    *("conv", "deconv", "ip", "pool", "bnorm", "gnorm", "lnorm", "lrn", "eltwise", "softmax", "reduction", "binary"),
+    *("ip", "pool", "bnorm", "gnorm", "lnorm", "lrn", "eltwise", "softmax", "reduction", "binary"),
     *("concat", "sum", "reorder", "shuffle", "resampling", "prelu", "rnn", "sdpa", "zeropad", "brgemm", "graph"),
 )
 # These steer benchdnn itself or name oneDNN's implementations, and say nothing about the problem.

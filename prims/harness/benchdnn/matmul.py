@@ -6,8 +6,6 @@ from prims.errors import InvalidArguments, Unimplemented
 from prims.harness.benchdnn import attributes, driver
 from prims.harness.benchdnn.driver import Dims, Driver, Option, Values
 
-_TENSORS = {"src": "src", "wei": "weights", "dst": "dst"}
-
 
 def _parse(descriptor: str) -> list[Dims]:
     if len(tensors := driver.dims_of_tensors(descriptor)) != 2:
@@ -26,31 +24,18 @@ def _build(problem: list[Dims], values: Values) -> dict[str, Any]:
     last = 1 << len(dst) - 1
     policies: dict[str, int | None] = {"per_oc": last, "per_dim_1": last, "per_ocic": last | last >> 1}
     policies |= dict.fromkeys(("per_dim_0", "per_dim_2", "per_dim_3", "per_dim_01"))
-    fields, quantizable = {"kind": "matmul"}, {}
-    for (theirs, ours), sizes, dtype, strides in zip(
-        _TENSORS.items(), (src, weights, dst), values["dt"], values["strides"], strict=True
-    ):
-        tag = values[f"{theirs[0]}tag"]
-        if strides and tag not in ("any", "undef"):
-            raise InvalidArguments(f"{ours} has both strides and the tag {tag}")
-        fields[ours] = driver.tensor(sizes, dtype, tag, strides)
-        quantizable[theirs] = attributes.Quantizable(ours, sizes, policies)
+    dims = {"src": src, "weights": weights, "dst": dst}
+    fields = {"kind": "matmul", **driver.product_tensors(dims, values)}
+    quantizable = {key: attributes.Quantizable(n, dims[n], policies) for key, n in driver.PRODUCT_TENSORS.items()}
     if values["bia-dt"] != "undef":
         fields["bias"] = driver.tensor(driver.masked(dst, values["bia_mask"]), values["bia-dt"])
     return fields | attributes.attributes(values, quantizable, dst)
 
 
-def _strides(text: str) -> list[Dims]:
-    return [driver.dims(field) if field else () for field in driver.fields(text, 3, 3)]
-
-
 MATMUL = Driver(
     "matmul",
     {
-        "dt": Option(driver.one_or_each(driver.data_type, 3), "f32"),
-        **dict.fromkeys(("stag", "wtag", "dtag"), Option(driver.tag, "any")),
-        "strides": Option(_strides, "::"),
-        "bia-dt": Option(driver.data_type, "undef"),
+        **driver.PRODUCT_OPTIONS,
         "bia_mask": Option(driver.integer, "2"),
         # Every size is a launch argument here, so a problem with run-time dims is the same problem.
         "runtime_dims_masks": Option(driver.one_or_each(driver.integer, 2), "0"),

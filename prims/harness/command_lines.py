@@ -1,0 +1,79 @@
+"""Finding MIOpenDriver and conv_sample command lines in pasted text: bug reports, logs and shell scripts."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from prims.errors import InvalidArguments, Unimplemented
+from prims.harness import conv_sample, miopen
+from prims.harness.case import Case
+
+_PARSERS = {"miopendriver": miopen.problems, "conv_sample": conv_sample.problems}
+# A program counts only before a flag or an operation, so that a sentence which mentions it is passed over.
+_COMMAND = re.compile(
+    r"""(?<![\w-])(?:(MIOpenDriver)(?:\.exe)?["']?\s+(?=-|\w+\s+-|conv(?:b?fp\d+|int8)?(?:\s*$|\s.*\s-\w))"""
+    r"""|(conv_sample)(?:\.exe)?["']?\s+(?=-[A-Za-z]))""",
+    re.IGNORECASE,
+)
+_CONTINUED = re.compile(r"(\\|\s[`^])\s*$")  # as in sh, PowerShell and cmd
+_END = re.compile(r"\s#|\s[0-9]?>|[|;&`<>)]")  # of a command: a comment, a redirection, a pipe or Markdown
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# What editors and web pages make of spaces, dashes and quotes.
+_PLAIN = str.maketrans("\u2010\u2011\u2013\u2212\u2018\u2019\u201c\u201d", "----''\"\"", "\u200b\ufeff")
+
+
+def holds_command(text: str) -> bool:
+    return any(_commands(text))
+
+
+def read_commands(text: str, file: str | None = None, suite: str | None = None) -> list[Case]:
+    """The distinct problems of the command lines in `text`. A line that cannot be read is one case, with the reason.
+
+    In a `file`, cases and reasons name their line, and a line that starts with # is a comment.
+    """
+    cases: dict[str, Case] = {}
+    for line, program, words in _commands(text, skips_comments=file is not None):
+        name, where = " ".join(words), f"line {line}: " if file else ""
+        try:
+            for label, fields in list(_PARSERS[program](words)):
+                cases.setdefault(json.dumps(fields), Case(suite or program, f"{where}{label} {name}", fields))
+        except (InvalidArguments, Unimplemented) as error:
+            refusal = type(error)(f"{file}:{line}: {error}" if file else str(error))
+            cases.setdefault(f"{program} {name}", Case(suite or program, where + name, {}, refusal=refusal))
+    return list(cases.values())
+
+
+def with_commands_joined(arguments: Sequence[str]) -> list[str]:
+    """Makes one word of a command line that was typed without quotes. It ends before a long option not its own."""
+    for start, word in enumerate(arguments):
+        own = list(itertools.takewhile(_may_follow_program, arguments[start + 1 :]))
+        line, end = " ".join([word, *own]), start + 1 + len(own)
+        match = _COMMAND.search(line)
+        if match and match.end() == len(word) + 1 and own != ["-h"]:
+            return [*arguments[:start], line, *with_commands_joined(arguments[end:])]
+    return list(arguments)
+
+
+def _may_follow_program(word: str) -> bool:
+    return not word.startswith("--") or word.partition("=")[0] in miopen.FLAGS
+
+
+def _commands(text: str, skips_comments: bool = False) -> Iterator[tuple[int, str, list[str]]]:
+    """The first line, the program and the arguments of each command."""
+    for number, line in _logical_lines(_COLOUR.sub("", text).translate(_PLAIN).replace("\u2014", "--")):
+        if skips_comments and line.lstrip().startswith("#"):
+            continue
+        for match in _COMMAND.finditer(line):
+            words = _END.split(line[match.end() :], maxsplit=1)[0].rstrip().rstrip(".,").split()
+            words = [re.sub(r"""["']|\\(?=\W|$)""", "", word) for word in words]  # as around -! and -$
+            yield number, (match[1] or match[2]).lower(), [word for word in words if word]
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    start, parts = 1, []
+    for number, line in enumerate([*re.split(r"\r*\n|\r", text), ""], 1):
+        parts.append(_CONTINUED.sub("", line))
+        if parts[-1] == line or line.lstrip().startswith("#"):
+            yield start, " ".join(parts)
+            start, parts = number + 1, []
