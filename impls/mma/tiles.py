@@ -1,6 +1,7 @@
 """The instance tables, and the cost model that ranks their tiles for a problem."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ _MOST_SPLITS = 128
 _WIDEST_STRIP = 64
 _MOST_RESIDENTS = 4
 _SCHEDULERS = 4  # of a multiprocessor; a block with fewer waves cannot keep it busy alone
+_SERVED_ROWS = 4096
 _SMALLEST = 32  # a tile this wide is worth offering however narrow the problem is
 _NVIDIA_RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -159,8 +161,11 @@ def ranked(family: str, target: prims.Target, work: Work, packed_size: int | Non
     """The tiles that are not far too large for the problem, each also with a split sum if it leaves the card idle."""
     rate, sms, choices = rates(family), target.sm_count, []
     batches, rows, columns, depth_bytes, memory_bytes, has_carries = work
+    if packed_size and rows < _SERVED_ROWS:  # packed weights meet every M, and each choice costs a compile
+        rows = 4 ** max(2, round(math.log(max(rows, 1), 4)))
+        memory_bytes = batches * (rows + columns) * depth_bytes
     bandwidth, profiles = rate.memory * sms, _profiles(family, target, packed_size, has_carries)
-    most_m = 2 * max(rows, _SMALLEST)
+    most_m = 2 * max(rows, work.rows, _SMALLEST)
     most_n = 2 * max(columns, min([profile.tile.n for profile in profiles if profile.tile.m < most_m]), _SMALLEST)
 
     for tile, residents, busy, latency, drain in profiles:

@@ -21,9 +21,10 @@ def test_quantizing_fills_the_type_and_survives_a_row_of_zeros():
     assert values.astype("f4").tolist() == [[56, -448], [0, 0]] and scales[0] == pytest.approx(8 / 448)
 
 
-def test_up_to_4096_rows_take_at_most_8_hopper_kernels():
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_89", "gfx942", "gfx950", "gfx1201"])
+def test_up_to_4096_rows_take_at_most_8_kernels(arch):
     def describe(rows, weights):
-        return prims.PrimitiveDesc(example.layer_op(rows, weights), prims.Target.named("sm_90a"), example.SCALES)
+        return prims.PrimitiveDesc(example.layer_op(rows, weights), prims.Target.named(arch), example.SCALES)
 
     undecided = prims.MemoryDesc((4096, 4096), "f8_e4m3", "any")
     (packed,) = {describe(rows, undecided).desc("weights") for rows in (1, 16, 333, 4096)}

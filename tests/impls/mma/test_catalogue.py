@@ -80,7 +80,7 @@ def workloads(name):
         return [backward_data(name, *shape) for shape in (*shapes, (1, 8, 8, (3, 5, 9)), (1, 64, 64, (1, 3, 7)))]
     if "_wp_" not in name:
         return [gemm(name, 3840, 4096, 4096)]
-    layers = [(7168, 8192), (28672, 8192), (32768, 512), (4112, 2064), (28680, 4112), (32776, 272)]
+    layers = [(7168, 8192), (28672, 8192), (32768, 512), (1032, 2064), (4112, 2064), (28680, 4112), (32776, 272)]
     return [multiply_multiply(name, m, n, k) for m, (n, k) in itertools.product([1, 32, 4096], layers)]
 
 
