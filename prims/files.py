@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ def read_text(path: Path) -> str:
         encoding = "utf-16"
     else:
         encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8-sig")
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n")
+    return re.sub(r"\r*\n|\r", "\n", data.decode(encoding, errors="replace"))
 
 
 def load_yaml(text: str) -> Any:

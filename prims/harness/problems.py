@@ -103,13 +103,18 @@ def _file(word: str) -> list[Case] | None:
     path = Path(word)
     if not (path.suffix or "/" in word or os.path.isfile(word)):
         return None
+    is_log = path.suffix.lower() not in (".yaml", ".yml")
     try:
         text = read_text(path)
-        is_log = path.suffix.lower() not in (".yaml", ".yml")
         logged = _logged(path.stem, text) + read_commands(text, word, path.stem) if is_log else []
         return logged or suites.parse_suite(path.stem, text)
     except InvalidArguments as error:
-        raise InvalidArguments(f"{word}: {error}") from None
+        hint = (
+            ". Nor does it hold a log line of prims, MIOpenDriver or conv_sample"
+            if is_log and os.path.isfile(word)
+            else ""
+        )
+        raise InvalidArguments(f"{word}: {error}{hint}") from None
 
 
 def _logged(suite: str, text: str) -> list[Case]:

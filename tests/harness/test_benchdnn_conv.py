@@ -61,6 +61,12 @@ def test_a_bad_problem_names_its_cause(line, error, message):
         problem(f"--conv {line}")
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_comment_ends_with_its_line(tmp_path, end):
+    (path := tmp_path / "shapes").write_bytes(f"--deconv # why{end}ic1oc2iw5kw3{end}".encode())
+    assert problem(f"--batch={path}")[0].dst.dims == (2, 2, 7)
+
+
 @pytest.mark.skipif(not STOCK.exists(), reason="benchdnn's input files are not beside this checkout")
 @pytest.mark.parametrize("name", ["conv", "deconv"])
 def test_every_stock_shape_is_a_problem(name):

@@ -120,6 +120,12 @@ def test_the_other_lines_of_a_log_still_run(tmp_path):
     assert cases[3]["reason"].endswith("run.log:7: -t needs a value")
 
 
+def test_a_log_with_no_command_says_so(tmp_path):
+    (log := tmp_path / "run.log").write_text("MIOpenDriver crashed\n")
+    with pytest.raises(InvalidArguments, match="Nor does it hold a log line"):
+        read_problems([str(log)])
+
+
 def test_a_line_needs_no_quotes(capsys):
     line = f"explain conv_sample -c8 -h7 --target sm_80 ./MIOpenDriver conv --in_h 5 {FLAGS} --filter f"
     assert main(line.split()) == 0 and capsys.readouterr().out.endswith("3 passed\n")

@@ -14,8 +14,12 @@ _ENTRY = re.compile(r"(g|mb|ic|oc|[iokspd][dhw])([0-9]{1,18})_?")
 _FORWARD = "forward_training", (), "dst"
 _WEIGHTS = "backward_weights", ("weights", "bias", "dst"), "weights"
 _DIRECTIONS: dict[str, tuple[str, tuple[str, ...], str]] = {
-    "fwd_b": _FORWARD, "fwd_d": _FORWARD, "fwd_i": ("forward_inference", (), "dst"),
-    "bwd_d": ("backward_data", ("src", "dst"), "src"), "bwd_w": _WEIGHTS, "bwd_wb": _WEIGHTS,
+    "fwd_b": _FORWARD,
+    "fwd_d": _FORWARD,
+    "fwd_i": ("forward_inference", (), "dst"),
+    "bwd_d": ("backward_data", ("src", "dst"), "src"),
+    "bwd_w": _WEIGHTS,
+    "bwd_wb": _WEIGHTS,
 }
 _ALGORITHMS = ("direct", "auto", "wino", "convolution_direct", "convolution_auto", "convolution_winograd")
 
