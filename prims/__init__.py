@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from typing import TYPE_CHECKING, Any
 
 # In a checkout's root this folder hides the installed package, which is the one that holds impls and kernels.
@@ -28,26 +29,26 @@ from prims.errors import (
 )
 from prims.kinds import post_ops
 from prims.kinds.attr import Attr, Scale, ZeroPoint
-from prims.kinds.binary import Binary
-from prims.kinds.concat import Concat
-from prims.kinds.convolution import Convolution
-from prims.kinds.deconvolution import Deconvolution
-from prims.kinds.eltwise import Eltwise
-from prims.kinds.gated_mlp import GatedMlp
-from prims.kinds.gemm import Gemm
-from prims.kinds.inner_product import InnerProduct
-from prims.kinds.matmul import Matmul
 from prims.kinds.operation import Argument, Operation
-from prims.kinds.reduction import Reduction
-from prims.kinds.reorder import Reorder
 from prims.kinds.signature import resolve_layouts
-from prims.kinds.softmax import Softmax
-from prims.kinds.sum import Sum
 from prims.memory import DType, Memory, MemoryDesc, as_memory
 from prims.runtime.engine import Engine
 from prims.runtime.target import Target
 
 if TYPE_CHECKING:
+    from prims.kinds.binary import Binary
+    from prims.kinds.concat import Concat
+    from prims.kinds.convolution import Convolution
+    from prims.kinds.deconvolution import Deconvolution
+    from prims.kinds.eltwise import Eltwise
+    from prims.kinds.gated_mlp import GatedMlp
+    from prims.kinds.gemm import Gemm
+    from prims.kinds.inner_product import InnerProduct
+    from prims.kinds.matmul import Matmul
+    from prims.kinds.reduction import Reduction
+    from prims.kinds.reorder import Reorder
+    from prims.kinds.softmax import Softmax
+    from prims.kinds.sum import Sum
     from prims.tuning import tune
 
 __all__ = [
@@ -108,9 +109,16 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`prims.codegen`, `prims.testing` and `prims.tune` load on first use."""
+    """The kinds, `prims.codegen`, `prims.testing` and `prims.tune` load on first use, which keeps the import quick."""
     if name == "tune":
         return importlib.import_module("prims.tuning").tune
     if name in ("codegen", "testing"):
         return importlib.import_module(f"prims.{name}")
+    if name in __all__:
+        module = re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+        return globals().setdefault(name, getattr(importlib.import_module(f"prims.kinds.{module}"), name))
     raise AttributeError(f"module 'prims' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

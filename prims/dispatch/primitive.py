@@ -10,13 +10,13 @@ from prims import log
 from prims.dispatch import registry, self_test
 from prims.dispatch.arguments import as_argument, is_number, probe_all
 from prims.dispatch.cache import primitive_cache
+from prims.dispatch.fingerprint import Fingerprinter, fingerprinter
 from prims.dispatch.invocation import Invocation, Replay, remember
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.program import SCRATCHPAD, Program
 from prims.errors import InvalidArguments, PerformanceWarning
 from prims.memory import Memory, foreign
 from prims.memory.libraries import library_of, stream_handle
-from prims.memory.memory import PROBES
 from prims.runtime.engine import Engine
 
 _LARGE_PROBLEM = 2**26  # operations
@@ -41,6 +41,7 @@ class Primitive:
         self.programs = Programs(pd, pd.engine)
         self._invocations: dict[tuple, Invocation] = {}
         self._replays: dict[tuple, Replay] = {}
+        self._fingerprint: Fingerprinter = _no_fingerprint
 
     @property
     def impl_name(self) -> str:
@@ -55,14 +56,12 @@ class Primitive:
         """
         if stream is not None:
             stream = stream_handle(stream)
-        seen: Any = tuple(arguments)  # the names, then each value's address and token
         try:
-            for value in arguments.values():
-                seen += PROBES[type(value)](value)
-        except (KeyError, RuntimeError):  # `probe_all` sorts out which kind of value that was
-            seen = None
-        if (replay := self._replays.get(seen)) is None or log.execute.isEnabledFor(logging.DEBUG):
-            return self._execute_anew(arguments, seen, stream)
+            replay = self._replays.get(self._fingerprint(arguments))
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # other names, or other kinds of value
+            replay = None
+        if replay is None or log.execute.isEnabledFor(logging.DEBUG):
+            return self._execute_anew(arguments, stream)
         work, regions, outputs, current_stream = replay
         if stream is None:
             stream = current_stream(self._device)
@@ -70,18 +69,18 @@ class Primitive:
             step(payload, stream, regions)
         return {name: arguments[name] for name in outputs}
 
-    def _execute_anew(self, arguments: dict[str, Any], seen: Any, stream: int | None) -> dict[str, Any]:
+    def _execute_anew(self, arguments: dict[str, Any], stream: int | None) -> dict[str, Any]:
+        self._fingerprint = _no_fingerprint  # while the arrays keep changing, it would be wasted
         values = tuple(arguments.values())
-        count = len(values)
-        probed = (seen[count::2], seen[count + 1 :: 2]) if seen else values and probe_all(values)
-        if not probed:
+        if not values or (probed := probe_all(values)) is None:
             return self._execute_foreign(arguments, stream)
         addresses, tokens = probed
         key = (tokens, *arguments)
         if (invocation := self._invocations.get(key)) is None:
             invocation = remember(self._invocations, key, Invocation(self.programs, arguments))
-        elif seen and (replay := invocation.replay(addresses)):  # the second sight of these arrays
-            remember(self._replays, seen, replay)
+        elif replay := invocation.replay(addresses):  # the second sight of these arrays
+            self._fingerprint = fingerprint = fingerprinter(arguments)
+            remember(self._replays, fingerprint(arguments), replay)
         return invocation.run(values, addresses, stream)
 
     def _execute_foreign(self, arguments: dict[str, Any], stream: int | None) -> dict[str, Any]:
@@ -131,6 +130,10 @@ class Programs:
                 )
         self._loaded = [*self._loaded, fallback := _program(self.pd.for_addresses(addresses), self.engine)]
         return fallback
+
+
+def _no_fingerprint(arguments: Mapping[str, Any]) -> tuple:
+    return ()
 
 
 def adopt_foreign(arguments: Mapping[str, Any], first: Any, stream: int | None) -> tuple[dict[str, Any], int | None]:

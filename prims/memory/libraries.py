@@ -36,6 +36,8 @@ class Library(ABC):
     """How to work with one library's arrays. Strides count elements."""
 
     name: str
+    # Expressions in an array `x` that say as much as `probe`. They can omit the device, which the address implies.
+    FINGERPRINT = ""
 
     @staticmethod
     @abstractmethod
@@ -122,6 +124,7 @@ class NumPy(Library):
 
 class CuPy(Library):
     name = "CuPy"
+    FINGERPRINT = "x.data.ptr, x.shape, x.strides, x.dtype"
 
     def __init__(self) -> None:
         self.cupy = import_cupy()
@@ -174,6 +177,7 @@ class CuPy(Library):
 
 class PyTorch(Library):
     name = "PyTorch"
+    FINGERPRINT = "x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()"
 
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]

@@ -10,19 +10,29 @@ Every function also takes these keywords:
     stream  the default is the current stream of the first input's library
 """
 
-from prims.ops.copies import concat, reorder
-from prims.ops.layers import gated_mlp, gemm, inner_product, inner_product_backward_data, inner_product_backward_weights
-from prims.ops.pointwise import binary, eltwise, eltwise_backward, sum
-from prims.ops.products import (
-    convolution,
-    convolution_backward_data,
-    convolution_backward_weights,
-    deconvolution,
-    deconvolution_backward_data,
-    deconvolution_backward_weights,
-    matmul,
-)
-from prims.ops.rows import reduction, softmax, softmax_backward
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prims.ops.copies import concat, reorder
+    from prims.ops.layers import (
+        gated_mlp,
+        gemm,
+        inner_product,
+        inner_product_backward_data,
+        inner_product_backward_weights,
+    )
+    from prims.ops.pointwise import binary, eltwise, eltwise_backward, sum
+    from prims.ops.products import (
+        convolution,
+        convolution_backward_data,
+        convolution_backward_weights,
+        deconvolution,
+        deconvolution_backward_data,
+        deconvolution_backward_weights,
+        matmul,
+    )
+    from prims.ops.rows import reduction, softmax, softmax_backward
 
 __all__ = [
     "binary",
@@ -47,3 +57,17 @@ __all__ = [
     "softmax_backward",
     "sum",
 ]
+
+_MODULES = ("products", "pointwise", "rows", "copies", "layers")
+
+
+def __getattr__(name: str) -> Any:
+    """A function's module, and the kinds that it needs, load on first use."""
+    for module in _MODULES if name in __all__ else ():
+        if function := getattr(importlib.import_module(f"prims.ops.{module}"), name, None):
+            return globals().setdefault(name, function)
+    raise AttributeError(f"module 'prims.ops' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -78,6 +78,28 @@ def test_no_arguments_at_all():
         primitive(RELU).execute()
 
 
+def test_a_call_that_is_replayed_still_notices_every_change():
+    torch = pytest.importorskip("torch")
+    relu = prims.Primitive(PrimitiveDesc(prims.Eltwise(D("2x2:f32"), "relu"), "emulator"))
+    x, y = torch.tensor([[1.0, -2.0], [3.0, -4.0]]), torch.empty(2, 2)
+    changes = [
+        {"src": x.T, "dst": y},
+        {"src": x.view(torch.int32), "dst": y},
+        {"src": x[:1], "dst": y},
+        {"src": torch._neg_view(x), "dst": y},
+        {"src": x, "dst": y, "extra": x},
+        {"src": "x", "dst": y},
+        {"dst": y},
+    ]
+    for changed in changes:
+        for _ in range(3):
+            assert relu.execute(src=x, dst=y.fill_(9))["dst"].tolist() == [[1, 0], [3, 0]]
+        with pytest.raises(prims.InvalidArguments):
+            relu.execute(**changed)
+    for source in (x, x, x, -x, x.numpy(), x.numpy(), x.numpy()):
+        assert relu.execute(dst=y, src=source)["dst"].tolist() == numpy.maximum(numpy.asarray(source), 0).tolist()
+
+
 def test_an_array_changed_in_place_is_checked_again():
     relu, tensor = primitive(RELU), torch.ones(2, 4)
     relu.execute(src=tensor)

@@ -67,6 +67,8 @@ def test_every_peer_computes_what_we_do(monkeypatch, name, text):
     case, engine = case_of(text), prims.Engine(name)
     if name == "gpu" and (not torch.cuda.is_available() or ("f8" in text and engine.target.arch != "sm_90a")):
         pytest.skip("this PyTorch or GPU has no such peer")
+    if name == "cpu" and "src: 16x32:f8" in text and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch's _scaled_mm may not take row and column scales on the CPU")
     times = measure(case, engine)
     assert times.peer_us == min(times.peers.values()) > 0 and "failed" not in times.peer, times.peer
     assert times.us[0] > 0 and times.differences[0] <= allowed_difference(case.describe(engine))

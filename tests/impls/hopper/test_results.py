@@ -1,5 +1,9 @@
 """The Hopper kernels against the reference. These need the hardware."""
 
+import contextlib
+import dataclasses
+from unittest import mock
+
 import numpy
 import pytest
 
@@ -30,6 +34,16 @@ def check_kinds(op, attr=None):
     assert len(checked) >= len(KINDS) - 1  # a sum of one step cannot be split
 
 
+@contextlib.contextmanager
+def few_sms():
+    """Plans for four SMs, so that even in a small problem each block takes many tiles and laps its ring."""
+    engine = prims.Engine("gpu")
+    with mock.patch.object(engine, "target", dataclasses.replace(engine.target, sm_count=4)):
+        prims.primitive_cache.clear()
+        yield
+    prims.primitive_cache.clear()
+
+
 def desc(text):
     return MemoryDesc.parse(text)
 
@@ -38,10 +52,13 @@ def desc(text):
     ("dtype", "src", "weights"), [("f16", "ab", "ab"), ("bf16", "ab", "ba"), ("bf16", "ba", "ab"), ("f16", "ba", "ba")]
 )
 def test_every_instance_in_every_transposition(dtype, src, weights):
-    for m, n, k in ((136, 200, 584), (8, 8, 8), (3080, 2056, 200)):  # every split; tiny; several tiles a block
-        check_all(
-            Matmul(MemoryDesc((m, k), dtype, src), MemoryDesc((k, n), dtype, weights), dst=MemoryDesc((m, n), dtype))
-        )
+    def product(m, n, k):
+        return Matmul(MemoryDesc((m, k), dtype, src), MemoryDesc((k, n), dtype, weights), dst=MemoryDesc((m, n), dtype))
+
+    check_all(product(136, 200, 584))  # long enough for every split
+    check_all(product(8, 8, 8))
+    with few_sms():
+        check_all(product(776, 584, 200))
 
 
 @pytest.mark.parametrize("dst", ["130x72:f32:ab", "130x72:f16:ba"])
@@ -106,9 +123,12 @@ def test_tf32_and_relaxed_fp8():
     ids=["rows and columns", "blocks", "other blocks"],
 )
 def test_every_fp8_instance(dst, scales):
-    for m, n, k in ((192, 256, 1280), (3136, 2176, 512)):
-        op = Matmul(MemoryDesc((m, k), "f8_e5m2"), MemoryDesc((k, n), "f8_e4m3", "any"), dst=desc(f"{m}x{n}:{dst}"))
-        check_all(op, Attr(scales=scales))
+    def product(m, n, k):
+        return Matmul(MemoryDesc((m, k), "f8_e5m2"), MemoryDesc((k, n), "f8_e4m3", "any"), dst=desc(f"{m}x{n}:{dst}"))
+
+    check_all(product(192, 256, 1280), Attr(scales=scales))
+    with few_sms():
+        check_all(product(832, 384, 768), Attr(scales=scales))
 
 
 @pytest.mark.parametrize(
@@ -138,36 +158,39 @@ def cut_f32(a, b):
 
 @pytest.mark.parametrize("special", [1 + 2.0**-23, 2.0**-140, 2.0**-126, 3.4e38])
 def test_cut_f32_keeps_every_bit(special):
-    a = numpy.random.default_rng(0).standard_normal((1024, 1024), numpy.float32)
-    a[700, 5] = special
-    numpy.testing.assert_array_equal(cut_f32(a, numpy.eye(1024, dtype=numpy.float32)), a)
+    a = numpy.random.default_rng(0).standard_normal((640, 640), numpy.float32)
+    a[600, 5] = special
+    numpy.testing.assert_array_equal(cut_f32(a, numpy.eye(640, dtype=numpy.float32)), a)
 
 
 def test_cut_f32_keeps_an_infinity_infinite():
-    a = numpy.ones((1024, 1024), numpy.float32)
+    a = numpy.ones((640, 640), numpy.float32)
     b = a.copy()
-    a[3, 1000] = numpy.inf
-    expected = numpy.full(a.shape, 1024, numpy.float32)
+    a[3, 600] = numpy.inf
+    expected = numpy.full(a.shape, 640, numpy.float32)
     expected[3] = numpy.inf
     numpy.testing.assert_array_equal(cut_f32(a, b), expected)
 
 
 @pytest.mark.parametrize("draw", ["standard_normal", "random"], ids=["signed", "positive"])
-def test_cut_f32_is_as_accurate_as_the_cuda_cores(draw):
-    a, b = getattr(numpy.random.default_rng(0), draw)((2, 1024, 1024), numpy.float32)
-    exact = a.astype(numpy.float64) @ b.astype(numpy.float64)
-    plain = PrimitiveDesc(Matmul(desc("1024x1024:f32"), desc("1024x1024:f32")), "gpu", impl="generic:matmul")
-    plain_error = numpy.linalg.norm(prims.testing.run(plain, src=a, weights=b)["dst"] - exact)
-    assert numpy.linalg.norm(cut_f32(a, b) - exact) <= plain_error
+def test_cut_f32_is_as_accurate_as_a_loop_of_fused_multiply_adds(draw):
+    random = getattr(numpy.random.default_rng(0), draw)
+    a, b = random((512, 1024), numpy.float32), random((1024, 512), numpy.float32)
+    rows, wide = a[:64].astype(numpy.float64), b.astype(numpy.float64)
+    looped = numpy.zeros((64, 512), numpy.float32)
+    for k in range(1024):
+        looped = (looped + numpy.outer(rows[:, k], wide[k])).astype(numpy.float32)
+    assert numpy.linalg.norm(cut_f32(a, b)[:64] - rows @ wide) <= numpy.linalg.norm(looped - rows @ wide)
 
 
 @pytest.mark.parametrize(
-    ("src", "tag", "activation"), [("3x50x264:bf16", "any", "swish"), ("2100x136:f16", "ab", "gelu_erf")]
+    ("src", "tag", "activation"), [("3x50x264:bf16", "any", "swish"), ("300x136:f16", "ab", "gelu_erf")]
 )
 def test_every_gated_instance(src, tag, activation):
-    src, hidden = desc(src), 1416
+    src, hidden = desc(src), 648
     up, down = (MemoryDesc(dims, src.dtype, tag) for dims in ((src.dims[-1], hidden), (hidden, src.dims[-1])))
-    check_all(prims.GatedMlp(src, up, up, down, activation=activation), Attr([Binary("add", src)]))
+    with few_sms():
+        check_all(prims.GatedMlp(src, up, up, down, activation=activation), Attr([Binary("add", src)]))
 
 
 def convolution(src, weights, bias=None, **options):
@@ -179,12 +202,16 @@ def convolution(src, weights, bias=None, **options):
     [
         convolution("3x72x9x11:f16:nhwc", "88x72x3x2:f16:any", "88:f16", stride=(1, 2), padding=((1, 2), (0, 1))),
         convolution("2x520x7x7:bf16:nhwc", "72x520x1x1:bf16:any"),
-        convolution("24x64x40x40:f16:nhwc", "136x64x3x3:f16:any", "136:f16", padding=1),
     ],
-    ids=["window", "pointwise", "many tiles"],
+    ids=["window", "pointwise"],
 )
 def test_every_instance_of_convolution(op):
     check_all(op)
+
+
+def test_every_instance_of_convolution_over_many_tiles():
+    with few_sms():
+        check_all(convolution("4x64x20x20:f16:nhwc", "136x64x2x2:f16:any", "136:f16", padding=1))
 
 
 @pytest.mark.parametrize(
