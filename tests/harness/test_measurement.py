@@ -136,7 +136,8 @@ def test_a_case_with_no_peer_is_timed_and_says_why(text, reason):
 
 
 def test_without_pytorch_it_still_times(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "torch" else find_spec(name))
     assert measure(case_of(WITH_PEERS[0]), CPU).peer == "none: PyTorch is not installed"
 
 
