@@ -36,6 +36,7 @@ from prims.runtime.engine import Engine
 from prims.runtime.target import Target
 
 if TYPE_CHECKING:
+    from prims.io import load, save
     from prims.kinds.binary import Binary
     from prims.kinds.concat import Concat
     from prims.kinds.convolution import Convolution
@@ -97,21 +98,25 @@ __all__ = [
     "Unimplemented",
     "ZeroPoint",
     "as_memory",
+    "load",
     "ops",
     "post_ops",
     "primitive_cache",
     "register",
     "require",
     "resolve_layouts",
+    "save",
     "tune",
     "unregister",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """The kinds, `prims.codegen`, `prims.testing` and `prims.tune` load on first use, which keeps the import quick."""
+    """The kinds, `codegen`, `testing`, `tune`, `save` and `load` come on first use, which keeps the import quick."""
     if name == "tune":
         return importlib.import_module("prims.tuning").tune
+    if name in ("load", "save"):
+        return getattr(importlib.import_module("prims.io"), name)
     if name in ("codegen", "testing"):
         return importlib.import_module(f"prims.{name}")
     if name in __all__:

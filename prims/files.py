@@ -1,11 +1,12 @@
 """Reading the files that users edit, and writing those that must never be half written."""
 
 import codecs
+import contextlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 
@@ -56,18 +57,29 @@ def require_writable(path: Path) -> None:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """A reader finds the old file or the new one, however the run ends."""
-    path = path.resolve()
-    draft = path.with_name(f".prims-{os.urandom(6).hex()}.draft")
+    with drafts(path) as (file,):
+        file.write(data)
+
+
+@contextlib.contextmanager
+def drafts(*paths: Path) -> Iterator[list[BinaryIO]]:
+    """Open files that take the places of `paths` once all are whole and on the disk. An error leaves none behind."""
+    targets = [path.resolve() for path in paths]
+    names = [target.with_name(f".prims-{os.urandom(6).hex()}.draft") for target in targets]
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with contextlib.ExitStack() as stack:
+            opened: list[BinaryIO] = [stack.enter_context(name.open("wb")) for name in names]
+            yield opened
+            for file in opened:
+                file.flush()
+                os.fsync(file.fileno())
+        for name, target in zip(names, targets, strict=True):
+            name.replace(target)
     except OSError as error:
-        raise InvalidArguments(f"cannot write {path}: {error.strerror}") from None
+        raise InvalidArguments(f"cannot write {targets[0]}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        for name in names:
+            name.unlink(missing_ok=True)
 
 
 def _walk(value: Any, depth: int) -> Iterator[tuple[Any, int]]:

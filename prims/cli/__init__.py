@@ -40,6 +40,15 @@ def _run(argv: Sequence[str] | None) -> int:
 
         show_info(arguments.json)
         return PASSED
+    if arguments.command == "convert":
+        from prims.cli.convert import run_convert
+
+        try:
+            run_convert(arguments)
+        except KeyboardInterrupt:
+            _say("interrupted", "no partial output is left")
+            return INTERRUPTED
+        return PASSED
     from prims.cli.commands import run_command
 
     statuses = {result.status for result in run_command(arguments)}

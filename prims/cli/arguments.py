@@ -17,6 +17,7 @@ _COMMANDS = {
     "bench": "check, then time beside the peer and the floor",
     "tune": "time every instance, check the fastest and record it in the tuning table",
     "compile": "compile every kernel instance with no GPU, and report registers and spills",
+    "convert": "reorder and cast the tensors of a .npy or .safetensors file",
 }
 _PROBLEM = """a PROBLEM is one of:
   a built-in suite      gemm
@@ -44,6 +45,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"prims {prims.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
+        if name == "convert":
+            _add_convert_options(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+            continue
         usage = {"info": "", "compile": " [PROBLEM ...]"}.get(name, " PROBLEM [PROBLEM ...]")
         command = commands.add_parser(
             name,
@@ -57,7 +61,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         _add_options(name, command)
     # The problems are whatever is left, because argparse would not keep benchdnn's options in order among them.
     arguments, rest = parser.parse_known_args(with_commands_joined(sys.argv[1:] if argv is None else argv))
-    if arguments.command == "info":
+    if arguments.command in ("info", "convert"):
         return parser.parse_args(argv)
     arguments.problems = [word for word in rest if word != "--"]
     if not arguments.problems and arguments.command != "compile":
@@ -94,6 +98,25 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, action="append", default=[], metavar="PATTERN", help=text)
     parser.add_argument("--sample", type=_count, metavar="N", help="take a seeded sample of N cases")
     parser.add_argument("--resume", action="store_true", help="keep the cases that the --json file has already")
+
+
+def _add_convert_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="IN", help="a .npy or .safetensors file")
+    parser.add_argument("target", type=Path, metavar="OUT", help="another; OUT.json goes beside a .npy")
+    parser.add_argument("--format", metavar="TAG", help="the new layout, such as nhwc or nChw16c")
+    parser.add_argument("--dtype", metavar="T", help="the new type, such as f16")
+    parser.add_argument(
+        "--select", action="append", default=[], metavar="PATTERN", help="convert only these, such as 'conv*.weight'"
+    )
+    parser.add_argument("--from-format", metavar="TAG", help="the layout of a file that records none")
+    parser.add_argument("--from-dtype", metavar="T", help="the type whose bits such a file holds")
+    parser.add_argument("--from-dims", type=_dims, metavar="DIMS", help="its dims without padding, such as 8x3x32x32")
+
+
+def _dims(text: str) -> list[int]:
+    if not all(size.isdecimal() for size in text.split("x")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not dims such as 8x3x32x32")
+    return [int(size) for size in text.split("x")]
 
 
 def _count(text: str) -> int:

@@ -44,6 +44,11 @@ def test_host_time_measures_every_row():
         assert any(row in name for name in times), out
 
 
+def test_convert_time_gives_a_ratio():
+    compare = runpy.run_path(str(ROOT / "examples" / "convert_time.py"))["compare"]
+    assert float(compare(prims.MemoryDesc((300, 200), "f16", "ba")).split()[-1]) > 0
+
+
 @pytest.fixture(scope="module")
 def bootstrap():
     return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "bootstrap.py")))

@@ -1,0 +1,34 @@
+"""`prims convert`: a progress bar on stderr if that is a terminal, then a line on stdout for each tensor."""
+
+import sys
+from argparse import Namespace
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
+
+from prims.errors import EngineError
+from prims.io import Request, convert
+from prims.memory import as_dtype
+
+
+def run_convert(arguments: Namespace) -> None:
+    dtype, from_dtype = (None if name is None else as_dtype(name) for name in (arguments.dtype, arguments.from_dtype))
+    request = Request(arguments.format, dtype, arguments.select, arguments.from_format, from_dtype, arguments.from_dims)
+    columns = BarColumn(), DownloadColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    task = bar.add_task("reading", total=None)
+
+    def show(name: str, done: int, total: int) -> None:
+        bar.update(task, description=repr(name), completed=done, total=total)
+
+    if sys.stderr.isatty():
+        bar.start()
+    try:
+        pairs = convert(arguments.source, arguments.target, request, show)
+    except MemoryError as error:
+        raise EngineError(f"out of memory: {error}") from None
+    finally:
+        bar.live.stop()
+    for old, new in pairs:
+        name = old.name if old.name.isprintable() else repr(old.name)
+        print(f"{name}  {old}  {'unchanged' if old.desc == new.desc else f'-> {new}'}")

@@ -1,0 +1,119 @@
+"""A tensor in a file, and the record that gives it its logical dims, layout and type."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy
+from numpy.typing import NDArray
+
+from prims.errors import InvalidArguments
+from prims.memory import MemoryDesc, host
+from prims.memory.tags import parse_tag
+
+VERSION = 1
+
+Bytes: TypeAlias = NDArray[numpy.uint8]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An array as a file holds it. Nothing is read or computed until `fetch`, so tensors pass through one by one."""
+
+    name: str
+    element: str  # NumPy's or ml_dtypes' name for the array's type, if they have one
+    shape: tuple[int, ...]
+    nbytes: int
+    fetch: Callable[[], Bytes]  # row-major and little-endian
+    record: MemoryDesc | None = None
+
+    @staticmethod
+    def of(name: str, desc: MemoryDesc, fetch: Callable[[], Bytes]) -> "Entry":
+        """The array of a gapless `desc`, in physical order. 4-bit values pair up along the last axis if it is even."""
+        element, shape = desc.dtype.long_name, [size for _, size, _ in host.physical_axes(desc)]
+        if desc.dtype.bits == 4:
+            element = "uint8"
+            shape = [*shape[:-1], shape[-1] // 2] if shape and shape[-1] % 2 == 0 else [desc.nbytes]
+        return Entry(name, element, tuple(shape), desc.nbytes, fetch, desc)
+
+    @property
+    def desc(self) -> MemoryDesc | None:
+        """The record, or else the array as it stands. None if prims lacks its type or rank."""
+        try:
+            return self.record or MemoryDesc(self.shape, self.element)
+        except InvalidArguments:
+            return None
+
+    @property
+    def bits_element(self) -> str:
+        """`element`, or an unsigned integer of its size where NumPy alone cannot name it."""
+        if self.element.startswith("float8"):
+            return "uint8"
+        return "uint16" if self.element == "bfloat16" else self.element
+
+    def __str__(self) -> str:
+        return str(self.desc or f"{'x'.join(map(str, self.shape)) or 'scalar'}:{self.element}")
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: Sequence[Entry]
+    metadata: dict[str, str]  # what other programs wrote
+
+
+def dump_records(entries: Iterable[Entry]) -> str:
+    tensors = {
+        entry.name: {"dims": desc.dims, "tag": str(desc.tag), "dtype": desc.dtype.name}
+        for entry in entries
+        if (desc := entry.record)
+    }
+    return json.dumps({"version": VERSION, "tensors": tensors})
+
+
+def parse_records(text: str) -> dict[str, MemoryDesc]:
+    try:
+        document = json.loads(text)
+        if (version := document["version"]) > VERSION:
+            raise InvalidArguments(f"it has format version {version}, but this prims reads {VERSION}: upgrade prims")
+        tensors = document["tensors"].items()
+        return {name: MemoryDesc(it["dims"], it["dtype"], parse_tag(it["tag"])) for name, it in tensors}
+    except InvalidArguments:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InvalidArguments("its record of dims, tag and type is damaged") from None
+
+
+def with_record(entry: Entry, record: MemoryDesc) -> Entry:
+    """Refuses a record of some other array, as when another program has rewritten the data."""
+    expected = Entry.of(entry.name, record, entry.fetch)
+    if entry.shape != expected.shape or entry.element not in (expected.element, expected.bits_element):
+        raise InvalidArguments(f"{entry.name!r} is recorded as {record}, which does not fit the array {entry}")
+    return expected
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong inside names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise InvalidArguments(f"cannot read {path}: {error.strerror or error}") from None
+    except InvalidArguments as error:
+        raise InvalidArguments(f"cannot read {path}: {error}") from None
+
+
+def require_length(actual: int, needed: int) -> None:
+    if actual < needed:
+        raise InvalidArguments(f"it is truncated: it has {actual} bytes, but needs {needed}")
+
+
+def read_bytes(path: Path, start: int, count: int) -> Bytes:
+    """Reads, because the pages of a mapping would stay resident, and would kill the process if the file shrank."""
+    with reading(path), path.open("rb") as file:
+        raw = numpy.empty(count, numpy.uint8)
+        file.seek(start)
+        require_length(start + file.readinto(raw.data), start + count)
+    return raw

@@ -1,0 +1,59 @@
+"""`prims.save` and `prims.load`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from prims import files
+from prims.errors import InvalidArguments
+from prims.io import safetensors_file
+from prims.io.entry import Contents, Entry
+from prims.io.formats import format_of
+from prims.io.reordering import reorder
+from prims.memory import HOST, Memory, MemoryDesc
+from prims.runtime.engine import Engine
+
+
+def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
+    """Writes a `.safetensors` file. A `Memory` keeps its layout, less any gaps, and an array is stored row-major."""
+    path = Path(path)
+    if path.suffix.lower() != ".safetensors":
+        raise InvalidArguments(f"the name {path} must end in .safetensors")
+    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+        raise InvalidArguments("tensors must map names to tensors, as in {'weights': memory}")
+    files.require_writable(path)
+    safetensors_file.write(path, Contents([_entry(name, tensor) for name, tensor in tensors.items()], {}))
+
+
+def load(path: str | os.PathLike[str], engine: Engine | str | None = None) -> dict[str, Any]:
+    """Each tensor of a `.safetensors` or `.npy` file, as a `Memory` on `engine`, or on the host if there is none.
+
+    A type that only NumPy has, such as int64, gives a NumPy array.
+    """
+    path, device = Path(path), HOST if engine is None else Engine(engine).device
+    return {entry.name: _tensor(entry, device) for entry in format_of(path).read(path).entries}
+
+
+def _entry(name: str, tensor: Any) -> Entry:
+    if isinstance(tensor, numpy.ndarray) and tensor.dtype.isnative and tensor.dtype.name in safetensors_file.CODES:
+        entry = Entry(name, tensor.dtype.name, tensor.shape, tensor.nbytes, lambda: tensor.ravel().view(numpy.uint8))
+        if entry.desc is None:
+            return entry
+    try:
+        memory = Memory.of(tensor)
+    except InvalidArguments as error:
+        raise InvalidArguments(f"tensor {name!r}: {error}") from None
+    src = memory.desc
+    dst = MemoryDesc(src.dims, src.dtype, src.tag if tensor is memory else None)
+    return Entry.of(name, dst, lambda: reorder(memory.host_bytes(), src, dst))
+
+
+def _tensor(entry: Entry, device: int) -> Any:
+    if desc := entry.desc:
+        return Memory(desc, entry.fetch()).to(device)
+    if entry.element not in safetensors_file.CODES:
+        raise InvalidArguments(f"tensor {entry.name!r} is {entry}, a type that prims cannot load")
+    return entry.fetch().view(entry.element).reshape(entry.shape)

@@ -1,0 +1,104 @@
+"""Reordering host bytes box by box, so that temporaries are small and a transposition stays in the cache."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy
+from numpy.typing import NDArray
+
+from prims.io.casting import cast
+from prims.io.entry import Bytes
+from prims.memory import MemoryDesc, dtypes, host
+
+_BOX_SIZE = 1 << 16  # elements, where casts or 4-bit offsets need 8-byte temporaries; a mere copy takes 4 times as many
+_CARRIERS = {4: dtypes.u4, 8: dtypes.u8, 16: dtypes.f16, 32: dtypes.s32, 64: dtypes.f64}  # NumPy copies these fastest
+
+Box: TypeAlias = tuple[slice, ...]
+
+
+def reorder(raw: Bytes, src: MemoryDesc, dst: MemoryDesc) -> Bytes:
+    """The bytes of the gapless `dst`, from those of `src.byte_reach`."""
+    if src == dst:
+        return raw
+    result = (numpy.zeros if dst.dtype.bits == 4 else numpy.empty)(dst.nbytes, numpy.uint8)
+    if dst.size == 0:
+        return result
+    if src.ndim == 0:  # NumPy would make scalars of its arrays
+        src, dst = src.expand_rank(1), dst.expand_rank(1)
+    if src.dtype == dst.dtype:
+        src, dst = (desc.with_dtype(_CARRIERS[desc.dtype.bits]) for desc in (src, dst))
+    source, target = _boxed(raw, src), _boxed(result, dst)
+    for box in _boxes(src, dst):
+        target[box] = source[box] if src.dtype == dst.dtype else cast(source[box], src.dtype, dst.dtype)
+    return result
+
+
+def _boxes(src: MemoryDesc, dst: MemoryDesc) -> Iterator[Box]:
+    """Boxes of whole blocks. The axis that spans the most on its denser side is halved, which keeps runs long."""
+    axes = range(src.ndim)
+    units = [math.lcm(src.block_size(axis), dst.block_size(axis)) for axis in axes]
+    steps = [min(abs(desc.strides[axis]) / desc.block_size(axis) for desc in (src, dst)) for axis in axes]
+    sizes = list(src.dims)
+    most = 4 * _BOX_SIZE if src.dtype == dst.dtype and src.dtype.bits > 4 else _BOX_SIZE
+    while math.prod(sizes) > most and (divisible := [axis for axis in axes if sizes[axis] > units[axis]]):
+        axis = max(divisible, key=lambda axis: sizes[axis] * steps[axis])
+        sizes[axis] = -(-sizes[axis] // (2 * units[axis])) * units[axis]
+    cuts = [
+        [slice(start, min(start + size, whole)) for start in range(0, whole, size)]
+        for whole, size in zip(src.dims, sizes, strict=True)
+    ]
+    return itertools.product(*cuts)
+
+
+class _Blocked:
+    """A blocked tensor, indexed by boxes of whole blocks."""
+
+    def __init__(self, raw: Bytes, desc: MemoryDesc) -> None:
+        self._raw, self._desc = raw, desc
+
+    def __getitem__(self, box: Box) -> NDArray:
+        return host.read(*self._part(box))
+
+    def __setitem__(self, box: Box, values: NDArray) -> None:
+        host.write(*self._part(box), values)
+
+    def _part(self, box: Box) -> tuple[Bytes, MemoryDesc]:
+        whole = self._desc
+        part = whole.submemory([cut.stop - cut.start for cut in box], [cut.start for cut in box])
+        origin = (part.offset - whole.offset) * whole.dtype.itemsize - whole.byte_reach[0]
+        return self._raw[origin + part.byte_reach[0] : origin + part.byte_reach[1]], part
+
+
+class _Nibbles:
+    """A 4-bit tensor, indexed by boxes. `host` would unpack all that a box reaches across, up to the whole tensor."""
+
+    def __init__(self, raw: Bytes, desc: MemoryDesc) -> None:
+        self._raw, self._desc = raw, desc
+
+    def __getitem__(self, box: Box) -> NDArray:
+        byte, shift = self._locate(box)
+        return (self._raw[byte] >> shift << 4).view(self._desc.dtype.numpy) >> 4  # extends the sign of s4
+
+    def __setitem__(self, box: Box, values: NDArray) -> None:
+        """The box must hold zeros. Adding lets the two halves of a byte arrive in any order."""
+        byte, shift = self._locate(box)
+        numpy.add.at(self._raw, byte.ravel(), ((values.view(numpy.uint8) & 15) << shift).ravel())
+
+    def _locate(self, box: Box) -> tuple[NDArray, NDArray]:
+        desc = self._desc
+        indices = [numpy.arange(cut.start, cut.stop) for cut in box]
+        offsets = [numpy.zeros_like(index) for index in indices]
+        for axis, size, stride in reversed(host.physical_axes(desc)):
+            indices[axis], digit = numpy.divmod(indices[axis], size)
+            offsets[axis] += digit * stride
+        nibble = functools.reduce(numpy.add.outer, offsets, numpy.array(desc.offset % 2 - 2 * desc.byte_reach[0]))
+        return nibble >> 1, (nibble.astype(numpy.uint8) & 1) << 2
+
+
+def _boxed(raw: Bytes, desc: MemoryDesc) -> NDArray | _Blocked | _Nibbles:
+    if desc.dtype.bits == 4:
+        return _Nibbles(raw, desc)
+    return _Blocked(raw, desc) if desc.blocks else host.read(raw, desc)

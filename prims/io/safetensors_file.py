@@ -1,0 +1,97 @@
+"""`.safetensors`: named arrays in physical order, with their records in the metadata.
+
+The `safetensors` package validates a file. The bytes move here, because its writer needs every tensor in memory at
+once, and its NumPy reader has no fp8.
+"""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from prims import files
+from prims.errors import InvalidArguments
+from prims.io.entry import (
+    Contents,
+    Entry,
+    dump_records,
+    parse_records,
+    read_bytes,
+    reading,
+    require_length,
+    with_record,
+)
+
+CODES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float8_{form}": f"F8_{form.upper()}" for form in ("e5m2", "e4m3fnuz", "e5m2fnuz")},
+    "float8_e4m3fn": "F8_E4M3",
+    "bfloat16": "BF16",
+    "bool": "BOOL",
+    "complex64": "C64",
+}
+_ELEMENTS = {code: element for element, code in CODES.items()}
+_METADATA, _RECORDS = "__metadata__", "prims"
+_WORD = 8  # bytes that hold the header's length, and the alignment of the data
+
+
+def paths(path: Path) -> list[Path]:
+    return [path]
+
+
+def read(path: Path) -> Contents:
+    with reading(path):
+        header, start = _read_header(path)
+        metadata = header.pop(_METADATA, None) or {}
+        records = parse_records(metadata.pop(_RECORDS)) if _RECORDS in metadata else {}
+        entries = []
+        for name, array in header.items():
+            begin, end = array["data_offsets"]
+            fetch = functools.partial(read_bytes, path, start + begin, end - begin)
+            element = _ELEMENTS.get(array["dtype"], array["dtype"])
+            entry = Entry(name, element, tuple(array["shape"]), end - begin, fetch)
+            entries.append(with_record(entry, records[name]) if name in records else entry)
+    return Contents(entries, metadata)
+
+
+def write(path: Path, contents: Contents) -> None:
+    entries = contents.entries
+    if any(entry.name == _METADATA for entry in entries):
+        raise InvalidArguments(f"a tensor cannot be named {_METADATA!r}, which the format reserves")
+    header: dict[str, Any] = {_METADATA: contents.metadata | {_RECORDS: dump_records(entries)}}
+    header |= {entry.name: {"dtype": CODES.get(entry.element, entry.element)} for entry in entries}
+    # The format allows no gaps, so only this order keeps every element aligned.
+    widest_first = sorted(entries, key=lambda entry: -entry.nbytes // max(1, math.prod(entry.shape)))
+    end = 0
+    for entry in widest_first:
+        header[entry.name] |= {"shape": entry.shape, "data_offsets": [end, end + entry.nbytes]}
+        end += entry.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _WORD)
+    with files.drafts(path) as (file,):
+        file.write(len(text).to_bytes(_WORD, "little") + text)
+        for entry in widest_first:
+            file.write(entry.fetch().data)
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The validated header, and where the data starts."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        require_length(size, _WORD + 1)
+        length = int.from_bytes(file.read(_WORD), "little")
+        if not file.peek(1).startswith(b"{"):
+            raise InvalidArguments("it is not a .safetensors file")
+        require_length(size, _WORD + length)
+        try:
+            with safetensors.safe_open(path, "numpy"):
+                return json.loads(file.read(length)), _WORD + length
+        except safetensors.SafetensorError as error:
+            is_cut = "not fully covered" in str(error)
+            cause = "it is truncated, or has bytes after its last tensor" if is_cut else f"it is damaged: {error}"
+            raise InvalidArguments(cause) from None
