@@ -51,7 +51,7 @@ def call(
     if (probed := probe_all(values)) is None:
         adopted, stream = adopt_foreign(arrays, values[0], stream)
         results = _run_elsewhere(describe, constants, adopted, attr, engine, impl, stream)
-        return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
+        return _returned(results, arrays)
 
     addresses, tokens = probed
     key = (describe, tokens, attr, engine, exact_key((impl, *constants)), *arrays)
@@ -64,7 +64,7 @@ def call(
         chosen = _engine(engine, arrays, memories)
         if engine is not None and any(memory.device != chosen.device for memory in memories.values()):
             results = _run_elsewhere(describe, constants, arrays | memories, attr, chosen, impl, stream)
-            return _pack({name: _returned(arrays.get(name), result, values[0]) for name, result in results.items()})
+            return _returned(results, arrays)
         invocation = Invocation(_primitive(describe, constants, memories, chosen, attr, impl).programs, arrays)
         primitive_cache.put(key, invocation)
     return _pack(invocation.run(values, addresses, stream))
@@ -103,13 +103,17 @@ def gradients(descs: Descs, dtype: DTypeLike) -> dict[str, Any]:
 
 class _Descs(dict[str, MemoryDesc]):
     def __missing__(self, name: str) -> MemoryDesc:
-        raise InvalidArguments(f"{name} must be an array or a prims.Memory, not a number or None")
+        raise _not_an_array(name)
+
+
+def _not_an_array(name: str) -> InvalidArguments:
+    return InvalidArguments(f"{name} must be an array or a prims.Memory, not a number or None")
 
 
 def _engine(engine: Engine | str | None, arrays: Mapping[str, Any], memories: Mapping[str, Memory]) -> Engine:
     first = next(iter(arrays))
     if first not in memories:
-        _Descs().__missing__(first)
+        raise _not_an_array(first)
     if engine is not None:
         return Engine(engine)
     return Engine("cpu" if memories[first].device == HOST else f"gpu:{memories[first].device}")
@@ -167,8 +171,14 @@ def _run_elsewhere(
     return results
 
 
-def _returned(given: Any, result: Any, first_input: Any) -> Any:
-    return foreign.export_like(result, first_input) if given is None else given
+def _returned(results: Mapping[str, Any], arrays: Mapping[str, Any]) -> Any:
+    """An output that the caller passed comes back as it is. A new one is an array of the first input's library."""
+    first = next(iter(arrays.values()))
+    returned = {}
+    for name, result in results.items():
+        given = arrays.get(name)
+        returned[name] = foreign.export_like(result, first) if given is None else given
+    return _pack(returned)
 
 
 def _pack(results: dict[str, Any]) -> Any:
