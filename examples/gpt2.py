@@ -61,6 +61,13 @@ class Gpt2:
                 self._constants[name] = Constant(values, *([self.dtype, "any"] if values.ndim == 2 else ["f32"]))
         return self._constants[names[0]], self._constants[names[1]]
 
+    def new_cache(self, slots: int) -> tuple[Any, Memory]:
+        """The cache as an array, and its mask."""
+        desc = MemoryDesc((slots, self.config.n_layer, 3 * self.config.n_embd), self.dtype)
+        cache = Memory.empty(desc, self.engine).to_array()
+        cache.fill(0)  # a hidden value is still multiplied by 0, so it must be finite
+        return cache, Memory.empty(MemoryDesc((1, 1, 1, slots), "bool"), self.engine)
+
     def logits(self, prompt: Sequence[int], count: int) -> Iterator[NDArray]:
         """The logits of each of the next `count` tokens, when the likeliest is always taken."""
         config, length = self.config, len(prompt)
@@ -72,11 +79,7 @@ class Gpt2:
             raise BadInput(f"the prompt has a token outside the model's vocabulary of {known}")
 
         slots = numpy.arange(length + count)
-        cache = Memory.empty(MemoryDesc((len(slots), config.n_layer, 3 * config.n_embd), self.dtype), self.engine)
-        cache = cache.to_array()
-        cache.fill(0)  # a hidden value is still multiplied by 0, so it must be finite
-        mask = Memory.empty(MemoryDesc((1, 1, 1, len(slots)), "bool"), self.engine)
-
+        cache, mask = self.new_cache(len(slots))
         filled = cache[1 : length + 1]
         yield (logits := Pass(self, filled, filled)(prompt, 0))
         step = Pass(self, cache[:1], cache, mask)

@@ -37,7 +37,9 @@ class Network:
 
     def __init__(self, engine: prims.Engine) -> None:
         self.engine = engine
-        self.layers: list[tuple[prims.Primitive, dict[str, Memory]]] = []
+        self.layers: list[tuple[prims.PrimitiveDesc, dict[str, Memory]]] = []
+        self._primitives: list[prims.Primitive] = []
+        self._unused: list[Memory] = []
         self._replay: Callable[[], None] | None = None
 
     def add(self, op: prims.Operation, *post_ops: Any, **arguments: Memory | Constant) -> Memory:
@@ -48,35 +50,49 @@ class Network:
             for name, value in arguments.items()
         }
         if "dst" not in bound:
-            bound["dst"] = Memory.empty(pd.desc("dst"), self.engine)
-        self.layers.append((prims.Primitive(pd), bound))
-        self._replay = None
+            bound["dst"] = self._allocate(pd.desc("dst"))
+        self.layers.append((pd, bound))
+        self._primitives, self._replay = [], None
         return bound["dst"]
+
+    def release(self, *results: Memory) -> None:
+        """Lets later layers overwrite these. Memory that is reused stays in the cache, and is never written back."""
+        self._unused += results
 
     def run(self) -> None:
         """Enqueues every layer on the current stream."""
         if self._replay:
             self._replay()
             return
-        self._execute()
+        self.execute()
         if self.engine.kind == "gpu" and self.engine.target.vendor == "nvidia":
             self._replay = self._capture()
 
-    def _execute(self) -> None:
-        for primitive, arguments in self.layers:
-            primitive.execute(**arguments)
+    def execute(self, stream: int | None = None) -> None:
+        """`run` without the graph."""
+        if not self._primitives:
+            pds = [pd for pd, _ in self.layers]
+            prims.precompile(pds)
+            self._primitives = [prims.Primitive(pd) for pd in pds]
+        for primitive, (_, arguments) in zip(self._primitives, self.layers, strict=True):
+            primitive.execute(stream=stream, **arguments)
+
+    def _allocate(self, desc: MemoryDesc) -> Memory:
+        for memory in reversed(self._unused):
+            if memory.buffer.nbytes >= desc.nbytes:
+                self._unused.remove(memory)
+                return Memory(desc, memory.buffer)
+        return Memory.empty(desc, self.engine)
 
     def _capture(self) -> Callable[[], None]:
         import cupy
 
         device = self.engine.device
-        with (
-            cupy.cuda.Device(device),
-            cupy.cuda.Stream(non_blocking=True) as stream,
-        ):  # the default stream cannot be captured
+        # The default stream cannot be captured.
+        with cupy.cuda.Device(device), cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
-                self._execute()
+                self.execute()
             finally:
                 graph = stream.end_capture()
 

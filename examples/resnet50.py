@@ -51,11 +51,15 @@ class ResNet:
         return self.logits.to_numpy().copy()
 
     def _bottleneck(self, x: Memory, name: str, stride: int) -> Memory:
-        y = self._convolve(x, f"{name}.conv1", f"{name}.bn1")
-        y = self._convolve(y, f"{name}.conv2", f"{name}.bn2", stride=stride)
+        narrow = self._convolve(x, f"{name}.conv1", f"{name}.bn1")
+        filtered = self._convolve(narrow, f"{name}.conv2", f"{name}.bn2", stride=stride)
+        skip = x
         if f"{name}.downsample.0.weight" in self.weights:
-            x = self._convolve(x, f"{name}.downsample.0", f"{name}.downsample.1", stride=stride, relu=False)
-        return self._convolve(y, f"{name}.conv3", f"{name}.bn3", skip=x)
+            skip = self._convolve(x, f"{name}.downsample.0", f"{name}.downsample.1", stride=stride, relu=False)
+            self.network.release(x)
+        result = self._convolve(filtered, f"{name}.conv3", f"{name}.bn3", skip=skip)
+        self.network.release(filtered, narrow)
+        return result
 
     def _convolve(
         self, x: Memory, conv: str, norm: str, *, stride: int = 1, skip: Memory | None = None, relu: bool = True

@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from prims.kinds.softmax import Softmax
     from prims.kinds.sum import Sum
     from prims.kinds.zero_pad import ZeroPad
-    from prims.tuning import tune
+    from prims.tuning import precompile, tune
 
 __all__ = [
     "Arg",
@@ -123,6 +123,7 @@ __all__ = [
     "load",
     "ops",
     "post_ops",
+    "precompile",
     "primitive_cache",
     "register",
     "require",
@@ -134,9 +135,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The kinds, `codegen`, `testing`, `torch`, `tune`, `save` and `load` come on first use, for a quick import."""
-    if name == "tune":
-        return importlib.import_module("prims.tuning").tune
+    """The kinds, and whatever else running a primitive can do without, come on first use, for a quick import."""
+    if name in ("precompile", "tune"):
+        return getattr(importlib.import_module("prims.tuning"), name)
     if name in ("load", "save"):
         return getattr(importlib.import_module("prims.io"), name)
     if name in ("codegen", "testing", "torch"):

@@ -142,13 +142,14 @@ class Memory:
             raise InvalidArguments(f"cannot assign {values.dtype} values of shape {values.shape} to {self.desc}")
         if not self.writable:
             raise InvalidArguments("cannot assign to read-only memory")
-        raw = self.host_bytes()
+        is_replaced = self.device != HOST and self.desc.is_dense and self.desc.dtype.bits > 4  # it has no gaps to keep
+        low, high = self.desc.byte_reach
+        raw = numpy.empty(high - low, numpy.uint8) if is_replaced else self.host_bytes()
         host.write(raw, self.desc, values)
         if self.device != HOST and raw.size:
             cupy = default_library(self.device)
-            begin = self.address + self.desc.byte_reach[0]
             with cupy.on_stream(self.device, self.library.current_stream(self.device)):
-                cupy.view(self._owner, begin, raw.shape, (1,), dtypes.u8, self.device).set(raw)
+                cupy.view(self._owner, self.address + low, raw.shape, (1,), dtypes.u8, self.device).set(raw)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         """NumPy would otherwise wrap this in an array of objects, which compares unequal to everything."""

@@ -11,17 +11,32 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 from prims import settings
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.program import kernel_source
-from prims.runtime.compilers import compile_kernel
+from prims.errors import InvalidArguments
+from prims.runtime.compilers import compile_kernel, is_cached
 from prims.runtime.source import KernelSource
 from prims.runtime.target import Target
 
 _COMMAND = (sys.executable, "-P", "-c", f"import {__name__} as workers; workers.serve()")
+
+
+def precompile(pds: Iterable[PrimitiveDesc]) -> None:
+    """Gets the kernels of all `pds` into the disk cache, on every core. A `Primitive` then only has to load them.
+
+    It needs no GPU. A kernel that does not compile is reported when its `Primitive` is made.
+    """
+    kernels = {}
+    for pd in pds if isinstance(pds, Iterable) else [pds]:
+        if not isinstance(pd, PrimitiveDesc):
+            raise InvalidArguments(f"precompile takes PrimitiveDescs, not a {type(pd).__name__}")
+        kernels |= dict.fromkeys([(kernel_source(launch), pd.target) for launch in pd.plan.launches()])
+    with Workers() as workers:
+        wait([workers.compile(*kernel) for kernel in kernels if not is_cached(*kernel)])
 
 
 def core_count() -> int:

@@ -7,8 +7,9 @@ import pytest
 
 import prims
 from prims.cli import main
+from prims.dispatch.program import kernel_source
 from prims.harness import preparation
-from prims.runtime.compilers import compile_kernel
+from prims.runtime.compilers import compile_count, compile_kernel
 from prims.runtime.source import KernelSource
 from prims.testing import checker
 from prims.tuning import workers
@@ -32,6 +33,21 @@ def test_a_compile_lands_in_the_disk_cache():
         assert pool.compile(source, target) is pool.compile(source, target)
         pool.compile(source, target).result()
     assert compile_kernel(source, target).from_cache
+
+
+def test_precompile_leaves_nothing_to_compile(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIMS_CACHE_DIR", str(tmp_path))
+    pytest.importorskip("cuda.bindings.nvrtc")
+    src, target = prims.MemoryDesc((100,), "f32"), prims.Target.named("sm_80")
+    pds = [prims.PrimitiveDesc(prims.Eltwise(src, alg), target) for alg in ("relu", "abs", "relu")]
+    before = compile_count()
+    prims.precompile(iter(pds))
+    assert all(compile_kernel(kernel_source(each), target).from_cache for pd in pds for each in pd.plan.launches())
+    assert compile_count() == before
+    monkeypatch.setattr(workers.subprocess, "Popen", None)  # with a warm cache, it starts no process
+    prims.precompile(pds[0])
+    with pytest.raises(prims.InvalidArguments, match="takes PrimitiveDescs, not a Eltwise"):
+        prims.precompile([pds[0].op])
 
 
 def test_references_run_in_the_workers(monkeypatch, capsys):

@@ -27,18 +27,18 @@ def compile_kernel(source: KernelSource, target: Target) -> Binary:
     return compile_with(_compiler_for(target), source, target)
 
 
+def is_cached(source: KernelSource, target: Target) -> bool:
+    """Whether `compile_kernel` would find it on disk."""
+    compiler = _compiler_for(target)
+    return _look_up(compiler, _job(compiler, source, target), target)[1] is not None
+
+
 def compile_with(compiler: Compiler, source: KernelSource, target: Target) -> Binary:
     """`compile_kernel` with a compiler of the caller's choice."""
-    headers = source.headers()
-    if compiler.prelude:
-        headers |= KernelSource(f'#include "{compiler.prelude}"').headers()
-    macros = (f"-D{name}={value}" for name, value in _target_macros(target).items())
-    job = Job(_with_defines(source), headers, compiler.options((*macros, *source.options)))
-
-    for identity in compiler.identities():
-        key = disk_cache.make_key(compiler.name, identity, target.arch, job)
-        if (entry := disk_cache.load(key)) is not None:
-            return Binary(target, *_unpack(entry), from_cache=True)
+    job = _job(compiler, source, target)
+    key, entry = _look_up(compiler, job, target)
+    if entry is not None:
+        return Binary(target, *_unpack(entry), from_cache=True)
 
     _compiles.append(1)
     try:
@@ -47,6 +47,23 @@ def compile_with(compiler: Compiler, source: KernelSource, target: Target) -> Bi
         raise _compile_error(f"{compiler.name} could not compile for {target}", str(rejection), job, key) from None
     disk_cache.store(key, _pack(output))
     return Binary(target, *output, from_cache=False)
+
+
+def _job(compiler: Compiler, source: KernelSource, target: Target) -> Job:
+    headers = source.headers()
+    if compiler.prelude:
+        headers |= KernelSource(f'#include "{compiler.prelude}"').headers()
+    macros = (f"-D{name}={value}" for name, value in _target_macros(target).items())
+    return Job(_with_defines(source), headers, compiler.options((*macros, *source.options)))
+
+
+def _look_up(compiler: Compiler, job: Job, target: Target) -> tuple[str, bytes | None]:
+    """The disk cache's entry, if there is one, and its key."""
+    for identity in compiler.identities():
+        key = disk_cache.make_key(compiler.name, identity, target.arch, job)
+        if (entry := disk_cache.load(key)) is not None:
+            break
+    return key, entry
 
 
 def _compiler_for(target: Target) -> Compiler:

@@ -42,8 +42,7 @@ def planned():
     """What a network's layers would run on another target."""
 
     def plan(network, arch):
-        pds = [primitive.pd for primitive, _ in network.layers]
-        return [prims.PrimitiveDesc(pd.op, prims.Target.named(arch), pd.attr) for pd in pds]
+        return [prims.PrimitiveDesc(pd.op, prims.Target.named(arch), pd.attr) for pd, _ in network.layers]
 
     return plan
 
