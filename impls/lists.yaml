@@ -37,6 +37,7 @@ layer_normalization:
   - reference:normalization
 lrn: ["generic:lrn_patches", "generic:lrn", "reference:lrn"]
 matmul:
+  - generic:gemv
   - hopper:matmul
   - mma:preshuffled
   - mma:quantized

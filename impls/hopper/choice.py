@@ -56,7 +56,7 @@ class Loop(NamedTuple):
     reuse: int  # stages that a sliding patch serves
     quarters: int  # of a stage that are multiplied
     gathers: Gathers
-    writes: str  # "packed", or staged in "runs" or in "elements"
+    writes: str  # "packed", that with a "residual", or staged in "runs" or in "elements"
     sm_count: int
 
 
@@ -135,7 +135,7 @@ def _terms(choice: Choice, loop: Loop, costs: Costs) -> _Terms:
     multiply = costs.multiply * tile.m * max(tile.n, costs.narrow + tile.n / 2) / (128 * 256) * loop.quarters / 4
     multiply += costs.handover * (is_alone or tile.ping_pong) + costs.promote * (is_alone and tile.promotes)
     write = costs.write * area
-    if loop.writes != "packed" and not (tile.split or tile.sliced):
+    if not (tile.can_pack(loop.writes) or tile.split or tile.sliced):
         write *= (
             costs.staged * (costs.swapped if tile.swapped else 1) * (costs.elements if loop.writes == "elements" else 1)
         )

@@ -17,31 +17,29 @@ from .product import HopperImpl
 from .sweep import Sweep
 from .windows import weights_axes
 
-_STEP_K, _WARPS = 16, 8  # as in the kernel
+_TILE, _STEP_K = 64, 32  # as in the kernel
+_GROUP_BYTES, _INBOX_BYTES = 42 << 10, 21 << 10  # of shared memory
 _MOST_OPERATIONS = 2**29  # beyond them, cutting each value once, in a kernel of its own, pays
 _MOST_OUTPUTS = 2048  # for each SM
 _OVER_HALF = 116 << 10  # of an SM's shared memory; otherwise an early start puts two blocks on some SMs
 _LEAST_CHANNELS = 8  # with fewer, most of a step or of a tile would be padding
 
 # Microseconds on an H100 SXM, fitted to the times of every instance on 25 layers at batches of 1 to 8.
-_PRODUCT = 6.2e-5  # for each output of a tile, at each step
-_LOAD = 1.2e-3  # for each line of a tile, at each step
-_BLOCK, _OUTPUT = 1.4, 6.4e-4  # a block's start and its adding up, and more for each output
-_SPLIT = 0.007  # more, for each block of a cluster
+_STEP = {2: 0.6, 3: 0.8}  # by the number of warpgroups: one step of each
+_BLOCK = {2: 2.0, 3: 2.15}  # a block's start and its adding up
+_FINISH = 0.8  # of a whole tile
 
 
 class Instance(NamedTuple):
-    places: int
-    channels: int
+    groups: int  # warpgroups in a block
     splits: int
 
     @property
     def name(self) -> str:
-        return f"{self.places}x{self.channels}_split{self.splits}"
+        return f"warps{4 * self.groups}_split{self.splits}"
 
 
-TILES = (56, 32), (64, 32), (56, 16), (32, 32)
-INSTANCES = [Instance(*tile, splits) for tile in TILES for splits in range(1, 9)]
+INSTANCES = [Instance(groups, splits) for groups in _STEP for splits in range(1, 9)]
 
 
 class SmallConvolution(HopperImpl):
@@ -66,12 +64,7 @@ class SmallConvolution(HopperImpl):
         prims.require(problem.descs[op.result].size < INDEX_LIMIT, "{} needs 64-bit indices", op.result)
 
         sweep = sweeps.forward(op) if op.is_forward else sweeps.backward(op)
-        outputs = (
-            op.src.dims[0]
-            * sweep.places
-            * sum(map(bool, map(sweeps.tap_count, sweep.phases)))
-            * problem.descs[op.result].dims[1]
-        )
+        outputs = op.src.dims[0] * sweep.places * _summed_phases(sweep) * problem.descs[op.result].dims[1]
         prims.require(
             outputs <= _MOST_OUTPUTS * target.sm_count, "its {} sums fill the GPU without being shared", outputs
         )
@@ -86,10 +79,15 @@ class SmallConvolution(HopperImpl):
         yield prims.Convolution(src, weights, padding=1), prims.Attr()
 
 
-def _tiles(op: prims.Convolution, sweep: Sweep, instance: Instance) -> tuple[int, int, int]:
+def _summed_phases(sweep: Sweep) -> int:
+    """Those that get blocks. They also write the rest, which meet no tap."""
+    return max(1, sum(map(bool, map(sweeps.tap_count, sweep.phases))))
+
+
+def _tiles(op: prims.Convolution, sweep: Sweep) -> tuple[int, int, int]:
     """Along the places, the channels and the groups."""
     channels = op.tensors()[op.result].dims[1] // op.groups
-    return -(-op.src.dims[0] * sweep.places // instance.places), -(-channels // instance.channels), op.groups
+    return -(-op.src.dims[0] * sweep.places // _TILE), -(-channels // _TILE), op.groups
 
 
 def _steps(op: prims.Convolution, phase: Sequence[sweeps.Phase]) -> int:
@@ -98,11 +96,10 @@ def _steps(op: prims.Convolution, phase: Sequence[sweeps.Phase]) -> int:
 
 def _time(op: prims.Convolution, sweep: Sweep, instance: Instance, target: prims.Target) -> float:
     """A block has its SM to itself, and the phases with the most taps go first."""
-    places, channels, splits = instance
-    tiles, resident = math.prod(_tiles(op, sweep, instance)), resident_clusters(splits, target.sm_count)
-    step = _WARPS * (places * channels * _PRODUCT + (places + channels) * _LOAD)
-    fixed = _BLOCK + places * channels * _OUTPUT + splits * _SPLIT
-    times = [-(-_steps(op, phase) // (_WARPS * splits)) * step + fixed for phase in sweep.phases]
+    groups, splits = instance
+    tiles, resident = math.prod(_tiles(op, sweep)), resident_clusters(splits, target.sm_count)
+    rounds = [-(-_steps(op, phase) // (groups * splits)) for phase in sweep.phases[: _summed_phases(sweep)]]
+    times = [count * _STEP[groups] + _BLOCK[groups] + _FINISH / splits for count in rounds]
     return max(-(-tiles // resident) * times[0], sum(times) * tiles / resident)
 
 
@@ -124,9 +121,10 @@ def _launch(
     weights_strides += [line.tap_step * step * (size > 1) for line, (size, step) in zip(sweep.lines, taps, strict=True)]
     weights, filter_vectors = factor("weights", weights_strides)
 
-    tiles = _tiles(op, sweep, instance)
+    tiles = _tiles(op, sweep)
     geometry = [op.src.dims[0] * sweep.places, summed_channels, instance.splits]
-    geometry += [word for size in (-(-summed_channels // _STEP_K), *tiles) for word in codegen.divisor(size)]
+    sizes = -(-_TILE // instance.splits), -(-summed_channels // _STEP_K), *tiles
+    geometry += [word for size in sizes for word in codegen.divisor(size)]
     geometry += [word for line in sweep.lines for word in (line.size, line.start, line.stride, line.gap)]
     for phase in sweep.phases:
         geometry += [word for axis in phase for word in codegen.divisor(axis.taps)]
@@ -140,12 +138,14 @@ def _launch(
         "places": ints(place_fields(sweep, lines[0])),
         "Epilogue": problem.epilogue(),
     }
+    shared_bytes = max(_OVER_HALF, instance.groups * _GROUP_BYTES + _INBOX_BYTES)
     constants = {
         "kSpatialRank": op.spatial_rank,
         "kPhases": len(sweep.phases),
         "kHasHoles": sweep.has_holes,
-        "kTilePlaces": instance.places,
-        "kTileChannels": instance.channels,
+        "kSummedPhases": _summed_phases(sweep),
+        "kGroups": instance.groups,
+        "kSharedBytes": shared_bytes,
         "kImageVectors": image_vectors,
         "kFilterVectors": filter_vectors,
         "kChannelsFirst": result.axis_order[-1] > 1,
@@ -153,11 +153,11 @@ def _launch(
     return codegen.launch(
         "hopper/conv_small.cu",
         "conv_small",
-        math.prod(tiles) * len(sweep.phases) * instance.splits,
-        32 * _WARPS,
+        math.prod(tiles) * _summed_phases(sweep) * instance.splits,
+        128 * instance.groups,
         parameters,
         constants,
-        shared_bytes=max(_OVER_HALF, instance.places * (16 + _WARPS * instance.channels * 4)),
+        shared_bytes=shared_bytes,
         cluster=instance.splits,
         early_start=True,
     )

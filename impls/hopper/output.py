@@ -11,10 +11,21 @@ from prims import codegen
 from prims.codegen.accessor import ABSENT, holds_vectors
 
 from .factor import Axis, is_mappable, map_layout
-from .tile import Tile
+from .tile import Tile, Writer
 
 _SCATTER_BYTES = 16 * 2**31  # a row's place is a 32-bit count of vectors
+_RESIDUAL = codegen.Piece("hopper::Residual", ABSENT.value, ("hopper/residual.cuh",))
 _SHORT_ELTWISE = ("abs", "clip", "hardsigmoid", "hardswish", "linear", "relu", "square")
+
+
+Epilogue = Callable[[codegen.Runs | None], codegen.Piece]
+
+
+class Residual(NamedTuple):
+    """The operand that "hopper/residual.cuh" describes."""
+
+    place: prims.Arg
+    epilogue: Epilogue  # that takes it from the writer
 
 
 class Output(NamedTuple):
@@ -22,11 +33,12 @@ class Output(NamedTuple):
     desc: prims.MemoryDesc
     run_axis: int  # that of `desc` along which neighbouring columns go, or rows if `is_transposed`
     axes: Sequence[Axis] | None  # as (those neighbours, the other side, batch...), if strides can say that
-    epilogue: Callable[[codegen.Runs], codegen.Piece]
-    is_short: bool  # the epilogue is in f32, short enough to unroll, and reads only vectors that are cheap to index
+    epilogue: Epilogue
+    is_short: bool  # the epilogue is in f32, short enough to unroll, and reads only a residual and cheap vectors
     fields: numpy.ndarray  # the members of the kernel's `Result` that follow its destination
     run_multiple: int = 0  # if set, a run's length must divide it
     is_transposed: bool = False  # the kernel then exchanges rows and columns
+    residual: Residual | None = None
 
     def has_vectors(self, length: int) -> bool:
         return self.run_multiple % length == 0 and holds_vectors(self.desc, codegen.Runs(self.run_axis, length))
@@ -38,18 +50,16 @@ class Output(NamedTuple):
     @property
     def is_packable(self) -> bool:
         """Whether 16-bit panels can be finished in registers, and then stored in bulk or as vectors."""
-        can_store = self.is_mappable or (self.has_vectors(8) and self.desc.nbytes < _SCATTER_BYTES)
+        can_store = self.is_mappable or (
+            self.has_vectors(8) and self.desc.nbytes < _SCATTER_BYTES and not self.residual
+        )
         return self.desc.dtype.bits == 16 and self.is_short and can_store
 
     @property
     def kind_of_writes(self) -> str:
-        return "packed" if self.is_packable else "runs" if self.has_vectors(2) else "elements"
-
-
-class Writer(NamedTuple):
-    is_packed: bool
-    is_bulk: bool
-    run: int
+        if self.is_packable:
+            return "residual" if self.residual else "packed"
+        return "runs" if self.has_vectors(2) else "elements"
 
 
 def require_plain_epilogue(problem: codegen.Problem) -> None:
@@ -78,18 +88,36 @@ def result_output(
     algs = [post_op.alg for post_op in attr.post_ops if isinstance(post_op, prims.post_ops.Eltwise)]
     epilogue = functools.partial(problem.epilogue, name)
     has_operands = len(problem.descs) > 3 or attr.post_ops or problem.op.blend[1]
-    reads = epilogue(None).reads if has_operands else ()
+    residual = _residual(problem) if has_operands else None
+    reads = (residual.epilogue if residual else epilogue)(None).reads if has_operands else ()
     is_short = all(alg.startswith(_SHORT_ELTWISE) for alg in algs)
     is_short &= all(len(varying) <= 1 and varying <= cheap_axes for varying in reads)
-    return Output(prims.Arg(name), dst, run_axis, None if dst.blocks else axes, epilogue, is_short, fields)
+    axes = None if dst.blocks else axes
+    return Output(prims.Arg(name), dst, run_axis, axes, epilogue, is_short, fields, residual=residual)
+
+
+def _residual(problem: codegen.Problem) -> Residual | None:
+    """The first operand that is stored just as the result is. That may be the result's own old value."""
+    result, attr = problem.op.result, problem.attr
+    dst = problem.descs[result]
+    if dst.dtype.bits != 16 or sum([size > 1 for size in dst.dims]) < 2:
+        return None
+    sums = [post_op for post_op in attr.post_ops if isinstance(post_op, prims.post_ops.Sum) and post_op.scale]
+    reads_result = (sums or problem.op.blend[1]) and all(post_op.dtype in (None, dst.dtype) for post_op in sums)
+    names = [name for name in attr.operands() if name not in attr.scales and name not in attr.zero_points]
+    for name in [result] * bool(reads_result) + names:
+        if problem.descs[name] == dst:
+            return Residual(prims.Arg(name), functools.partial(problem.with_accessor(name, _RESIDUAL).epilogue, result))
+    return None
 
 
 def writer(output: Output, tile: Tile, is_aligned: bool) -> tuple[Writer, codegen.Piece]:
     """The writer's constants, and the epilogue for its runs."""
     is_across = tile.swapped != output.is_transposed
-    if is_aligned and not (tile.split or tile.sliced) and output.is_packable:
+    if is_aligned and tile.can_pack(output.kind_of_writes):
         runs = codegen.Runs(output.run_axis, 1 if is_across else 2, fixes_vectors=True)
-        return Writer(True, output.is_mappable, runs.length), output.epilogue(runs)
+        epilogue = (output.residual or output).epilogue(runs)
+        return Writer(True, output.is_mappable, runs.length, output.residual is not None), epilogue
     # A run is at most 16 bytes of dst, or of another block's sums. Without vectors, it is one element, so that
     # neighbouring threads still write neighbouring memory.
     most = 16 // max(output.desc.dtype.itemsize, 4 if tile.split else 2) if is_aligned else 1
@@ -103,7 +131,9 @@ def destination(output: Output, tile: Tile, chosen: Writer, panel: int) -> codeg
     """What a packed writer stores through."""
     if chosen.is_bulk and output.axes:
         box = (64, panel) if tile.swapped != output.is_transposed else (panel, 64)
-        return codegen.Piece("TensorMap", prims.TensorMap(output.place, map_layout(output.axes, box, 2)))
+        places = [output.place, output.residual.place] if output.residual else [output.place]
+        layout = map_layout(output.axes, box, 2)
+        return codegen.Piece("Maps", prims.Struct([prims.TensorMap(place, layout) for place in places]))
     if chosen.is_packed:
         return codegen.tensor(output.place, output.desc, codegen.Runs(output.run_axis, 8), is_output=True)
     return ABSENT

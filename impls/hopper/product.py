@@ -15,7 +15,7 @@ from . import tile as tiling
 from .arithmetic import Arithmetic
 from .choice import Choice, Gathers, Loop, Shape, choices, resident_clusters, slice_count
 from .factor import INDEX_LIMIT, Loader, ints
-from .output import Output, Writer, destination, writer
+from .output import Output, destination, writer
 
 _BAND_ROWS = 2048  # 132 tiles of 128 x 256 then cover about 2048 x 2048
 _WARM_STAGES = 8
@@ -105,7 +105,7 @@ def ranked(product: Product, target: prims.Target) -> Iterator[tuple[float, Prod
 def _instance(product: Product, choice: Choice, target: prims.Target, is_aligned: bool = True) -> Instance:
     tile, output, how = choice.tile, product.output, product.arithmetic
     chosen, epilogue = writer(output, tile, is_aligned)
-    memory = tiling.storage(tile, how, chosen.is_packed, output.is_transposed, product.is_gated, target.shared_bytes)
+    memory = tiling.storage(tile, how, chosen, output.is_transposed, product.is_gated, target.shared_bytes)
     where = destination(output, tile, chosen, memory.panel)
     if tile.sliced:
         where = codegen.Piece("Quad*", prims.Scratch(product.scratchpad_bytes))
@@ -159,7 +159,7 @@ def _source(
     tile: tiling.Tile,
     is_transposed: bool,
     memory: tiling.Storage,
-    chosen: Writer,
+    chosen: tiling.Writer,
     constants: tuple[tuple[str, int], ...],
     types: tuple[tuple[str, tuple[str, ...]], ...],
 ) -> str:
@@ -174,11 +174,8 @@ def _source(
         "kTaps": how.taps,
         "kShift": how.shift,
         "kGated": activation.type != ABSENT.type,
-        **tiling.constants(tile, memory, is_transposed),
+        **tiling.constants(tile, chosen, memory, is_transposed),
         "kProducerRegisters": 24 if entry == "matmul" or tile.promotes else 40,
-        "kPacked": chosen.is_packed,
-        "kBulk": chosen.is_bulk,
-        "kRun": chosen.run,
         **dict(constants),
         "Epilogue": epilogue,
         "Activation": activation,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import prims
 from prims import codegen
-from prims.codegen.accessor import ABSENT, longs
+from prims.codegen.accessor import ABSENT, holds_vectors, longs
 from prims.kinds.operation import Product
 from prims.memory import dtypes
 from prims.memory.tags import Tag
@@ -14,7 +14,9 @@ from prims.memory.tags import Tag
 from .arithmetic import Arithmetic
 from .factor import Axis, ints
 
-_THREADS, _BLOCKS_PER_SM, _TEAM = 512, 4, 4
+_THREADS, _BLOCKS_PER_SM = 512, 4
+_TRANSPOSING_TEAM = 4
+_RAGGED_TEAM, _RAGGED_RUNS = 32, 8  # of four bytes
 # Operations. A small convolution gains little by declining, since the next kernel would mostly copy as well.
 _LEAST_TO_COPY = {"matmul": 2**24, "convolution": 2**20}
 _LINE_BYTES = 128  # of a cache line. Longer rows start on one, so that no copy straddles two
@@ -45,7 +47,7 @@ def repack(
 ) -> Repacked:
     """One launch for one or two arguments, each given with the axis that is to be innermost."""
     planes = 3 if arithmetic.planes else 1
-    copies, jobs, most_runs = {}, [], 0
+    copies, jobs, threads = {}, [], 0
     for name, (desc, inner) in sources.items():
         runs = codegen.Runs(inner, 16 // arithmetic.itemsize)
         packed = padded(desc, dtypes.bf16 if arithmetic.planes else desc.dtype, runs)
@@ -53,8 +55,11 @@ def repack(
 
         exact = packed.submemory(desc.dims, (0,) * desc.ndim)
         copies[name] = Stored(place, exact, ((planes, packed.size),) if planes > 1 else ())
-        team = 1 if desc.axis_order[-1] == inner else _TEAM
-        counts = [-(-size // (runs.length * team)) if axis == inner else size for axis, size in enumerate(desc.dims)]
+        team, each = (1 if desc.axis_order[-1] == inner else _TRANSPOSING_TEAM), 1
+        is_long = desc.dims[inner] * arithmetic.itemsize >= 2 * _RAGGED_TEAM * _RAGGED_RUNS
+        if team == 1 and is_long and not holds_vectors(desc, runs):
+            runs, team, each = codegen.Runs(inner, 4 // arithmetic.itemsize), _RAGGED_TEAM, _RAGGED_RUNS
+        counts = [-(-n // (runs.length * team * each)) if axis == inner else n for axis, n in enumerate(desc.dims)]
         parts = [
             codegen.tensor(name, desc, runs),
             codegen.tensor(place, packed, runs),
@@ -62,12 +67,14 @@ def repack(
         ]
         value = prims.Struct([*[part.value for part in parts], longs([desc.dims[inner], packed.size])])
         jobs.append(
-            codegen.Piece(f"hopper::Job<{', '.join(part.type for part in parts)}, {runs.length}, {team}>", value)
+            codegen.Piece(
+                f"hopper::Job<{', '.join(part.type for part in parts)}, {runs.length}, {team}, {each}>", value
+            )
         )
         offset += whole_lines(planes * packed.nbytes)
-        most_runs = max(most_runs, math.prod(counts) * team)
+        threads += math.prod(counts) * team
 
-    blocks = min(-(-most_runs // _THREADS), _BLOCKS_PER_SM * target.sm_count)
+    blocks = min(-(-threads // _THREADS), _BLOCKS_PER_SM * target.sm_count)
     first, second = [*jobs, ABSENT][:2]
     lines = ['#include "hopper/repack.cuh"', f"using First = {first.type};", f"using Second = {second.type};"]
     source = codegen.source(

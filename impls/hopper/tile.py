@@ -9,7 +9,8 @@ from prims.dispatch.registry import read_table
 from .arithmetic import ROW_BYTES, Arithmetic
 
 _MOST_STAGES, _MOST_PATCHES = 16, 4
-_BARRIER_BYTES = 16  # for each stage
+_BARRIER_BYTES = 16  # for each stage, and for a residual
+_LEAST_STAGES, _USABLE_BYTES = 4, 226 << 10  # beside a residual
 
 
 class Tile(NamedTuple):
@@ -63,6 +64,21 @@ class Tile(NamedTuple):
         needs_more = self.consumers == 2 and self.sums_per_thread + self.promotes * self.n // 2 > 96
         return 128 * self.consumers + (128 if needs_more else 32)
 
+    def can_pack(self, writes: str) -> bool:
+        """Whether it has the packed writer. A residual takes room for a whole result from the ring."""
+        room = _USABLE_BYTES - 2 * 128 * self.consumers * self.sums_per_thread
+        fits = writes == "residual" and room >= _LEAST_STAGES * (self.m + self.n) * ROW_BYTES
+        return (writes == "packed" or fits) and not (self.split or self.sliced)
+
+
+class Writer(NamedTuple):
+    """Which one of "hopper/writers.cuh" a kernel has, unless it is split or sliced."""
+
+    is_packed: bool
+    is_bulk: bool
+    run: int
+    has_residual: bool = False
+
 
 class Storage(NamedTuple):
     """How a kernel divides its shared memory."""
@@ -83,17 +99,17 @@ def tiles(table: str) -> tuple[Tile, ...]:
 
 @functools.cache
 def storage(
-    tile: Tile, how: Arithmetic, is_packed: bool, is_transposed: bool, is_gated: bool, available: int
+    tile: Tile, how: Arithmetic, writer: Writer, is_transposed: bool, is_gated: bool, available: int
 ) -> Storage:
     """The rings get as much as leaves the writer its minimum, and the writer gets the rest."""
     n = tile.n // 2 if is_gated and not tile.swapped else tile.n  # of the result
     is_across = tile.swapped != is_transposed  # the result's adjacent elements lie along M
     if tile.split or tile.sliced:
         panel, buffer_bytes, least, most = n, 0, 0, 0
-    elif is_packed:  # along N, a panel's width is that of a swizzle
+    elif writer.is_packed:  # along N, a panel's width is that of a swizzle
         panel = next(width for width in (64, 48, 32, 16) if n % width == 0 and (is_across or width != 48))
-        buffer_bytes, least = tile.consumers * 64 * panel * 2, 2
-        most = tile.sums_per_thread * 2 // panel + 1
+        buffer_bytes, panels = tile.consumers * 64 * panel * 2, tile.sums_per_thread * 2 // panel
+        least, most = (panels, panels) if writer.has_residual else (2, panels + 1)
     else:
         # Along N, a panel's width is that of a stretch of dst, so it is as wide as leaves the ring enough.
         is_roomy = not is_across and tile.m + tile.n <= 256
@@ -102,7 +118,8 @@ def storage(
 
     stage_bytes = (tile.columns if tile.slides else tile.m + tile.n) * ROW_BYTES + _BARRIER_BYTES
     patch_bytes = (tile.rows + how.halo) * ROW_BYTES + _BARRIER_BYTES
-    room = available - least * buffer_bytes
+    fixed = _BARRIER_BYTES * writer.has_residual
+    room = available - fixed - least * buffer_bytes
     patches = 2 * tile.slides
     # Another patch is of use only if the stages let the producer get that far ahead.
     while (
@@ -113,10 +130,10 @@ def storage(
     stages = min(_MOST_STAGES, (room - patches * patch_bytes) // stage_bytes)
     ring_bytes = stages * stage_bytes + patches * patch_bytes
     buffers = min(most, (available - ring_bytes) // max(buffer_bytes, 1))
-    return Storage(stages, patches, panel, buffers, ring_bytes + buffers * buffer_bytes)
+    return Storage(stages, patches, panel, buffers, ring_bytes + buffers * buffer_bytes + fixed)
 
 
-def constants(tile: Tile, memory: Storage, is_transposed: bool) -> dict[str, codegen.Constant]:
+def constants(tile: Tile, writer: Writer, memory: Storage, is_transposed: bool) -> dict[str, codegen.Constant]:
     return {
         "kTileM": tile.m,
         "kTileN": tile.n,
@@ -130,6 +147,10 @@ def constants(tile: Tile, memory: Storage, is_transposed: bool) -> dict[str, cod
         "kSlidingM": tile.slides and not tile.swapped,
         "kSlidingN": tile.slides and tile.swapped,
         "kThreads": tile.threads,
+        "kPacked": writer.is_packed,
+        "kBulk": writer.is_bulk,
+        "kResidual": writer.has_residual,
+        "kRun": writer.run,
         "kStages": memory.stages,
         "kPatches": memory.patches,
         "kPanel": memory.panel,

@@ -47,35 +47,6 @@ private:
     }
 };
 
-#define PRIMS_WGMMA_FROM_REGISTERS(n, matrices, adds)                                                   \
-    if constexpr (N == n)                                                                               \
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
-                     PRIMS_WGMMA_TYPES " {" PRIMS_REGISTERS_##n "}, " matrices ", p, 1, 1, 1; }"        \
-                     : PRIMS_OPERANDS_##n("+f")                                                         \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)));
-
-// `wgmma` with A in registers, in the layout of 16 columns of packed accumulators, and B with K outermost.
-template <int N>
-PRIMS_INLINE void wgmma_from_registers(Array<f32, N / 2>& sums, const Array<u32, 4>& a, u64 b, bool accumulate) {
-    auto& d = sums.items;
-    PRIMS_WGMMA_FROM_REGISTERS(16, "{%8, %9, %10, %11}, %12", "%13")
-    PRIMS_WGMMA_FROM_REGISTERS(32, "{%16, %17, %18, %19}, %20", "%21")
-    PRIMS_WGMMA_FROM_REGISTERS(48, "{%24, %25, %26, %27}, %28", "%29")
-    PRIMS_WGMMA_FROM_REGISTERS(64, "{%32, %33, %34, %35}, %36", "%37")
-    PRIMS_WGMMA_FROM_REGISTERS(80, "{%40, %41, %42, %43}, %44", "%45")
-    PRIMS_WGMMA_FROM_REGISTERS(96, "{%48, %49, %50, %51}, %52", "%53")
-    PRIMS_WGMMA_FROM_REGISTERS(112, "{%56, %57, %58, %59}, %60", "%61")
-    PRIMS_WGMMA_FROM_REGISTERS(128, "{%64, %65, %66, %67}, %68", "%69")
-    PRIMS_WGMMA_FROM_REGISTERS(144, "{%72, %73, %74, %75}, %76", "%77")
-    PRIMS_WGMMA_FROM_REGISTERS(160, "{%80, %81, %82, %83}, %84", "%85")
-    PRIMS_WGMMA_FROM_REGISTERS(176, "{%88, %89, %90, %91}, %92", "%93")
-    PRIMS_WGMMA_FROM_REGISTERS(192, "{%96, %97, %98, %99}, %100", "%101")
-    PRIMS_WGMMA_FROM_REGISTERS(208, "{%104, %105, %106, %107}, %108", "%109")
-    PRIMS_WGMMA_FROM_REGISTERS(224, "{%112, %113, %114, %115}, %116", "%117")
-    PRIMS_WGMMA_FROM_REGISTERS(240, "{%120, %121, %122, %123}, %124", "%125")
-    PRIMS_WGMMA_FROM_REGISTERS(256, "{%128, %129, %130, %131}, %132", "%133")
-}
-
 // Starts products = (this warpgroup's 64 lines of `own`) @ other.T, as one group.
 template <class Own, class Other>
 PRIMS_INLINE void start_products(Array<f32, Other::kRows / 2>& products, Own own, int group, Other other) {
@@ -96,7 +67,7 @@ PRIMS_INLINE void start_sums(Array<f32, Other::kColumns / 2>& sums, Array<u32, O
 #pragma unroll
     for (int k = 0; k < Other::kRows / 16; ++k) {
         const Array<u32, 4> a = {weights[4 * k], weights[4 * k + 1], weights[4 * k + 2], weights[4 * k + 3]};
-        wgmma_from_registers<Other::kColumns>(sums, a, other.rows_from(16 * k), accumulate || k > 0);
+        wgmma_from_registers<Other::kColumns, true>(sums, a, other.rows_from(16 * k), accumulate || k > 0);
     }
     wgmma_commit();
 }

@@ -1,245 +1,183 @@
 // The forward pass and backward data of a small f32 convolution, in one launch.
 //
-// At batch 1 there are far too few outputs to give each warp a tile of its own. So every warp of a cluster computes the
-// same tile from its own steps of the sum, and they first meet when they add up, in a fixed order. A warp shares no
-// operand with another, so it loads them straight into its registers, cuts each into three bf16 parts there, and gives
-// six of the nine products to the tensor cores. If a value does not survive the cut, the warp starts over in plain f32.
+// At batch 1 there are far too few outputs to give each warpgroup a tile of its own. So all those of a cluster compute
+// the same tile, each from its own steps of the sum, and they first meet when they add up, in a fixed order. A warpgroup
+// loads its operands into registers and cuts each into three bf16 parts there. The weights' parts stay, the pixels' go
+// to shared memory, and wgmma takes six of the nine products. If a value does not survive the cut, the block starts
+// over in plain f32.
 //
-// Generated: Epilogue; what "hopper/places.cuh" lists; and
-//     kTilePlaces, kTileChannels
-//     kImageVectors, kFilterVectors     that factor's summed channels can be loaded 16 bytes at a time
-//     kChannelsFirst                    pixels are adjacent in the result
+// Generated: Epilogue; what "hopper/small_operands.cuh" lists; and
+//     kGroups           warpgroups in a block
+//     kSummedPhases     the first phases, which have blocks. The others meet no tap
+//     kChannelsFirst    pixels are adjacent in the result
+//     kSharedBytes
+#define PRIMS_WGMMA_TYPES "k16.f32.bf16.bf16"
 #include "common/math.cuh"
-#include "common/vector.cuh"
-#include "hopper/places.cuh"
-#include "hopper/ptx.cuh"
-#include "mma/instructions.cuh"
+#include "hopper/small_operands.cuh"
+#include "hopper/wgmma.cuh"
 
 using namespace prims::hopper;
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kStepK = 16;
-constexpr int kOutputs = kTilePlaces * kTileChannels;  // in shared memory as [channel][place]
-constexpr int kWarmSteps = 8;
-static_assert(kTileChannels <= 32 && kTilePlaces <= kThreads);
+constexpr int kThreads = kGroups * kGroupThreads, kMostSplits = 8, kWarmSteps = 6;
 
-using Quad = Array<f32, 4>;
-using Sums = Array<Array<Quad, kTilePlaces / 8>, kTileChannels / 16>;  // as mma.sync holds them
+// Shared memory. A warpgroup's three planes have a swizzled line for each pixel, whose halves take the steps in turn.
+// Sums lie as [channel][place]: first each warpgroup's, then what the blocks of the cluster send to this one.
+constexpr int kLineBytes = 128, kPlaneBytes = kTile * kLineBytes;
+constexpr int kPitch = 4 * (kTile + 8), kSumsBytes = kTile * kPitch;  // the padding spreads a fragment over all banks
+constexpr int kSumsAt = kGroups * 3 * kPlaneBytes, kInboxAt = kSumsAt + kGroups * kSumsBytes;
+constexpr int kBarrierAt = kInboxAt + (kTile + kMostSplits) * kPitch;
+static_assert(kBarrierAt + 8 <= kSharedBytes);
 
-struct Factor {
-    const f32* data;
-    int channel_stride;  // of the summed channels
-    int group_stride;
-    int line_stride;  // between images, or between the filter's other channels
-    Array<int, kSpatialRank> strides;
-};
+using Sums = Array<f32, kTile / 2>;
+using Planes = Array<Array<Array<u32, 2>, 4>, 3>;  // by part, quad, and pair of channels
 
-// Spatial axes are listed W first.
-struct Geometry {
-    struct Axis {
-        u32 size;  // of the image
-        int start, stride, gap;
-    };
-    struct Phase {
-        Array<Divisor, kSpatialRank> taps;
-        Array<int, kSpatialRank> first_offset;
-        int first_weight;
-        u32 steps;
-    };
-
-    u32 places, summed_channels, splits;
-    Divisor steps_per_tap, place_tiles, channel_tiles, groups;
-    Array<Axis, kSpatialRank> axes;
-    Array<Phase, kPhases> phases;
-};
-
-// Where a window starts: in the image's memory, and on each axis.
-struct alignas(16) Corner {
-    int offset;
-    Array<int, 3> position;
-};
-
-// One step of the sum: up to kStepK channels of one tap.
-struct Step {
-    int channels, image_offset, filter_offset;
-    Array<int, kSpatialRank> tap;
-};
-
-struct Line {
-    int offset;
-    bool exists;
-};
-
-// A lane's share of a step: lines lane / 4 + 8i, and four channels from lane % 4 * 4 on. mma.sync takes them to be
-// other places in the sum, but the same ones in both factors.
-template <int kLines> using Share = Array<Quad, kLines / 8>;
-struct Operands {
-    Share<kTilePlaces> pixels;
-    Share<kTileChannels> weights;
-};
-
-// What a block multiplies.
-struct Source {
-    const Factor &image, &filter;
-    const Geometry& geometry;
-    const Corner* corners;
-    u32 phase;
-    int first_weight, lines;  // of the filter, from the tile's first on
-
-    PRIMS_INLINE Step locate(u32 step) const {
-        const Geometry::Phase& taps = geometry.phases[phase];
-        const int channel = geometry.steps_per_tap.take(step) * kStepK;
-        Step at = {int(geometry.summed_channels) - channel, channel * image.channel_stride,
-                   first_weight + channel * filter.channel_stride + taps.first_weight};
+// Three parts that add up to each value. If they cannot, as for a NaN, an infinity or a value near either end of the
+// range, the low half of `lost` is no longer 0.
+PRIMS_INLINE Planes cut(Quads quads, u32& lost) {
+    Planes parts;
 #pragma unroll
-        for (int i = 0; i < kSpatialRank; ++i) {
-            const int tap = taps.taps[i].take(step);
-            at.tap[i] = taps.first_offset[i] + tap * geometry.axes[i].gap;
-            at.image_offset += at.tap[i] * image.strides[i], at.filter_offset += tap * filter.strides[i];
-        }
-        return at;
-    }
-
-    PRIMS_INLINE Line pixel(const Step& at, int place) const {
-        const Corner corner = corners[place];
-        bool is_inside = true;
-#pragma unroll
-        for (int i = 0; i < kSpatialRank; ++i) is_inside &= u32(corner.position[i] + at.tap[i]) < geometry.axes[i].size;
-        return {corner.offset + at.image_offset, is_inside};
-    }
-    PRIMS_INLINE Line weights(const Step& at, int line) const {
-        return {at.filter_offset + line * filter.line_stride, line < lines};
-    }
-
-    PRIMS_INLINE Operands load(u32 step) const {
-        const Step at = locate(step);
-        return {gather<kTilePlaces, kImageVectors>(image, at, [&](int place) { return pixel(at, place); }),
-                gather<kTileChannels, kFilterVectors>(filter, at, [&](int line) { return weights(at, line); })};
-    }
-
-private:
-    template <int kLines, bool kVectors, class Find>
-    static PRIMS_INLINE Share<kLines> gather(const Factor& factor, const Step& at, Find find) {
-        const int k = lane_id() % 4 * 4;
-        Share<kLines> share = {};
-#pragma unroll
-        for (int i = 0; i < kLines / 8; ++i) {
-            const Line line = find(lane_id() / 4 + 8 * i);
-#pragma unroll
-            for (int j = 0; j < (kVectors ? 1 : 4); ++j) {
-                const f32* from = factor.data + (line.offset + (k + j) * factor.channel_stride);
-                if (!(line.exists & k + j < at.channels)) continue;
-                if constexpr (kVectors) share[i] = vector::unpack<f32>(vector::load<4>(from));
-                else share[i][j] = *from;
-            }
-        }
-        return share;
-    }
-};
-
-// Three pairs of registers of bf16 that add up to `x`. If they cannot, as for a NaN, an infinity or a value near
-// either end of the range, the low half of `lost` is no longer 0.
-PRIMS_INLINE Array<mma::Bits<2>, 3> cut(Quad x, u32& lost) {
-    Array<mma::Bits<2>, 3> parts;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-        f32 &low = x[2 * i], &high = x[2 * i + 1];
+    for (int i = 0; i < 8; ++i) {
+        f32 &low = quads[i / 2][i % 2 * 2], &high = quads[i / 2][i % 2 * 2 + 1];
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
-            const u32 pair = parts[p][i] = pack2<bf16>(low, high);
+            const u32 pair = parts[p][i / 2][i % 2] = pack2<bf16>(low, high);
             low -= bit_cast<f32>(pair << 16), high -= bit_cast<f32>(pair & 0xffff0000);
         }
-        parts[2][i] = __byte_perm(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
+        parts[2][i / 2][i % 2] = __byte_perm(bit_cast<u32>(low), bit_cast<u32>(high), 0x7632);
         lost |= bit_cast<u32>(low) | bit_cast<u32>(high);
     }
     return parts;
 }
 
-// The tensor cores truncate, so they sum one step from its small terms up, and the CUDA cores add that to the total.
-PRIMS_INLINE void multiply(Sums& sums, const Operands& operands, u32& lost) {
-    constexpr int kPixelPart[] = {2, 1, 0, 1, 0, 0}, kWeightPart[] = {0, 1, 2, 0, 1, 0};
-    Array<Array<mma::Bits<2>, 3>, kTileChannels / 8> weights;
+// Each 16 bytes of a line have the same pair of channels from four quads in a row.
+PRIMS_INLINE void store_pixels(const Planes& parts, u32 planes, int turn, int thread) {
 #pragma unroll
-    for (int i = 0; i < kTileChannels / 8; ++i) weights[i] = cut(operands.weights[i], lost);
+    for (int p = 0; p < 3; ++p) {
+        const auto at = [&](int line, int piece) {
+            return planes + p * kPlaneBytes + line * kLineBytes + 16 * ((4 * turn + piece) ^ thread % 8);
+        };
+        const auto& x = parts[p];
 #pragma unroll
-    for (int n = 0; n < kTilePlaces / 8; ++n) {
-        const auto pixels = cut(operands.pixels[n], lost);
-#pragma unroll
-        for (int m = 0; m < kTileChannels / 16; ++m) {
-            Quad part = {};
-#pragma unroll
-            for (int term = 0; term < 6; ++term) {
-                const auto &upper = weights[2 * m][kWeightPart[term]], &lower = weights[2 * m + 1][kWeightPart[term]];
-                mma::mma_sync<bf16, bf16>(part, {upper[0], lower[0], upper[1], lower[1]}, pixels[kPixelPart[term]]);
-            }
-#pragma unroll
-            for (int i = 0; i < 4; ++i) sums[m][n][i] += part[i];
+        for (int i = 0; i < 2; ++i) {
+            if constexpr (kImageVectors)
+                store_matrices<false>(at(thread / 32 * 16 + 8 * i + thread % 8, thread % 32 / 8),
+                                      {x[2 * i][0], x[2 * i][1], x[2 * i + 1][0], x[2 * i + 1][1]});
+            else
+                store_shared(at(thread % kTile, thread / kTile * 2 + i), Array<u32, 4>{x[0][i], x[1][i], x[2][i], x[3][i]});
         }
     }
 }
 
-struct Steps {
-    u32 first, end, stride;
+// Starts a step's products, from the small terms up.
+PRIMS_INLINE void multiply(Sums& products, Planes& weights, u32 planes, int turn) {
+    constexpr int kPixelPart[] = {2, 1, 0, 1, 0, 0}, kWeightPart[] = {0, 1, 2, 0, 1, 0};
+    const u64 corner = matrix_descriptor(planes + turn * kLineBytes / 2, 16, 8 * kLineBytes, kLineBytes);
+#pragma unroll
+    for (int i = 0; i < 12; ++i) hold(weights[i / 4][i % 4]);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < 12; ++i) {
+        const int term = i / 2, half = i % 2;
+        const auto &upper = weights[kWeightPart[term]][half], &lower = weights[kWeightPart[term]][2 + half];
+        wgmma_from_registers<kTile, false>(products, {upper[0], lower[0], upper[1], lower[1]},
+                                           corner + (kPixelPart[term] * kPlaneBytes + 32 * half) / 16, i > 0);
+    }
+    wgmma_commit();
+}
+
+struct Warpgroup {
+    int index, thread;
+    u32 first_step, end_step, splits;
+    u32 planes, sums;  // in shared memory
+
+    PRIMS_INLINE u32 next(u32 step) const { return step + splits * kGroups; }
 };
 
-// Leaves the warp's sums in `own`, and returns whether they can be trusted.
-PRIMS_INLINE bool sum_by_parts(const Source& source, Steps steps, f32* own) {
+// Leaves the warpgroup's sums in shared memory, and returns whether this thread's can be trusted.
+PRIMS_INLINE bool sum_by_parts(const Reader& reader, const Warpgroup& self) {
     Sums sums = {};
     u32 lost = 0;
-    if (steps.first < steps.end) {
-        Operands next = source.load(steps.first);
+    Operands operands = {};
+    if (self.first_step < self.end_step) operands = reader.load(self.first_step);
 #pragma unroll 1
-        for (u32 step = steps.first + steps.stride; step < steps.end; step += steps.stride) {
-            const Operands current = next;
-            next = source.load(step);
-            multiply(sums, current, lost);
-        }
-        multiply(sums, next, lost);
+    for (u32 step = self.first_step, turn = 0; step < self.end_step; step = self.next(step), turn ^= 1) {
+        store_pixels(cut(operands.pixels, lost), self.planes, turn, self.thread);
+        fence_for_copy();
+        Planes weights = cut(operands.weights, lost);
+        if (self.next(step) < self.end_step) operands = reader.load(self.next(step));
+
+        // Warpgroups take the tensor cores in the order of their steps. In lockstep they would all cut, then all multiply.
+        named_sync(1 + self.index, (step < self.splits ? 1 : 2) * kGroupThreads);
+        Sums products;
+        multiply(products, weights, self.planes, turn);
+        if (step + self.splits < self.end_step) named_arrive(1 + (self.index + 1) % kGroups, 2 * kGroupThreads);
+        wgmma_wait<0>();
+        hold(products);
+#pragma unroll
+        for (int i = 0; i < kTile / 2; ++i) sums[i] += products[i];  // the tensor cores' own sum would truncate
     }
     f32 zero = 0;  // unless a sum overflowed, which one of rounded parts may do a little early
 #pragma unroll
-    for (int i = 0; i < kOutputs / 32; i += 2) {
-        const int m = i / 4 / (kTilePlaces / 8), n = i / 4 % (kTilePlaces / 8);
-        const Array<f32, 2> pair = {sums[m][n][i % 4], sums[m][n][i % 4 + 1]};
-        store_vector(own + (16 * m + i % 4 * 4 + lane_id() / 4) * kTilePlaces + 8 * n + lane_id() % 4 * 2, pair);
-        zero += (pair[0] + pair[1]) * 0;
+    for (int i = 0; i < kTile / 2; i += 2) {
+        const int channel = AsFragments{self.thread}.line(i / 2 % 2), place = i / 4 * 8 + self.thread % 4 * 2;
+        store_shared(self.sums + channel * kPitch + 4 * place, sums[i], sums[i + 1]);
+        zero += (sums[i] + sums[i + 1]) * 0;
     }
-    return __all_sync(~0u, u16(lost) == 0 && zero == 0);
+    return u16(lost) == 0 && zero == 0;
 }
 
-PRIMS_INLINE void sum_plainly(const Source& source, Steps steps, f32* own) {
-    sync_wave();
+PRIMS_INLINE void sum_plainly(const Source& source, const Warpgroup& self) {
+    const int place = self.thread % kTile;
+    const Corner corner = source.corner(place);
 #pragma unroll 1
-    for (int output = lane_id(); output < kOutputs; output += 32) {
+    for (int channel = self.thread / kTile; channel < kTile; channel += kGroupThreads / kTile) {
         f32 sum = 0;
 #pragma unroll 1
-        for (u32 step = steps.first; step < steps.end; step += steps.stride) {
+        for (u32 step = self.first_step; step < self.end_step; step = self.next(step)) {
             const Step at = source.locate(step);
-            const Line x = source.pixel(at, output % kTilePlaces), w = source.weights(at, output / kTilePlaces);
+            const Line x = source.pixel(at, corner), w = source.weights(at, channel);
 #pragma unroll 4
             for (int k = 0; k < (x.exists & w.exists ? minimum(at.channels, kStepK) : 0); ++k)
                 sum += source.image.data[x.offset + k * source.image.channel_stride] *
                        source.filter.data[w.offset + k * source.filter.channel_stride];
         }
-        own[output] = sum;
+        store_shared(self.sums + channel * kPitch + 4 * place, sum);
     }
 }
 
-// Leaves the block's total in the first warp's place.
-PRIMS_INLINE void add_up_warps(f32* all) {
-    sync_block();
+// Adds up the warpgroups' sums, and sends each channel to the block that finishes it. Nobody waits for a reply.
+PRIMS_INLINE void send_sums(const Geometry& geometry, u32 rank, u32 shared) {
 #pragma unroll
-    for (int first = 0; first < kOutputs; first += 4 * kThreads) {
-        if (const int at = first + 4 * threadIdx.x; at < kOutputs) {
-            Quad total = load_vector<Quad>(all + at);
+    for (u32 first = 0; first < kTile; first += kThreads / 16) {
+        u32 channel = first + threadIdx.x / 16;
+        if (channel >= kTile) break;
+        const u32 column = threadIdx.x % 16 * sizeof(Quad), from = shared + kSumsAt + channel * kPitch + column;
+        Array<Quad, kGroups> parts;
 #pragma unroll
-            for (int warp = 1; warp < kWarps; ++warp) {
-                const Quad part = load_vector<Quad>(all + warp * kOutputs + at);
+        for (int group = 0; group < kGroups; ++group) parts[group] = load_shared<f32, 4>(from + group * kSumsBytes);
 #pragma unroll
-                for (int i = 0; i < 4; ++i) total[i] += part[i];
-            }
-            store_vector(all + at, total);
-        }
+        for (int i = 4; i < 4 * kGroups; ++i) parts[0][i % 4] += parts[i / 4][i % 4];
+        const u32 row = rank * geometry.share.size + geometry.share.take(channel);
+        const u32 to = shared + kInboxAt + row * kPitch + column;
+        const auto words = bit_cast<Array<u32, 4>>(parts[0]);
+        if (geometry.splits > 1) send_words(to, {shared + kBarrierAt}, channel, words);
+        else store_shared(to, words);
+    }
+}
+
+// Finishes this block's channels of a phase. `sum(channel, place)` counts both from the first.
+template <class Sum>
+PRIMS_INLINE void finish_share(const Source& source, const Epilogue& epilogue, u32 phase, u32 rank, Sum sum) {
+    const Divisor& share = source.geometry.share;
+    const u32 first_channel = source.first_channel + rank * share.size;
+    const u32 end_channel = minimum(source.first_channel + kTile, source.places.group_channels);
+#pragma unroll 2
+    for (u32 output = threadIdx.x; output < share.size * kTile; output += kThreads) {
+        u32 column = kChannelsFirst ? threadIdx.x % kTile : output;
+        const u32 row = kChannelsFirst ? output / kTile : share.take(column);
+        const u32 place = source.first_place + column, channel = first_channel + row;
+        if (place < source.geometry.places && channel < end_channel && !source.places.is_hole(phase, place))
+            finish(epilogue, source.places.index(phase, source.group, place, channel), sum(row, column));
     }
 }
 
@@ -247,58 +185,53 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     conv_small(const __grid_constant__ Factor image, const __grid_constant__ Factor filter,
                const __grid_constant__ Geometry geometry, const __grid_constant__ Places places,
                const __grid_constant__ Epilogue epilogue) {
-    Corner* corners = dynamic_shared<Corner>();
-    f32* partials = reinterpret_cast<f32*>(corners + kTilePlaces);
-    const u32 warp = warp_index(), rank = blockIdx.x % geometry.splits;
-    u32 number = blockIdx.x / geometry.splits;
-    const u32 tile_place = geometry.place_tiles.take(number) * kTilePlaces;
-    const u32 tile_channel = geometry.channel_tiles.take(number) * kTileChannels, group = geometry.groups.take(number);
-    const u32 phase = kPhases > 1 ? number : 0;
-    const Steps steps = {rank * kWarps + warp, geometry.phases[phase].steps, geometry.splits * kWarps};
-    const int first_weight = group * filter.group_stride + tile_channel * filter.line_stride;
-    const Source source = {image, filter, geometry, corners, phase, first_weight, int(places.group_channels - tile_channel)};
-
+    extern __shared__ __align__(1024) u8 memory[];
+    const u32 shared = __cvta_generic_to_shared(memory), splits = geometry.splits, rank = blockIdx.x % splits;
+    const Barrier inbox = {shared + kBarrierAt};
     let_next_kernel_start();
-    if (threadIdx.x < kTilePlaces) {
-        u32 place = minimum(tile_place + threadIdx.x, geometry.places - 1);
-        Corner corner = {int(group * image.group_stride)};
-#pragma unroll
-        for (int i = 0; i < kSpatialRank; ++i) {
-            corner.position[i] = geometry.axes[i].start + places.axes[i].places.take(place) * geometry.axes[i].stride;
-            corner.offset += corner.position[i] * image.strides[i];
-        }
-        corner.offset += place * image.line_stride;
-        corners[threadIdx.x] = corner;
+    if (threadIdx.x == 0 && splits > 1) {
+        inbox.init(1);
+        inbox.arrive_expecting(splits * minimum(geometry.share.size, kTile - rank * geometry.share.size) * kTile * 4);
+        publish_barriers();
     }
-    // The weights come from DRAM, and L2 is coherent, so they may be on their way while the previous kernel ends.
+    arrive_at_cluster();
+
+    u32 number = blockIdx.x / splits;
+    const u32 first_place = geometry.place_tiles.take(number) * kTile;
+    const u32 first_channel = geometry.channel_tiles.take(number) * kTile, group = geometry.groups.take(number);
+    const u32 phase = kSummedPhases > 1 ? number : 0;
+    const Source source = {image, filter, geometry, places, phase, group, first_place, first_channel};
+    const int index = warp_index() / 4;
+    const Warpgroup self = {index, int(threadIdx.x % kGroupThreads), index * splits + rank, geometry.phases[phase].steps,
+                            splits, shared + index * 3 * kPlaneBytes, shared + kSumsAt + index * kSumsBytes};
+    const Reader reader(source, self.thread);
+
+    // L2 is coherent, so the operands may be on their way from DRAM while the previous kernel ends.
 #pragma unroll 1
-    for (u32 i = 0, step = steps.first; i < kWarmSteps && step < steps.end; ++i, step += steps.stride) {
-        const Step at = source.locate(step);
-        const int stride = kFilterVectors ? filter.line_stride : filter.channel_stride;
-        if (lane_id() < (kFilterVectors ? minimum(source.lines, kTileChannels) : minimum(at.channels, kStepK)))
-            prefetch_to_l2(filter.data + (at.filter_offset + lane_id() * stride));
-    }
-    sync_block();
+    for (u32 i = 0, step = self.first_step; i < kWarmSteps && step < self.end_step; ++i, step = self.next(step))
+        reader.prefetch(step);
     wait_for_previous_kernel();
 
-    if (f32* own = partials + warp * kOutputs; !sum_by_parts(source, steps, own)) sum_plainly(source, steps, own);
-    add_up_warps(partials);
-    sync_cluster();
-    constexpr int kMostSplits = 8;
-#pragma unroll 2
-    for (u32 output = rank * kThreads + threadIdx.x; output < kOutputs; output += geometry.splits * kThreads) {
-        const u32 column = kChannelsFirst ? output % kTilePlaces : output / kTileChannels;
-        const u32 row = kChannelsFirst ? output / kTilePlaces : output % kTileChannels;
-        const u32 address = __cvta_generic_to_shared(partials + row * kTilePlaces + column);
+    if (__syncthreads_or(!sum_by_parts(reader, self))) {
+        sum_plainly(source, self);
+        sync_block();
+    }
+    wait_for_cluster();
+    send_sums(geometry, rank, shared);
+#pragma unroll 1
+    for (u32 empty = phase + kSummedPhases; empty < kPhases; empty += kSummedPhases)
+        finish_share(source, epilogue, empty, rank, [](u32, u32) { return 0.0f; });
+    if (splits > 1) inbox.wait(0);
+    else sync_block();
+    finish_share(source, epilogue, phase, rank, [&](u32 row, u32 column) {
         Array<f32, kMostSplits> parts = {};
 #pragma unroll
-        for (int block = 0; block < kMostSplits; ++block)
-            if (block < geometry.splits) parts[block] = load_shared<f32, 1, true>(in_block(address, block))[0];
+        for (int block = 0; block < kMostSplits; ++block) {
+            const u32 from = shared + kInboxAt + (block * geometry.share.size + row) * kPitch + 4 * column;
+            if (block < splits) parts[block] = load_shared<f32, 1>(from)[0];
+        }
 #pragma unroll
         for (int block = 1; block < kMostSplits; ++block) parts[0] += parts[block];
-        const u32 place = tile_place + column, channel = tile_channel + row;
-        if (place < geometry.places && channel < places.group_channels && !places.is_hole(phase, place))
-            finish(epilogue, places.index(phase, group, place, channel), parts[0]);
-    }
-    meet_cluster();  // shared memory must outlive its readers
+        return parts[0];
+    });
 }

@@ -120,6 +120,7 @@ PRIMS_INLINE void consume(Writer writer, const Schedule& schedule, const Extras&
     const auto skip = [&](u32 unit) { pipeline.skip_steps(schedule.steps(schedule.tile(unit)).count); };
     u32 unit = schedule.first_unit();
     if (kPingPong && self.group == 1) skip(unit), unit += clusters;
+    writer.open();
     wait_for_previous_kernel();
     const bool is_vetoed = extras.is_vetoed();
 
@@ -127,7 +128,7 @@ PRIMS_INLINE void consume(Writer writer, const Schedule& schedule, const Extras&
         const Tile tile = schedule.tile(unit);
         const Steps steps = schedule.steps(tile);
         const bool is_empty = kPhases > 1 && steps.count == 0;  // a phase may meet no tap
-        writer.prepare(tile);
+        if (!is_vetoed) writer.prepare(tile);
         Sums sums;
         if constexpr (kPromote) {
             multiply_and_promote<A, B>(sums, pipeline, steps.count, self.first_m(),
@@ -177,7 +178,7 @@ PRIMS_INLINE void product(const Rows& rows, const Columns& columns, const Result
     if (warp == kProducerWarp && elect_one()) {
         rows.prefetch();
         columns.prefetch();
-        if constexpr (kBulk) prefetch_map(result.destination);
+        if constexpr (kBulk) result.destination.prefetch();
     }
     sync_block();
     if constexpr (kPair > 1) meet_cluster();

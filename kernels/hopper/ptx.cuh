@@ -36,7 +36,9 @@ PRIMS_INLINE void named_arrive(int id, int threads) {
 // Clusters
 
 // Waits for every thread of the cluster that has not exited. It orders no memory access.
-PRIMS_INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+PRIMS_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+PRIMS_INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+PRIMS_INLINE void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
 
 // Also lets the others read what this thread wrote to its block's shared memory. The barrier's own release would
 // cover global memory too, at the price of a device-wide fence.
@@ -73,6 +75,9 @@ template <class T>
 PRIMS_INLINE void store_shared(u32 address, T x, T y) {
     asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(bit_cast<u32>(x)), "r"(bit_cast<u32>(y)));
 }
+PRIMS_INLINE void store_shared(u32 address, const Array<u32, 4>& x) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
+}
 
 // In one piece, which the compiler does not promise of a struct whose address it has had to work out.
 PRIMS_INLINE void store_global(void* to, const Array<u32, 4>& x) {
@@ -90,7 +95,17 @@ PRIMS_INLINE void store_matrices(u32 address, const Array<u32, 4>& m) {
                      ::"r"(address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]));
 }
 
-PRIMS_INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+template <bool kTranspose>
+PRIMS_INLINE Array<u32, 4> load_matrices(u32 address) {
+    Array<u32, 4> m;
+    if constexpr (kTranspose)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address));
+    return m;
+}
 
 // A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, have come.
 struct Barrier {
@@ -115,6 +130,13 @@ struct Barrier {
     }
 };
 
+// Writes 16 bytes to a block of a cluster of several, and counts them on that block's barrier.
+PRIMS_INLINE void send_words(u32 address, Barrier barrier, u32 rank, const Array<u32, 4>& words) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                 ::"r"(in_block(address, rank)), "r"(in_block(barrier.address, rank)),
+                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
 PRIMS_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // The copy engine (TMA)
@@ -125,7 +147,7 @@ template <int kRank> using Coordinates = Array<int, kRank>;  // innermost axis f
 
 PRIMS_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Makes this thread's writes to shared memory visible to the copy engine.
+// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
 PRIMS_INLINE void fence_for_copy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 PRIMS_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -12,44 +12,63 @@ namespace prims::hopper {
 // Between these magnitudes every part is a normal bf16, and no product of two values overflows or is subnormal.
 PRIMS_INLINE bool is_cuttable(f32 x) { return x == 0 || (math::abs(x) >= 0x1p-63f && math::abs(x) <= 0x1p63f); }
 
-// `runs` numbers the stretches of kTeam runs of kRun values along the axis that is contiguous in `packed`, in the order
-// of `source`. In a transposition, a team of lanes is what makes the stores whole sectors.
-template <class Source, class Packed, class Runs, int kRun, int kTeam>
+// `stretches` numbers the pieces of the axis that is contiguous in `packed`, in the order of `source`. A team of lanes
+// takes one, as kRuns runs of kRun values for each lane. In a transposition, the team is what makes the stores whole
+// sectors. Along a row that is not aligned, short runs are what makes each load touch few cache lines.
+template <class Source, class Packed, class Stretches, int kRun, int kTeam, int kRuns>
 struct Job {
+    using Run = Array<typename Source::Element, kRun>;
+    static constexpr int kAxis = Packed::kRunAxis;
+
     Source source;
     Packed packed;
-    Runs runs;
+    Stretches stretches;
     i64 extent, plane_stride;
 
     // Returns whether some value could not be cut.
-    PRIMS_INLINE bool run() const {
+    PRIMS_INLINE bool run(u32 block) const {
         bool is_hard = false;
         const i64 teams = gridDim.x * kThreads / kTeam;
-        for (i64 number = (blockIdx.x * kThreads + threadIdx.x) / kTeam; number < runs.count; number += teams) {
-            auto at = runs.locate(number);
-            at[Packed::kRunAxis] = (at[Packed::kRunAxis] * kTeam + threadIdx.x % kTeam) * kRun;
-            if (at[Packed::kRunAxis] >= extent) continue;
-            const int count = minimum(kRun, extent - at[Packed::kRunAxis]);
-            auto values = source.template load_run<typename Source::Element, kRun>(at, count);
-            Packed plane = packed;
-            plane.store_run(at, values, kRun);
-            if constexpr (kPlanes > 1) {
+        for (i64 number = (block * kThreads + threadIdx.x) / kTeam; number < stretches.count; number += teams) {
+            auto at = stretches.locate(number);
+            const i64 first = (at[kAxis] * kRuns * kTeam + threadIdx.x % kTeam) * kRun;
+            const int left = minimum(extent - first, i64(kRuns * kTeam * kRun));
+            Array<Run, kRuns> runs = {};
 #pragma unroll
-                for (int i = 0; i < kRun; ++i) is_hard |= !is_cuttable(values[i]);
+            for (int i = 0, offset = 0; i < kRuns; ++i, offset += kTeam * kRun) {
+                at[kAxis] = first + offset;
+                if (offset < left) runs[i] = source.template load_run<typename Source::Element, kRun>(at, left - offset);
+            }
 #pragma unroll
-                for (int p = 1; p < kPlanes; ++p) {  // each part is rounded to nearest, so its remainder is exact
+            for (int i = 0, offset = 0; i < kRuns; ++i, offset += kTeam * kRun) {
+                at[kAxis] = first + offset;
+                if (offset < left) is_hard |= store(at, runs[i]);
+            }
+        }
+        return is_hard;
+    }
+
+private:
+    PRIMS_INLINE bool store(const typename Packed::At& at, Run values) const {
+        bool is_hard = false;
+        Packed plane = packed;
+        plane.store_run(at, values, kRun);
+        if constexpr (kPlanes > 1) {
 #pragma unroll
-                    for (int i = 0; i < kRun; ++i) values[i] -= convert<f32>(convert<bf16>(values[i]));
-                    plane.data += plane_stride;
-                    plane.store_run(at, values, kRun);
-                }
+            for (int i = 0; i < kRun; ++i) is_hard |= !is_cuttable(values[i]);
+#pragma unroll
+            for (int p = 1; p < kPlanes; ++p) {  // each part is rounded to nearest, so its remainder is exact
+#pragma unroll
+                for (int i = 0; i < kRun; ++i) values[i] -= convert<f32>(convert<bf16>(values[i]));
+                plane.data += plane_stride;
+                plane.store_run(at, values, kRun);
             }
         }
         return is_hard;
     }
 };
 
-template <class Job> PRIMS_INLINE bool run(const Job& job) { return job.run(); }
-PRIMS_INLINE bool run(Absent) { return false; }
+template <class Job> PRIMS_INLINE bool run(const Job& job, u32 block) { return job.run(block); }
+PRIMS_INLINE bool run(Absent, u32) { return false; }
 
 }  // namespace prims::hopper

@@ -27,13 +27,6 @@ constexpr int kWeights = kHalves + maximum(Matrix0::kTiles, Matrix1::kTiles) * s
 constexpr int kBarriers = kWeights + (kStored0 + kStored1) * kFragmentBytes;
 static_assert(kBarriers + 16 == kSharedBytes);
 
-// Writes 16 bytes to a block of the cluster, and counts them on that block's barrier.
-PRIMS_INLINE void send_words(u32 address, Barrier barrier, u32 rank, const Bits<4>& words) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                 ::"r"(in_block(address, rank)), "r"(in_block(barrier.address, rank)),
-                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
-}
-
 // Emissions alternate between two buffers, each with a barrier that counts its bytes in. Nothing has to say that a
 // buffer is free: emission e + 2 depends on every warp's part of e + 1, which that warp sent after it had read e.
 // The same chain protects the barriers' phases.

@@ -107,4 +107,34 @@ PRIMS_INLINE void wgmma(Array<Sum, N / 2>& sums, u64 a, u64 b, bool accumulate) 
     PRIMS_WGMMA_WIDTH(256, "%128, %129", "%130", "%131, %132")
 }
 
+#define PRIMS_WGMMA_FROM_REGISTERS(n, matrices, adds, major)                                            \
+    if constexpr (N == n)                                                                               \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+                     PRIMS_WGMMA_TYPES " {" PRIMS_REGISTERS_##n "}, " matrices ", p, 1, 1, " major "; }"\
+                     : PRIMS_OPERANDS_##n("+f")                                                         \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)),     \
+                       "n"(int(kTransposeB)));
+
+// `wgmma` with A in registers, in the layout of 16 columns of packed accumulators.
+template <int N, bool kTransposeB>
+PRIMS_INLINE void wgmma_from_registers(Array<f32, N / 2>& sums, const Array<u32, 4>& a, u64 b, bool accumulate) {
+    auto& d = sums.items;
+    PRIMS_WGMMA_FROM_REGISTERS(16, "{%8, %9, %10, %11}, %12", "%13", "%14")
+    PRIMS_WGMMA_FROM_REGISTERS(32, "{%16, %17, %18, %19}, %20", "%21", "%22")
+    PRIMS_WGMMA_FROM_REGISTERS(48, "{%24, %25, %26, %27}, %28", "%29", "%30")
+    PRIMS_WGMMA_FROM_REGISTERS(64, "{%32, %33, %34, %35}, %36", "%37", "%38")
+    PRIMS_WGMMA_FROM_REGISTERS(80, "{%40, %41, %42, %43}, %44", "%45", "%46")
+    PRIMS_WGMMA_FROM_REGISTERS(96, "{%48, %49, %50, %51}, %52", "%53", "%54")
+    PRIMS_WGMMA_FROM_REGISTERS(112, "{%56, %57, %58, %59}, %60", "%61", "%62")
+    PRIMS_WGMMA_FROM_REGISTERS(128, "{%64, %65, %66, %67}, %68", "%69", "%70")
+    PRIMS_WGMMA_FROM_REGISTERS(144, "{%72, %73, %74, %75}, %76", "%77", "%78")
+    PRIMS_WGMMA_FROM_REGISTERS(160, "{%80, %81, %82, %83}, %84", "%85", "%86")
+    PRIMS_WGMMA_FROM_REGISTERS(176, "{%88, %89, %90, %91}, %92", "%93", "%94")
+    PRIMS_WGMMA_FROM_REGISTERS(192, "{%96, %97, %98, %99}, %100", "%101", "%102")
+    PRIMS_WGMMA_FROM_REGISTERS(208, "{%104, %105, %106, %107}, %108", "%109", "%110")
+    PRIMS_WGMMA_FROM_REGISTERS(224, "{%112, %113, %114, %115}, %116", "%117", "%118")
+    PRIMS_WGMMA_FROM_REGISTERS(240, "{%120, %121, %122, %123}, %124", "%125", "%126")
+    PRIMS_WGMMA_FROM_REGISTERS(256, "{%128, %129, %130, %131}, %132", "%133", "%134")
+}
+
 }  // namespace prims::hopper

@@ -1,6 +1,7 @@
 // Writers: how a warpgroup's sums get through the epilogue and into memory. There are three, from fastest to most
 // general, with one interface:
 //
+//     open()              before any tensor may be touched
 //     prepare(tile)       before the tile's main loop: starts to fetch the epilogue's operands
 //     write(results, tile)
 //                         `results(slab, i)` is the thread's i-th sum in a slab
@@ -11,11 +12,12 @@
 //     index(tile, row, column)     for the epilogue
 //     is_hole(tile, row, column)   it goes nowhere
 //     box(tile)                    for a tensor map
-//     destination                  a packed writer's tensor map, or its accessor for 16-byte vectors
+//     destination                  a packed writer's `Maps`, or its accessor for 16-byte vectors
 //
 // Generated:
 //     kPacked     the epilogue suits PackedWriter
 //     kBulk       and the copy engine can store the result
+//     kResidual   and fetch a residual
 //     kPanel      a panel is 64 x kPanel sums, the piece that passes through shared memory at a time
 //     kBuffers    panels that each warpgroup has room for
 //     kRun        neighbouring columns that the epilogue takes at a time
@@ -23,6 +25,7 @@
 
 #include "common/epilogue.cuh"
 #include "hopper/pipeline.cuh"
+#include "hopper/residual.cuh"
 
 namespace prims::hopper {
 
@@ -50,6 +53,8 @@ struct WriterBase {
     const Schedule& schedule;
     Consumer self;
     u32 shared;
+
+    PRIMS_INLINE void open() const {}
 
     // The threads go down the tile's diagonal, which covers every operand that is a vector.
     PRIMS_INLINE void prepare(Tile tile) const {
@@ -113,77 +118,123 @@ struct NoScatter {
     template <class... Ignored> PRIMS_INLINE NoScatter(const Ignored&...) {}
 };
 
+// The result's tensor map, then the residual's.
+struct Maps : Array<TensorMap, 1 + kResidual> {
+    PRIMS_INLINE void prefetch() const {
+        for (const TensorMap& map : items) prefetch_map(map);
+    }
+};
+
 // Finishes the sums in registers, and passes 16-bit panels through shared memory. The copy engine takes them if it can,
 // which lets the warpgroup move on at once. For epilogues that are short enough to unroll, and whose operands are
-// vectors.
+// vectors or a residual. That arrives during the main loop, each panel in the buffer that its result will take.
 template <class Result, class Epilogue>
 struct PackedWriter : WriterBase<Result, Epilogue> {
     using Output = typename decltype(Epilogue::output)::Element;
     static constexpr int kPitch = (kSwapped ? 64 : kPanel) * sizeof(Output);  // also the width of the swizzle
-    static constexpr int kPanelBytes = 64 * kPanel * sizeof(Output), kBytes = kConsumers * kBuffers * kPanelBytes;
-    static_assert(kRun == (kSwapped ? 1 : 2) && kBuffers >= 2 && (kPitch == 32 || kPitch == 64 || kPitch == 128));
+    static constexpr int kPanels = kResultSlabs * kPanelsPerSlab, kPanelBytes = 64 * kPanel * sizeof(Output);
+    static constexpr int kBufferBytes = kConsumers * kBuffers * kPanelBytes, kBytes = kBufferBytes + 16 * kResidual;
+    static_assert(kRun == (kSwapped ? 1 : 2) && (kPitch == 32 || kPitch == 64 || kPitch == 128));
+    static_assert(!kPacked || (kResidual ? kBulk && kBuffers == kPanels : kBuffers >= 2));
 
-    int buffer = 0;
+    int next = 0;    // buffer
+    u32 parity = 0;  // of the residual's barrier
+
+    PRIMS_INLINE void open() const {
+        if constexpr (kResidual) {
+            if (this->self.thread() == 0) fetched().init(1), publish_barriers();
+            sync_group(this->self);
+        }
+    }
+
+    PRIMS_INLINE void prepare(Tile tile) const {
+        WriterBase<Result, Epilogue>::prepare(tile);
+        if constexpr (kResidual) {
+            if (is_storer()) {
+                wait_for_store_reads<0>();
+                fetched().arrive_expecting(kPanels * kPanelBytes);
+#pragma unroll
+                for (int p = 0; p < kPanels; ++p)
+                    load_box<kToBlock>(buffer(p), this->result.destination[1], this->result.box(corner(tile, p)),
+                                       fetched().address);
+            }
+            sync_wave();
+        }
+    }
 
     template <class Results>
     PRIMS_INLINE void write(Results results, Tile tile) {
         const Consumer& self = this->self;
         const conditional<kBulk, NoScatter, Scatter<Result, kPitch, kPanelBytes>> scatter(
-            this->result, this->schedule, self, moved(tile, self.first_m(), 0));
+            this->result, this->schedule, self, corner(tile, 0));
+        if constexpr (kResidual) fetched().wait(parity), parity ^= 1;
 #pragma unroll
-        for (int p = 0; p < kResultSlabs * kPanelsPerSlab; ++p) {
+        for (int p = 0; p < kPanels; ++p) {
             const int slab = p / kPanelsPerSlab, first_n = p % kPanelsPerSlab * kPanel;
-            const Tile corner = moved(tile, self.first_m() + slab * 64, first_n);
-            const u32 panel = this->shared + (self.group * kBuffers + buffer) * kPanelBytes;
+            const u32 panel = buffer(kResidual ? p : next);
+            Array<Array<u32, 4>, kPanel / 16> pairs = {};
+#pragma unroll
+            for (int n = 0; n < kPanel * kResidual; n += 16) pairs[n / 16] = load_matrices<kSwapped>(panel + matrix_row(n));
 #pragma unroll
             for (int n = 0; n < kPanel; n += 16) {
-                Array<u32, 4> pairs;
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     const int sum = (first_n + n) / 2 + 2 * i;
-                    const Tile at = moved(corner, self.m() + i % 2 * 8, n + self.n() + i / 2 * 8);
-                    pairs[i] = finish_pair(results(slab, sum), results(slab, sum + 1), at);
+                    const Tile at = moved(corner(tile, p), self.m() + i % 2 * 8, n + self.n() + i / 2 * 8);
+                    pairs[n / 16][i] = finish_pair(results(slab, sum), results(slab, sum + 1), pairs[n / 16][i], at);
                 }
-                store_matrices<kSwapped>(panel + matrix_row(n), pairs);
+                store_matrices<kSwapped>(panel + matrix_row(n), pairs[n / 16]);
             }
             // One barrier both publishes this panel and frees the buffer that the next one will take.
             if constexpr (kBulk) {
                 fence_for_copy();
-                if (self.thread() == 0) wait_for_store_reads<kBuffers - 2>();
+                if constexpr (!kResidual)
+                    if (is_storer()) wait_for_store_reads<kBuffers - 2>();
                 sync_group(self);
-                if (self.thread() == 0) {
-                    store_box(this->result.destination, this->result.box(corner), panel);
+                if (is_storer()) {
+                    store_box(this->result.destination[0], this->result.box(corner(tile, p)), panel);
                     commit_stores();
                 }
             } else {
                 sync_group(self);
                 scatter.store(slab * 64, first_n, [=](u32 at) { return load_shared<u32, 4>(panel + swizzled(at)); });
             }
-            buffer = buffer + 1 == kBuffers ? 0 : buffer + 1;
+            next = next + 1 == kBuffers ? 0 : next + 1;
         }
     }
 
     PRIMS_INLINE void close() const {
-        if (kBulk && this->self.thread() == 0) wait_for_store_reads<0>();
+        if (kBulk && is_storer()) wait_for_store_reads<0>();
     }
 
 private:
+    // Stores are counted for each thread, so the one that issues them must be the one that waits for them.
+    PRIMS_INLINE bool is_storer() const { return this->self.thread() == 0; }
+
+    PRIMS_INLINE u32 buffer(int i) const { return this->shared + (this->self.group * kBuffers + i) * kPanelBytes; }
+    PRIMS_INLINE Barrier fetched() const { return {this->shared + kBufferBytes + 8 * this->self.group}; }
+
+    PRIMS_INLINE Tile corner(Tile tile, int panel) const {
+        return moved(tile, this->self.first_m() + panel / kPanelsPerSlab * 64, panel % kPanelsPerSlab * kPanel);
+    }
+
     // Two sums that are neighbours along wgmma's N.
-    PRIMS_INLINE u32 finish_pair(Sum first, Sum second, Tile at) const {
+    PRIMS_INLINE u32 finish_pair(Sum first, Sum second, u32 residuals, Tile at) const {
+        const auto residual = bit_cast<Array<Output, 2>>(residuals);
         if constexpr (kSwapped) {
-            return pack(finish(Array<Sum, 1>{first}, at)[0], finish(Array<Sum, 1>{second}, moved(at, 0, 1))[0]);
+            return pack(finish<1>({first}, {residual[0]}, at)[0], finish<1>({second}, {residual[1]}, moved(at, 0, 1))[0]);
         } else {
-            const auto pair = finish(Array<Sum, 2>{first, second}, at);
+            const auto pair = finish<2>({first, second}, residual, at);
             return pack(pair[0], pair[1]);
         }
     }
 
     // An element past an edge borrows the last one's operands.
     template <int N>
-    PRIMS_INLINE auto finish(const Array<Sum, N>& run, Tile at) const {
+    PRIMS_INLINE auto finish(const Array<Sum, N>& run, const Array<Output, N>& residual, Tile at) const {
         const int row = minimum(at.row, this->schedule.rows - 1);
-        return this->epilogue.apply(
-            run, this->result.index(at, row, minimum(at.column, this->schedule.columns - kRun)), kRun);
+        auto index = this->result.index(at, row, minimum(at.column, this->schedule.columns - kRun));
+        return this->epilogue.apply(run, WithResidual<decltype(index), Output, N>{index, residual}, kRun);
     }
 
     static PRIMS_INLINE u32 pack(f32 low, f32 high) { return pack2<Output>(low, high); }

@@ -26,6 +26,7 @@ class Problem:
     """
 
     _offsets: Callable[[Runs | None], Piece] | None = None
+    _replaced: tuple[str, Piece] | None = None
 
     def __init__(self, op: Operation, attr: Attr, preferred: Mapping[str, MemoryDesc] | None = None) -> None:
         self.op, self.attr = op, attr
@@ -38,6 +39,12 @@ class Problem:
         other._offsets = offsets
         return other
 
+    def with_accessor(self, name: str, accessor: Piece) -> Self:
+        """With `accessor` wherever the argument `name` is read: for a kernel that fetches that one itself."""
+        other = copy.copy(self)
+        other._replaced = name, accessor
+        return other
+
     def tensor(
         self,
         place: str | Arg | Scratch,
@@ -47,6 +54,8 @@ class Problem:
         is_output: bool = False,
     ) -> Piece:
         """Makes every accessor. A subclass that indexes in another way overrides this and `logical_indices`."""
+        if self._replaced and self._replaced[0] == place and not is_output:
+            return self._replaced[1]
         return accessor.tensor(place, desc, runs, groups, is_output)
 
     def logical_indices(self, runs: Runs | None) -> Piece:

@@ -30,7 +30,7 @@ def precompile(pds: Iterable[PrimitiveDesc]) -> None:
 
     It needs no GPU. A kernel that does not compile is reported when its `Primitive` is made.
     """
-    kernels = {}
+    kernels: dict[tuple[KernelSource, Target], None] = {}
     for pd in pds if isinstance(pds, Iterable) else [pds]:
         if not isinstance(pd, PrimitiveDesc):
             raise InvalidArguments(f"precompile takes PrimitiveDescs, not a {type(pd).__name__}")

@@ -96,13 +96,13 @@ def test_geometry_and_layouts(src, weights, options, prop):
 @pytest.mark.parametrize(("src", "weights", "options"), [row for row in GEOMETRIES if not desc(row[0]).blocks], ids=str)
 def test_small_f32(src, weights, options, prop):
     op = Convolution(desc(src).with_dtype("f32"), desc(weights).with_dtype("f32"), prop=prop, **options)
-    assert len(assert_correct(op, "gpu", Attr([Sum(0.5)]), impl="hopper:conv_small/56x32_split[13]*")) >= 2
+    assert len(assert_correct(op, "gpu", Attr([Sum(0.5)]), impl="hopper:conv_small/warps12_split[13]*")) >= 2
 
 
 @pytest.mark.parametrize("tag", ["nchw", "nhwc"])
 def test_every_small_f32_instance(tag):
     op = convolution(f"2x72x9x7:f32:{tag}", f"40x72x3x3:f32:{tag}", "40:f32", padding=1)
-    assert len(assert_correct(op, "gpu", impl="hopper:conv_small")) > 20
+    assert len(assert_correct(op, "gpu", impl="hopper:conv_small")) == 17
 
 
 @pytest.mark.parametrize("impl", ["hopper:conv_small", "hopper:conv"])

@@ -13,7 +13,8 @@ from prims.dispatch.program import kernel_source
 from prims.dispatch.registry import read_table
 from prims.impls.hopper import conv, conv_small, gated_mlp, matmul
 from prims.impls.hopper.arithmetic import Arithmetic
-from prims.impls.hopper.tile import storage, tiles
+from prims.impls.hopper.tile import Writer, storage, tiles
+from prims.kinds.post_ops import Binary, Eltwise, Sum
 from prims.runtime.compilers import compile_kernel
 
 H100 = prims.Target.named("sm_90a")
@@ -137,9 +138,28 @@ def test_weights_resolve_alike_at_every_size(dtype, tag, k):
 @pytest.mark.parametrize("table", TABLES)
 def test_every_tile_has_three_stages_within_shared_memory(table):
     widest = Arithmetic(("f16", "f16"), 2, taps=2, shift=64)
-    for tile, is_packed, is_transposed in itertools.product(tiles(table), (False, True), (False, True)):
-        memory = storage(tile, widest, is_packed, is_transposed, table == "gated", H100.shared_bytes)
+    for tile, writes, is_transposed in itertools.product(tiles(table), ("runs", "packed", "residual"), (False, True)):
+        is_packed = tile.can_pack(writes)
+        writer = Writer(is_packed, is_packed, 2, is_packed and writes == "residual" and not tile.slides)
+        memory = storage(tile, widest, writer, is_transposed, table == "gated", H100.shared_bytes)
         assert memory.stages >= 3 and memory.shared_bytes <= H100.shared_bytes, tile
+
+
+@pytest.mark.parametrize(
+    ("attr", "is_fetched"),
+    [
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16"))]), True),
+        (Attr([Sum(0.5), Eltwise("relu")]), True),
+        (Attr([Sum(dtype="bf16")]), False),
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16", "ba"))]), False),
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16")), Sum()]), False),
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16"), name="skip")], scales={"skip": prims.Scale()}), False),
+    ],
+)
+def test_the_copy_engine_fetches_a_lone_operand_that_is_stored_like_dst(attr, is_fetched):
+    op = Matmul(MemoryDesc((4096, 128), "f16"), MemoryDesc((128, 512), "f16"))
+    (launch,) = PrimitiveDesc(op, H100, attr).plan.launches()
+    assert ("kResidual = true" in launch.source) == is_fetched
 
 
 def test_an_odd_pitch_is_repacked_only_where_that_pays():
@@ -181,7 +201,9 @@ def sampled_launches():
                 words = ("kGated = true", "kPromote = true", "PlaneLoader", "conv_weights", "conv_small")
                 family = [word for word in words if word in main.source]
                 reached[re.sub(r"split\d", "split", plan.name), *family].append((op, attr, plan.name))
-    assert len(reached) == sum(len(tiles(table)) for table in TABLES) + len(conv_small.TILES)
+    assert len(reached) == sum(len(tiles(table)) for table in TABLES) + len(
+        {each.groups for each in conv_small.INSTANCES}
+    )
     dice = random.Random(0)
     return [dice.choice(problems) for problems in reached.values()]
 

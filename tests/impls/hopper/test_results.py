@@ -5,7 +5,7 @@ import pytest
 
 import prims
 from prims import Attr, Matmul, MemoryDesc, PrimitiveDesc, Scale
-from prims.kinds.post_ops import Binary, Sum
+from prims.kinds.post_ops import Binary, Eltwise, Sum
 from prims.testing import assert_correct
 
 pytestmark = pytest.mark.hopper
@@ -50,6 +50,31 @@ def test_every_instance_in_every_transposition(dtype, src, weights, few_sms):
 @pytest.mark.parametrize("dst", ["130x72:f32:ab", "130x72:f16:ba"])
 def test_every_instance_through_the_staged_writer(dst):
     check_all(Matmul(desc("130x520:f16"), desc("520x72:f16:ba"), desc("72:f32"), dst=desc(dst)))
+
+
+def test_every_instance_with_a_residual(few_sms):
+    op = Matmul(desc("776x200:f16"), desc("200x584:f16:ba"), desc("584:f32"))
+    attr = Attr([Binary("add", op.dst, name="skip"), Eltwise("relu")])
+    with few_sms():
+        check_all(op, attr)
+        assert prims.testing.Checker(pd := PrimitiveDesc(op, "gpu", attr)).check(pd, in_place="skip")
+
+
+@pytest.mark.parametrize(
+    ("src", "dst"), [("5x70x136:bf16", "5x70x48:bf16"), ("2x72x136:bf16", "2x72x48:f16:acb:offset=8")]
+)
+def test_the_old_result_as_a_residual(src, dst):
+    check_kinds(Matmul(desc(src), desc("136x48:bf16"), dst=desc(dst)), Attr([Sum(0.5, 3)]))
+
+
+def test_a_residual_is_not_fetched_for_a_product_that_cannot_be_cut(few_sms):
+    a = numpy.ones((640, 640), numpy.float32)
+    a[3, 600] = numpy.inf
+    op = Matmul(desc("640x640:f32"), desc("640x640:f32"), dst_dtype="f16")
+    with few_sms():
+        pd = PrimitiveDesc(op, "gpu", Attr([Sum()]), impl="hopper:*/128x128_sharem")
+    expected = numpy.where(numpy.arange(640)[:, None] == 3, numpy.inf, 642) * numpy.ones(640)
+    numpy.testing.assert_array_equal(prims.testing.run(pd, src=a, weights=1, dst=2)["dst"], expected)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,68 @@
+"""Matmul of a few rows, as in decoding a token."""
+
+import math
+from collections.abc import Iterator
+
+import numpy
+
+import prims
+from prims import codegen
+from prims.codegen.accessor import ABSENT, holds_vectors
+
+_TYPES = ("f32", "f16", "bf16")
+_MOST_ROWS, _UNROLL = 4, 4
+_TEAMS = (16, 32, 64, 128, 256)
+_LEAST_THREADS = 128
+_COLUMNS = (2, 1, 4)  # of a team, the default first
+_SHORT_SUM = 4  # rounds of loads
+_SIZE_LIMIT = 2**30
+
+
+class Gemv(prims.Impl):
+    name = "generic:gemv"
+    kind = "matmul"
+    attrs = ("post_ops", "scales", "deterministic", "dropout")
+
+    def init(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+        return next(self.instances(op, attr, target))
+
+    def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        rows, columns, depth = op.mnk
+        prims.require(rows <= _MOST_ROWS, "src has {} rows, but the most is {}", rows, _MOST_ROWS)
+        prims.require(math.prod(op.dst.dims[:-2]) == 1, "needs one matrix, not a batch")
+        prims.require(max(columns, depth) < _SIZE_LIMIT, "weights of {} x {} need 64-bit coordinates", depth, columns)
+        for name, desc in (("src", op.src), ("weights", op.weights)):
+            prims.require(desc.dtype.name in _TYPES, "{} is {}, needs f32, f16 or bf16", name, desc.dtype)
+            prims.require(not op.scales_on_load(name, attr), "the scale of {} varies along the sum", name)
+        problem, rank, run = codegen.Problem(op, attr), op.dst.ndim, 16 // op.weights.dtype.itemsize
+        dst = problem.descs["dst"]
+        prims.require(op.real_dtype().name == "f32", "needs sums in f32, not {}", op.real_dtype())
+        prims.require(dst.padded_dims == dst.dims, "dst has padding: {}", dst)
+
+        parameters: dict[str, codegen.Parameter] = {}
+        for name, runs in (("src", codegen.Runs(rank - 1, run)), ("weights", codegen.Runs(rank - 2, run))):
+            desc = problem.descs[name].expand_rank(rank)
+            prims.require(depth and holds_vectors(desc, runs), "{} is {}, needs whole vectors along K", name, desc)
+            parameters[name.title()] = problem.input(name, rank, runs)
+        has_bias = op.bias is not None and op.bias.dtype.bits > 4
+        parameters["Bias"] = codegen.tensor("bias", op.bias_view(problem.descs["bias"])) if has_bias else ABSENT
+        parameters["Epilogue"] = problem.epilogue()
+        parameters |= {"rows": numpy.int32(rows), "columns": numpy.int32(columns), "depth": numpy.int32(depth)}
+
+        team = next((size for size in _TEAMS if size * run * _UNROLL >= depth), _TEAMS[-1])
+        is_parallel = columns >= 2 * target.sm_count or depth <= _SHORT_SUM * team * run * _UNROLL
+        prims.require(is_parallel, "{} sums of {} terms would leave most of the GPU idle", columns, depth)
+        threads = max(team, _LEAST_THREADS)
+        sizes = {"kThreads": threads, "kTeam": team, "kRun": run, "kUnroll": _UNROLL}
+        sizes["kRows"] = 1 if rows == 1 else _MOST_ROWS
+        for each in _COLUMNS:
+            blocks, constants = -(-columns // (threads // team * each)), sizes | {"kColumns": each}
+            launch = codegen.launch(
+                "generic/gemv.cu", "gemv", blocks, threads, parameters, constants, early_start=target.starts_early
+            )
+            yield prims.Plan([launch], problem.descs, name=f"columns{each}")
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        for dtype, rows, depth in (("f16", 1, 768), ("bf16", 3, 4096), ("f32", 1, 200)):
+            src, weights = prims.MemoryDesc((rows, depth), dtype), prims.MemoryDesc((depth, 37), dtype, "any")
+            yield prims.Matmul(src, weights, prims.MemoryDesc((37,), "f32")), prims.Attr()
