@@ -23,6 +23,7 @@ from prims.dispatch.cache import primitive_cache
 from prims.errors import Error, InvalidArguments, TuningWarning
 from prims.kinds.attr import Attr
 from prims.kinds.operation import Operation
+from prims.runtime import disk_cache
 
 VERSION = 1
 
@@ -77,6 +78,7 @@ def record(device: str, problem: Problem, entry: Entry) -> bool:
     if (path := settings.tuning_table()) is None:
         return False
     require_recordable()
+    disk_cache.remove_abandoned_drafts(os.path.dirname(os.path.realpath(path)), ".prims-*.draft")
     new = {"problem": to_case(*problem), **entry._asdict()}
     try:
         # Writers take turns from reading to renaming. The lock is on another file, since the rename replaces this one.

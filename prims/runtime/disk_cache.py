@@ -5,7 +5,10 @@ here raises for a damaged, read-only or full disk: that costs the caller time, n
 """
 
 import contextlib
+import fnmatch
+import functools
 import os
+import time
 from typing import NamedTuple
 
 from prims import settings
@@ -13,6 +16,7 @@ from prims import settings
 FORMAT_VERSION = 1
 _SUFFIX = ".bin"
 _CHECKSUM_BYTES = 32  # of SHA-256
+_ABANDONED_SECONDS = 600  # a draft that nobody has written to for so long has lost its writer
 
 
 class Usage(NamedTuple):
@@ -46,6 +50,7 @@ def load(key: str) -> bytes | None:
 def store(key: str, payload: bytes) -> bool:
     """Publishes `payload` under `key`, and returns whether the disk took it."""
     directory = folder()
+    remove_abandoned_drafts(directory, "*.draft")
     draft = os.path.join(directory, f"{key}.{os.urandom(8).hex()}.draft")
     try:
         os.makedirs(directory, exist_ok=True)
@@ -57,6 +62,16 @@ def store(key: str, payload: bytes) -> bool:
             os.unlink(draft)
         return False
     return True
+
+
+@functools.cache
+def remove_abandoned_drafts(directory: str, pattern: str) -> None:
+    """Clears up after writers that were killed. Once in a process is enough: each process leaves at most its last."""
+    with contextlib.suppress(OSError):
+        for name in fnmatch.filter(os.listdir(directory), pattern):
+            with contextlib.suppress(OSError):  # another process may remove it meanwhile
+                if time.time() - os.path.getmtime(path := os.path.join(directory, name)) > _ABANDONED_SECONDS:
+                    os.unlink(path)
 
 
 def usage() -> Usage:

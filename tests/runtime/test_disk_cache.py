@@ -25,6 +25,13 @@ launch(numpy.uint64(x.ctypes.data).tobytes(), 0, [Region("x", x.ctypes.data, x.c
 assert x.tolist() == [0, 2]
 print(compile_count())
 """
+RELU_ON_A_GPU = """
+import numpy, prims
+from prims.runtime.compilers import compile_count
+
+assert prims.ops.eltwise(numpy.float32([-1, 2]), "relu", engine="gpu").tolist() == [0, 2]
+print(compile_count())
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +43,8 @@ def files():
     return sorted(Path(disk_cache.folder()).iterdir())
 
 
-def compiles_in_new_processes(count):
-    command = [sys.executable, "-c", RELU_IN_A_NEW_PROCESS]
+def compiles_in_new_processes(count, script=RELU_IN_A_NEW_PROCESS):
+    command = [sys.executable, "-c", script]
     children = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(count)]
     outputs = [child.communicate()[0] for child in children]
     assert [child.returncode for child in children] == [0] * count
@@ -108,3 +115,16 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "cache").write_text("a file in the folder's place stops root too, which permissions do not")
     assert compiles_in_new_processes(1) == 2
     assert disk_cache.usage()[1:] == (0, 0)
+
+
+@pytest.mark.gpu
+def test_processes_on_a_gpu_share_a_cache_that_is_then_damaged_and_read_only():
+    assert compiles_in_new_processes(8, RELU_ON_A_GPU) >= 1
+    assert compiles_in_new_processes(1, RELU_ON_A_GPU) == 0
+    (file,) = files()
+    os.truncate(file, 100)
+    file.parent.chmod(0o555)
+    try:
+        assert compiles_in_new_processes(1, RELU_ON_A_GPU) == 1
+    finally:
+        file.parent.chmod(0o755)
