@@ -133,7 +133,7 @@ def all_tiles() -> list[Tile]:
     return [Tile(**row | {"tokens": tokens}) for row in rows for tokens in row["tokens"]]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)  # a form holds the size of a group, which may be any
 def ring_for(tile: Tile, form: Form, target: prims.Target) -> Ring | None:
     """The longest ring that leaves room for the tile's other blocks, or else for one. None if none fits."""
     panels = tile.panels(form).values()

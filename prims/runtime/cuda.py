@@ -1,6 +1,7 @@
 """The CUDA back end: NVRTC cubins, loaded as CuPy RawKernels and launched through the driver."""
 
 import ctypes
+import functools
 import struct
 import threading
 import types
@@ -38,14 +39,13 @@ class CudaKernel:
         self._function = ctypes.c_void_p(raw_kernel.kernel.ptr)
         self._shared_limit = raw_kernel.max_dynamic_shared_size_bytes
         self._limit_lock = threading.Lock()
-        self._launch_functions: dict[tuple, Callable[..., None]] = {}
+        self._launch_function = functools.lru_cache(maxsize=64)(self._prepare)  # shared memory may follow the sizes
 
     def launcher(self, shape: LaunchShape) -> Launcher:
         """The driver's structures are built once for all grids. A launch copies in its own grid and parameters."""
         if shape.shared_bytes > self._shared_limit:
             self._allow_shared(shape.shared_bytes)
-        key = shape[1:]
-        launch = self._launch_functions.get(key) or self._launch_functions.setdefault(key, self._prepare(shape))
+        launch = self._launch_function(LaunchShape((1, 1, 1), *shape[1:]))
         return types.MethodType(launch, _pack_grid(*shape.grid))  # the cheapest way to bind a first argument
 
     def _prepare(self, shape: LaunchShape) -> Callable[..., None]:
