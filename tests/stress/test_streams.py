@@ -17,49 +17,6 @@ SLOW_FILL = """extern "C" __global__ void fill(float* y, long long cycles) {
 }"""
 
 
-class WithCuPy:
-    def __init__(self):
-        self.cupy = pytest.importorskip("cupy")
-        self.array = self.cupy.asarray
-
-    def stream(self):
-        return self.cupy.cuda.Stream(non_blocking=True)
-
-    def using(self, stream):
-        return stream
-
-    def capture(self, stream, work):
-        with stream:
-            stream.begin_capture()
-            try:
-                result = work()
-            finally:
-                graph = stream.end_capture()
-        return lambda: graph.launch(stream), result
-
-
-class WithPyTorch:
-    def __init__(self):
-        self.torch = pytest.importorskip("torch")
-        if not self.torch.cuda.is_available():
-            pytest.skip("this PyTorch has no GPU support")
-        self.stream, self.using = self.torch.cuda.Stream, self.torch.cuda.stream
-
-    def array(self, values):
-        return self.torch.tensor(values, device="cuda")
-
-    def capture(self, stream, work):
-        graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph, stream=stream):
-            result = work()
-        return graph.replay, result
-
-
-@pytest.fixture(params=[WithCuPy, WithPyTorch])
-def library(request):
-    return request.param()
-
-
 def synchronize():
     prims.Engine("gpu").synchronize()
 
@@ -107,8 +64,8 @@ def test_work_goes_on_the_stream_and_never_waits(library, slow_fill, is_current)
 
 @pytest.mark.parametrize("protocol", ["dlpack", "cuda_array_interface"])
 @pytest.mark.parametrize("on_null_stream", [False, True])
-def test_an_imported_array_is_waited_for(slow_fill, protocol, on_null_stream):
-    library = WithCuPy()
+@pytest.mark.parametrize("library", ["cupy"], indirect=True)
+def test_an_imported_array_is_waited_for(library, slow_fill, protocol, on_null_stream):
     x, total = library.array(numpy.zeros(1024, "f4")), library.array(numpy.zeros((), "f4"))
     producer, consumer = library.stream(), 0 if on_null_stream else library.stream()
     ops.reduction(x, "sum", out=total)
