@@ -1,0 +1,54 @@
+# What sanitize.py chooses from before it turns to random problems. A case without `prop` stands for all its passes.
+# Sizes are small, but ragged and long enough for a ring of stages to turn and for a sum to split.
+version: 1
+cases:
+  - {kind: matmul, src: "264x1160:f16", weights: "1160x280:f16:ba", bias: "280:f16"}
+  - {kind: matmul, src: "520x520:f32", weights: "520x536:f32"}
+  - {kind: matmul, src: "520x333:f16", weights: "333x777:f16"}
+  - {kind: matmul, src: "128x520:bf16:ba", weights: "520x128:bf16", dst: "128x128:bf16:ba"}
+  - {kind: matmul, src: "3x72x136:bf16:acb", weights: "3x136x75:bf16", dst: "3x72x75:f32:acb"}
+  - {kind: matmul, src: "136x1040:f8_e4m3", weights: "1040x144:f8_e4m3:ba", dst: "136x144:bf16"}
+  - {kind: matmul, src: "136x1040:u8", weights: "1040x144:s8:ba"}
+  - {kind: matmul, src: "5x4096:bf16", weights: "4096x136:s4:any", dst: "5x136:bf16",
+     attr: {scales: {weights: {axes: [0, 1], groups: [128, 1], dtype: bf16}}}}
+  - {kind: matmul, src: "256x1024:f8_e4m3", weights: "1024x256:f8_e4m3:ba", dst: "256x256:bf16",
+     attr: {scales: {src: {axes: [0, 1], groups: [1, 128]}, weights: {axes: [0, 1], groups: [128, 128]}}}}
+  - {kind: gated_mlp, src: "72x136:f16", weights_gate: "136x264:f16", weights_up: "136x264:f16",
+     weights_down: "264x136:f16"}
+  - {kind: convolution, src: "3x128x14x13:f16:nhwc", weights: "136x128x3x3:f16:ohwi", bias: "136:f16", padding: 1}
+  - {kind: convolution, src: "2x64x15x15:bf16:nhwc", weights: "72x64x3x3:bf16:ohwi", stride: 2, padding: 1}
+  - {kind: convolution, src: "2x64x12x12:f16:nhwc", weights: "72x64x1x1:f16:ohwi"}
+  - {kind: convolution, src: "2x32x16x16:f32:nchw", weights: "40x32x3x3:f32", padding: 1}
+  - {kind: convolution, src: "16x64x24x24:f32:nhwc", weights: "64x64x3x3:f32:any", padding: 1}
+  - {kind: convolution, src: "1x512x7x7:f32:nchw", weights: "128x512x1x1:f32:any", prop: forward_inference}
+  - {kind: convolution, src: "2x64x16x16:bf16:nchw", weights: "64x64x3x3:bf16", padding: 1}
+  - {kind: convolution, src: "2x32x16x16:bf16:nchw", weights: "32x8x3x3:bf16", groups: 4, padding: 1}
+  - {kind: convolution, src: "2x8x14x14:bf16:nchw", weights: "8x1x3x3:bf16", bias: "8:f32", groups: 8, padding: 1}
+  - {kind: convolution, src: "1x32x4x4:s8:nhwc", weights: "16x32x3x3:s8:any", padding: 1, prop: forward_inference,
+     attr: {zero_points: {src: {}}}}
+  - {kind: convolution, src: "2x3x33x33:f16:nhwc", weights: "32x3x7x7:f16:ohwi", bias: "32:f32", stride: 2, padding: 3}
+  - {kind: convolution, src: "1x32x6x9x9:f16:ndhwc", weights: "32x8x3x3x3:f16:any", groups: 4, padding: 1}
+  - {kind: convolution, src: "2x72x28x28:bf16:nhwc", weights: "72x1x7x7:bf16:any", groups: 72, padding: 3}
+  # Only a full GPU makes threads march along strips.
+  - {kind: convolution, src: "32x192x28x28:bf16:nhwc", weights: "192x1x7x7:bf16:any", groups: 192, padding: 3}
+  - {kind: sdpa, queries: "1x4x301x128:bf16", keys: "1x2x333x128:bf16", values: "1x2x333x128:bf16", causal: bottom_right}
+  - {kind: sdpa, queries: "1x2x140x64:f16", keys: "1x2x270x64:f16", values: "1x2x270x64:f16", mask: "140x270:bool",
+     attr: {dropout: true}}
+  - {kind: sdpa, queries: "1x4x1x128:f16", keys: "1x1x2100x128:f16", values: "1x1x2100x128:f16", prop: forward_inference}
+  - {kind: sdpa, queries: "1x2x35x40:f32", keys: "1x2x70x40:f32", values: "1x2x70x40:f32"}
+  - {kind: rnn, cell: vanilla_lstm, src_layer: "4x19x64:f16", weights_layer: "1x1x64x4x264:f16:any",
+     weights_iter: "1x1x264x4x264:f16:any"}
+  - {kind: rnn, cell: vanilla_gru, src_layer: "4x9x24:f32", weights_layer: "1x1x24x3x40:f32:any",
+     weights_iter: "1x1x40x3x40:f32:any"}
+  - {kind: softmax, src: "3x131072:f32"}
+  - {kind: softmax, src: "3x50257:bf16", log: true}
+  - {kind: softmax, src: "37x1000:f16"}
+  - {kind: layer_normalization, src: "67x4096:bf16", scale: "4096:bf16", shift: "4096:bf16"}
+  - {kind: layer_normalization, src: "19x1000:f16", scale: "1000:f16", rms: true}
+  - {kind: group_normalization, src: "2x16x56x56:f16", scale: "16:f16", shift: "16:f16", groups: 2}
+  - {kind: group_normalization, src: "2x64x32x32:f16:nhwc", scale: "64:f16", shift: "64:f16", groups: 4}
+  - {kind: batch_normalization, src: "8x24x28x28:f16:nhwc", scale: "24:f32", shift: "24:f32", relu: true}
+  - {kind: batch_normalization, src: "16x3x56x56:f32", scale: "3:f32", shift: "3:f32"}
+  - {kind: reduction, src: "300x1000:f32", alg: sum}
+  - {kind: reorder, src: "3x70x33x9:f16", to: nhwc}
+  - {kind: binary, src0: "33x70:f16", src1: "70:f16", src2: "33x70:bool", alg: select}
