@@ -92,12 +92,13 @@ def _from_dlpack(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
         device = HOST
     else:
         raise InvalidArguments(f"the array is on DLPack device type {int(device_type)}, not on a CPU, CUDA or ROCm")
-    try:
-        capsule = array.__dlpack__(**options, max_version=(1, 1))
-    except TypeError:  # a producer from before DLPack 1.0
-        capsule = array.__dlpack__(**options)
-    except BufferError as error:
-        raise InvalidArguments(f"the array cannot be shared through DLPack: {error}") from None
+    with default_library(device).on_stream(device, None):  # a producer waits for the current device's stream
+        try:
+            capsule = array.__dlpack__(**options, max_version=(1, 1))
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = array.__dlpack__(**options)
+        except BufferError as error:
+            raise InvalidArguments(f"the array cannot be shared through DLPack: {error}") from None
 
     # The capsule is left unconsumed, so that its own destructor releases the array.
     name, writable = _capsule_name(capsule), True

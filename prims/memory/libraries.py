@@ -150,7 +150,8 @@ class CuPy(Library):
         return self.cupy.ndarray(dims, dtype.numpy, self.cupy.cuda.MemoryPointer(memory, -low), _bytes(strides, dtype))
 
     def to_host(self, array: Any) -> NDArray:
-        return array.get()
+        with array.device:  # the copy goes on the current device's stream
+            return array.get()
 
     def current_stream(self, device: int) -> int:
         return self._get_stream(device).ptr

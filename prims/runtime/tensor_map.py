@@ -71,10 +71,8 @@ class _Desk:
         self._ones = (ctypes.c_int32 * 5)(1, 1, 1, 1, 1)
 
     def encode(self, layout: MapLayout, device: int) -> bytes:
-        status = self._call_driver(layout)
-        if status == cuda_driver.INVALID_CONTEXT:
-            with cuda_driver.context_of(device):
-                status = self._call_driver(layout)
+        with cuda_driver.context_of(device):  # the current device may be one that has no tensor maps
+            status = self._call_driver(layout)
         if status:
             cuda_driver.check(status, f"encoding {layout}")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy
@@ -21,6 +21,8 @@ from prims.testing.guards import Fault, Uploads, execute_guarded, first_index
 from prims.testing.rule import Rule, rule_for
 from prims.testing.sampling import Tensor, everything, gather
 from prims.testing.screening import Resident
+
+Execute = Callable[[Primitive, Mapping[str, Tensor]], Mapping[str, Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +53,11 @@ class Checker:
             _ = each.expected
         return self
 
-    def check(self, pd: PrimitiveDesc, *, in_place: str | None = None) -> Report:
+    def check(self, pd: PrimitiveDesc, *, in_place: str | None = None, execute: Execute | None = None) -> Report:
         """Runs `pd`, which is the same problem on any engine and implementation, and judges its outputs.
 
         `in_place` names one of `aliases(pd)`, to pass the same memory as that input and as the output.
+        `execute(primitive, inputs)` gives the outputs in the caller's own way, in place of a run inside guards.
         """
         if in_place is not None and in_place not in aliases(pd):
             raise unknown("input that can be checked in place", in_place, aliases(pd))
@@ -67,7 +70,8 @@ class Checker:
         sampled = compared < pd.desc(pd.op.result).size
         for index, each in enumerate(self._passes):
             try:
-                complaint = each.judge(execute_guarded(primitive, each.inputs, in_place, each.uploads))
+                guarded = functools.partial(execute_guarded, in_place=in_place, uploads=each.uploads)
+                complaint = each.judge((execute or guarded)(primitive, each.inputs))
             except Fault as fault:
                 complaint = str(fault)
             if complaint:

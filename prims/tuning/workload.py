@@ -68,9 +68,10 @@ class Workload:
         """Copies the pool, round and round from a random start. That runs at copy speed and compiles nothing."""
         memory = Memory.empty(desc, self._engine)
         start, done = int(self._random.integers(pool.size // desc.dtype.itemsize)) * desc.dtype.itemsize, 0
-        while count := min(pool.size - start, memory.buffer.size - done):
-            memory.buffer[done : done + count] = pool[start : start + count]
-            start, done = 0, done + count
+        with memory.library.on_stream(memory.device, None):
+            while count := min(pool.size - start, memory.buffer.size - done):
+                memory.buffer[done : done + count] = pool[start : start + count]
+                start, done = 0, done + count
         return memory
 
 
