@@ -45,9 +45,9 @@ class Invocation:
         # What the caller left out is allocated, and follows the caller's values in every sequence below.
         missing = [name for name, parameter in pd.parameters.items() if parameter.is_output and name not in given]
         self._allocated = [(desc, desc.is_dense and self._library.can_express(desc)) for desc in map(pd.desc, missing)]
-        self._scratch_bytes = 0 if SCRATCHPAD in given else pd.scratchpad_bytes
+        self.scratch_bytes = 0 if SCRATCHPAD in given else pd.scratchpad_bytes
         names = (
-            [name if name in given else None for name in arguments] + missing + [SCRATCHPAD] * bool(self._scratch_bytes)
+            [name if name in given else None for name in arguments] + missing + [SCRATCHPAD] * bool(self.scratch_bytes)
         )
         self._index = {name: index for index, name in enumerate(names) if name is not None}
         self._outputs = [(name, self._index[name]) for name, parameter in pd.parameters.items() if parameter.is_output]
@@ -69,8 +69,15 @@ class Invocation:
         """Executes on `values`, whose tokens are those of the arguments that this was made from."""
         if stream is None:
             stream = self._current_stream(self._device)
-        if self._allocated or self._scratch_bytes:
+        if self._allocated or self.scratch_bytes:
             values, addresses = self._allocate(values, addresses, stream)
+        self.enqueue(values, addresses, stream)
+        return {name: values[index] for name, index in self._outputs}
+
+    def enqueue(self, values: Sequence[Any], addresses: tuple, stream: int | None = None) -> None:
+        """`run`, once the outputs that were left out and then any scratchpad have been added to both sequences."""
+        if stream is None:
+            stream = self._current_stream(self._device)
         work, regions = self._bindings.get(addresses) or self._bind(values, addresses, stream)
         began = time.perf_counter() if log.execute.isEnabledFor(logging.DEBUG) else 0
         for step, payload in work:
@@ -78,7 +85,6 @@ class Invocation:
         if began:
             pd, elapsed = self._programs.pd, (time.perf_counter() - began) * 1e6
             log.execute.debug("%s %s host %.1f us case: %s", pd.target, pd.instance_name, elapsed, pd.case_line())
-        return {name: values[index] for name, index in self._outputs}
 
     def replay(self, addresses: tuple) -> Replay | None:
         """All that `run` would do for these addresses, if it has seen them and has nothing to allocate."""
@@ -125,8 +131,8 @@ class Invocation:
                 made.append(library.empty(desc.dims, desc.strides, desc.dtype, device, stream))
             else:
                 made.append(Memory.allocate(desc, library, device, stream).to_array())
-        if self._scratch_bytes:
-            made.append(library.scratch(self._scratch_bytes, device, stream))
+        if self.scratch_bytes:
+            made.append(library.scratch(self.scratch_bytes, device, stream))
         new = [array.address if isinstance(array, Memory) else library.probe(array)[0] for array in made]
         return (*values, *made), (*addresses, *new)
 

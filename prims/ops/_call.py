@@ -35,11 +35,13 @@ def call(
     engine: Engine | str | None = None,
     impl: Any = None,
     stream: Any = None,
+    _calls: list[tuple[Invocation, Mapping[str, Any]]] | None = None,
     **operands: Any,
 ) -> Any:
     """Runs an operation on `arrays`, which has its first input first and None for whatever was not passed.
 
-    `constants` must hold everything else that `describe` depends on, since it is the cache key.
+    `constants` must hold everything else that `describe` depends on, since it is the cache key. `_calls` is told what
+    ran on what, for a caller that wants to run it again.
     """
     if operands:
         if clash := operands.keys() & arrays.keys():
@@ -69,6 +71,8 @@ def call(
             return _returned(results, arrays)
         invocation = Invocation(_primitive(describe, constants, memories, chosen, attr, impl).programs, arrays)
         primitive_cache.put(key, invocation)
+    if _calls is not None:
+        _calls.append((invocation, arrays))
     return _pack(invocation.run(values, addresses, stream))
 
 

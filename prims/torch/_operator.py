@@ -4,33 +4,32 @@ PyTorch's dispatcher costs more than a small kernel takes, so a call goes throug
 compiler, a tracer, a dispatch mode or a tensor subclass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from prims.errors import Unimplemented
-
-Function = Callable[..., Any]
+from prims.torch._routine import Function, Routine
+from prims.torch._tensors import attributes
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Operator:
-    """`torch.ops.prims.NAME`, whose tensor arguments come first.
+    """`torch.ops.prims.NAME`, which runs a routine.
 
-    `allocate(*args)` returns the uninitialized outputs, and its annotations are the schema. Tracing runs it alone, so
-    the layouts that a compiler expects are those that it gets. `compute(outputs, *args)` fills them.
+    The annotations of the routine's `allocate` are the schema. Tracing runs that function alone, so the layouts that a
+    compiler expects are those that it gets.
     """
 
-    def __init__(self, name: str, allocate: Function, compute: Function) -> None:
-        self.name, self._allocate, self._compute = name, allocate, compute
-        self._infer: Function = self._run
-        schema = torch.library.infer_schema(allocate, mutates_args=())
-        self._tensor_count = schema.partition("->")[0].count("Tensor")
-        self._definition = torch.library.custom_op(f"prims::{name}", self._run, mutates_args=(), schema=schema)
-        self._definition.register_fake(allocate)
+    def __init__(self, name: str, routine: Routine) -> None:
+        self.name, self._run, self._tensor_count = name, routine.run, routine.tensor_count
+        self._infer: Function = routine.run
+        schema = torch.library.infer_schema(routine.allocate, mutates_args=())
+        self._definition = torch.library.custom_op(f"prims::{name}", self._dispatched, mutates_args=(), schema=schema)
+        self._definition.register_fake(routine.allocate)
         self.registered = getattr(torch.ops.prims, name).default
         self.set_gradient(lambda ctx, inputs, output: None, self._refuse_gradient)
 
@@ -53,11 +52,13 @@ class Operator:
         methods = {"forward": forward, "backward": padded_backward, "jvp": self._refuse_tangent}
         name = "Prims" + self.name.title().replace("_", "")
         self._node: Any = type(name, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()})
+        # For plain tensors outside any transform, `Function.apply` itself has nothing to do but to call this.
+        self._apply = super(torch.autograd.Function, self._node).apply
         self._definition.register_autograd(padded_backward, setup_context=save)
 
-    def set_inference(self, infer: Function) -> None:
-        """`infer(*args)` serves plain calls. It gives None for the outputs that only a backward pass would read."""
-        self._infer = infer
+    def set_inference(self, routine: Routine) -> None:
+        """A routine for plain calls that gives only the first output, since only a backward pass reads the others."""
+        self._infer = lambda *args: (routine.run(*args),)
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -72,12 +73,11 @@ class Operator:
                 requires_grad |= tensor.requires_grad
         if _is_watched():
             return self.registered(*args)
-        return self._node.apply(*args) if requires_grad and torch.is_grad_enabled() else self._infer(*args)
+        return self._apply(*args) if requires_grad and torch.is_grad_enabled() else self._infer(*args)
 
-    def _run(self, *args: Any) -> Any:
-        outputs = self._allocate(*args)
-        self._compute(outputs, *args)
-        return outputs
+    def _dispatched(self, *args: Any) -> Any:
+        """The dispatcher turns tuples into lists, which cannot be part of a key."""
+        return self._run(*[tuple(arg) if type(arg) is list else arg for arg in args])
 
     def _refuse_gradient(self, ctx: Any, *diff_outputs: Any) -> tuple:
         raise Unimplemented(f"prims::{self.name} has no gradient: for a second derivative, use PyTorch's own function")
@@ -86,9 +86,11 @@ class Operator:
         raise Unimplemented(f"prims::{self.name} has no forward-mode derivative: use PyTorch's own function")
 
 
-def operator(name: str, allocate: Function) -> Callable[[Function], Operator]:
-    """Decorates an operator's `compute`."""
-    return lambda compute: Operator(name, allocate, compute)
+def operator(
+    name: str, allocate: Function, outputs: Sequence[str], switches: Function = attributes
+) -> Callable[[Function], Operator]:
+    """Decorates the `compute` of an operator's routine."""
+    return lambda compute: Operator(name, Routine(allocate, compute, outputs, switches))
 
 
 def _is_watched() -> bool:

@@ -12,7 +12,7 @@ from prims.kinds.attr import Attr
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_TF32 = Attr(fpmath="tf32")
+_ATTRS = [[Attr(fpmath=mode, deterministic=flag) for flag in (False, True)] for mode in ("strict", "tf32")]
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -30,18 +30,21 @@ def autocast(*tensors: Tensor | None) -> Sequence[Any]:
 
 def check_floats(required: int, /, **tensors: Any) -> None:
     """Checks that the tensors share a floating-point type and a device. After the first `required`, None will do."""
-    (first_name, first), *others = tensors.items()
-    check_tensor(first_name, first)
-    if first.dtype not in FLOATS:
-        raise InvalidArguments(f"{first_name} is {first.dtype}, but must be float16, bfloat16, float32 or float64")
-    for index, (name, tensor) in enumerate(others, 1):
-        if tensor is not None or index < required:
-            check_tensor(name, tensor)
-            if tensor.dtype != first.dtype or tensor.device != first.device:
-                raise InvalidArguments(
-                    f"{name} is {tensor.dtype} on {tensor.device}, but {first_name} is {first.dtype} on "
-                    f"{first.device}: convert one with .to()"
-                )
+    dtype = device = None
+    for name, tensor in tensors.items():
+        required -= 1
+        if tensor is None and required < 0:
+            continue
+        check_tensor(name, tensor)
+        if dtype is None:
+            first, dtype, device = name, tensor.dtype, tensor.device
+            if dtype not in FLOATS:
+                raise InvalidArguments(f"{name} is {dtype}, but must be float16, bfloat16, float32 or float64")
+        elif tensor.dtype != dtype or tensor.device != device:
+            raise InvalidArguments(
+                f"{name} is {tensor.dtype} on {tensor.device}, but {first} is {dtype} on {device}: "
+                "convert one with .to()"
+            )
 
 
 def check_tensor(name: str, value: Any) -> None:
@@ -60,9 +63,16 @@ def sum_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-def precision(factor: Tensor, is_convolution: bool = False) -> Attr | None:
-    """The attributes of a product, which uses TF32 where PyTorch's own would."""
-    return _TF32 if factor.is_cuda and factor.dtype == torch.float32 and allows_tf32(is_convolution) else None
+def attributes(first: Tensor) -> Attr:
+    """What PyTorch's switches ask of a norm or of attention."""
+    return _ATTRS[False][torch.are_deterministic_algorithms_enabled()]
+
+
+def product_attributes(factor: Tensor, is_convolution: bool = False) -> Attr:
+    """A product also uses TF32 where PyTorch's own would, and a convolution follows cuDNN's switch for determinism."""
+    is_tf32 = factor.dtype is torch.float32 and factor.is_cuda and allows_tf32(is_convolution)
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    return _ATTRS[is_tf32][is_deterministic or (is_convolution and torch.backends.cudnn.deterministic)]
 
 
 def allows_tf32(is_convolution: bool) -> bool:
@@ -83,6 +93,13 @@ def new_image(model: Tensor, dims: Sequence[int], channels_last: bool, dtype: to
         return model.new_empty(dims, dtype=dtype)
     layout = torch.channels_last if len(dims) == 4 else torch.channels_last_3d
     return torch.empty(dims, dtype=dtype or model.dtype, device=model.device, memory_format=layout)
+
+
+def laid_out_as(model: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy of it, in the layout of a dense `model` of its shape. Size-1 dims need not agree."""
+    if all(n <= 1 or a == b for n, a, b in zip(model.shape, model.stride(), tensor.stride(), strict=True)):
+        return tensor
+    return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
 
 
 def materialized(gradient: Tensor) -> Tensor:

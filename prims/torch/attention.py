@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,10 @@ from prims import ops
 from prims.errors import InvalidArguments
 from prims.kinds.attr import Attr
 from prims.torch._operator import operator
-from prims.torch._tensors import autocast, check_floats, check_tensor, materialized, sum_dtype
+from prims.torch._routine import Routine
+from prims.torch._tensors import attributes, autocast, check_floats, check_tensor, materialized, sum_dtype
 
-_DROPOUT = Attr(dropout=True)
+_GRADIENTS = ("diff_queries", "diff_keys", "diff_values", "diff_mask")
 
 
 def scaled_dot_product_attention(
@@ -103,6 +105,12 @@ def _new_heads(model: Tensor, size: int) -> Tensor:
     return model.new_empty((batch, heads, length, size))
 
 
+def _new_dst(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, seed: Tensor | None, *constants: Any
+) -> Tensor:
+    return _new_heads(queries, values.shape[3])
+
+
 def _new_results(
     queries: Tensor,
     keys: Tensor,
@@ -137,50 +145,59 @@ def _new_gradients(
     return diff_queries, diff_keys, diff_values, diff_mask
 
 
-def _dropout(seed: Tensor | None, dropout_p: float) -> dict[str, Any]:
+@functools.cache
+def _with_dropout(attr: Attr) -> Attr:
+    return attr.replace(dropout=True)
+
+
+def _dropout(seed: Tensor | None, dropout_p: float, **options: Any) -> dict[str, Any]:
+    """`options`, with what dropout adds to them."""
     if seed is None:
-        return {}
-    return {"attr": _DROPOUT, "dropout_probability": dropout_p, "dropout_seed": seed[0], "dropout_offset": seed[1]}
+        return options
+    operands = {"dropout_probability": dropout_p, "dropout_seed": seed[0], "dropout_offset": seed[1]}
+    return options | operands | {"attr": _with_dropout(options["attr"])}
 
 
-def _keywords(seed: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None) -> dict[str, Any]:
-    return {"scale": scale, "causal": "top_left" if is_causal else None, **_dropout(seed, dropout_p)}
+def _keywords(
+    seed: Tensor | None, dropout_p: float, is_causal: bool, scale: float | None, **options: Any
+) -> dict[str, Any]:
+    return {"scale": scale, "causal": "top_left" if is_causal else None, **_dropout(seed, dropout_p, **options)}
 
 
-@operator("sdpa", _new_results)
-def _forward(out: tuple[Tensor, Tensor], *args: Any) -> None:
-    ops.sdpa(*args[:4], training=True, out={"dst": out[0], "workspace": out[1]}, **_keywords(*args[4:]))
+def _attend(out: Any, *args: Any, **options: Any) -> None:
+    ops.sdpa(*args[:4], out=out, **_keywords(*args[4:], **options))
 
 
-def _infer(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, *rest: Any) -> tuple:
-    return ops.sdpa(queries, keys, values, mask, out=_new_heads(queries, values.shape[3]), **_keywords(*rest)), None
+@operator("sdpa", _new_results, ["dst", "workspace"])
+def _forward(out: tuple[Tensor, Tensor], *args: Any, **options: Any) -> None:
+    _attend({"dst": out[0], "workspace": out[1]}, *args, training=True, **options)
 
 
-@operator("sdpa_backward", _new_gradients)
-def _backward(gradients: Sequence[Tensor], diff_dst: Tensor, dst: Tensor, workspace: Tensor, *args: Any) -> None:
+@operator("sdpa_backward", _new_gradients, _GRADIENTS)
+def _backward(
+    gradients: Sequence[Tensor], diff_dst: Tensor, dst: Tensor, workspace: Tensor, *args: Any, **options: Any
+) -> None:
     *inputs, for_mask = args
-    diff_dst, out = (
-        materialized(diff_dst),
-        dict(zip(("diff_queries", "diff_keys", "diff_values"), gradients[:3], strict=True)),
-    )
-    ops.sdpa_backward(diff_dst, *inputs[:4], dst=dst, workspace=workspace, out=out, **_keywords(*inputs[4:]))
+    diff_dst, out = materialized(diff_dst), dict(zip(_GRADIENTS[:3], gradients[:3], strict=True))
+    ops.sdpa_backward(diff_dst, *inputs[:4], dst=dst, workspace=workspace, out=out, **_keywords(*inputs[4:], **options))
     if for_mask:
-        gradients[3].copy_(_score_gradient(diff_dst, dst, workspace, *inputs).sum_to_size(gradients[3].shape))
+        scores = _score_gradient(diff_dst, dst, workspace, *inputs, **options)
+        gradients[3].copy_(scores.sum_to_size(gradients[3].shape))
 
 
-def _score_gradient(diff_dst: Tensor, dst: Tensor, workspace: Tensor, *inputs: Any) -> Tensor:
+def _score_gradient(diff_dst: Tensor, dst: Tensor, workspace: Tensor, *inputs: Any, **options: Any) -> Tensor:
     """The whole matrix, which the attention kernels never store, and which a learned mask needs."""
     queries, keys, values, mask, seed, dropout_p, is_causal, scale = inputs
     group, dtype = queries.shape[1] // max(keys.shape[1], 1), workspace.dtype
     keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-    scores = ops.matmul(queries, keys.mT, dtype=dtype)
+    scores = ops.matmul(queries, keys.mT, dtype=dtype, **options)
     scores.mul_(1 / math.sqrt(queries.shape[3] or 1) if scale is None else scale).add_(mask)
     logarithms = workspace.unsqueeze(3)  # -inf for a query that sees no key
     probabilities = scores.sub_(logarithms).exp_().masked_fill_(logarithms.isneginf(), 0)
     if is_causal:
         probabilities.tril_()
     # A matmul numbers its results as attention does its probabilities, so dropout hits the same ones.
-    gradient = ops.matmul(diff_dst, values.mT, dtype=dtype, **_dropout(seed, dropout_p))
+    gradient = ops.matmul(diff_dst, values.mT, dtype=dtype, **_dropout(seed, dropout_p, **options))
     return gradient.sub_((diff_dst.to(dtype) * dst).sum(3, keepdim=True)).mul_(probabilities)
 
 
@@ -199,4 +216,4 @@ def _differentiate(ctx: Any, diff_dst: Tensor | None, _: None) -> tuple:
 
 
 _forward.set_gradient(_save, _differentiate)
-_forward.set_inference(_infer)
+_forward.set_inference(Routine(_new_dst, _attend, ["dst"], attributes))

@@ -4,6 +4,7 @@ All six share three operators. Their `padding` has the low ends of the axes, the
 in PyTorch's order.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,10 +22,12 @@ from prims.torch._tensors import (
     is_integer,
     materialized,
     new_image,
-    precision,
+    product_attributes,
 )
 
 Sizes = int | Sequence[int]
+
+_attributes = functools.partial(product_attributes, is_convolution=True)
 
 
 def conv1d(
@@ -166,7 +169,7 @@ def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
         return (value,) * rank
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     for size in values:
-        if not is_integer(size) or size < least:
+        if (type(size) is not int and not is_integer(size)) or size < least:
             raise InvalidArguments(f"{name} must hold integers of {least} or more, but is {value!r}")
     if len(values) not in (1, rank):
         raise InvalidArguments(f"{name} must have one value, or {rank} for the spatial axes, but is {value!r}")
@@ -256,27 +259,35 @@ def _new_diff_weights(
     return torch.empty_like(weights), weights.new_empty(diff_dst.shape[1] if has_bias else 0)
 
 
-@operator("convolution", _new_dst)
-def _forward(dst: Tensor, src: Tensor, weights: Tensor, bias: Tensor | None, *constants: Any) -> None:
+@operator("convolution", _new_dst, ["dst"], _attributes)
+def _forward(dst: Tensor, src: Tensor, weights: Tensor, bias: Tensor | None, *constants: Any, **options: Any) -> None:
     transposed, weights, keywords = _translated(weights, *constants)
-    (ops.deconvolution if transposed else ops.convolution)(src, weights, bias, out=dst, **keywords)
+    (ops.deconvolution if transposed else ops.convolution)(src, weights, bias, out=dst, **keywords, **options)
 
 
-@operator("convolution_backward_data", _new_diff_src)
-def _backward_data(diff_src: Tensor, diff_dst: Tensor, weights: Tensor, src: Tensor, *constants: Any) -> None:
+@operator("convolution_backward_data", _new_diff_src, ["diff_src"], _attributes)
+def _backward_data(
+    diff_src: Tensor, diff_dst: Tensor, weights: Tensor, src: Tensor, *constants: Any, **options: Any
+) -> None:
     transposed, weights, keywords = _translated(weights, *constants)
     function = ops.deconvolution_backward_data if transposed else ops.convolution_backward_data
-    function(materialized(diff_dst), weights, src.shape, out=diff_src, **keywords)
+    function(materialized(diff_dst), weights, src.shape, out=diff_src, **keywords, **options)
 
 
-@operator("convolution_backward_weights", _new_diff_weights)
+@operator("convolution_backward_weights", _new_diff_weights, ["diff_weights", "diff_bias"], _attributes)
 def _backward_weights(
-    out: tuple[Tensor, Tensor], src: Tensor, diff_dst: Tensor, _: Tensor, has_bias: bool, *constants: Any
+    out: tuple[Tensor, Tensor],
+    src: Tensor,
+    diff_dst: Tensor,
+    _: Tensor,
+    has_bias: bool,
+    *constants: Any,
+    **options: Any,
 ) -> None:
     transposed, diff_weights, keywords = _translated(out[0], *constants)
     function = ops.deconvolution_backward_weights if transposed else ops.convolution_backward_weights
     keywords |= weight_outputs(diff_weights, out[1], has_bias)
-    function(src, materialized(diff_dst), diff_weights.shape, **keywords)
+    function(src, materialized(diff_dst), diff_weights.shape, **keywords, **options)
 
 
 def _translated(
@@ -284,12 +295,12 @@ def _translated(
 ) -> tuple[bool, Tensor, dict[str, Any]]:
     """`transposed`, a view of the weights with their output channels first, and the keywords of `prims.ops`."""
     rank = len(padding) // 2
-    pairs, attr = tuple(zip(padding[:rank], padding[rank:], strict=True)), precision(weights, is_convolution=True)
+    pairs = tuple(zip(padding[:rank], padding[rank:], strict=True))
     if transposed and groups == 1:
         weights = weights.transpose(0, 1)
     elif transposed:
         weights = weights.unflatten(0, (groups, weights.shape[0] // groups)).transpose(1, 2)
-    keywords = {"stride": stride, "padding": pairs, "dilation": dilation, "groups": groups, "attr": attr}
+    keywords = {"stride": stride, "padding": pairs, "dilation": dilation, "groups": groups}
     return transposed, weights, keywords
 
 

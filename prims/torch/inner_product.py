@@ -1,6 +1,7 @@
 """`linear`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from prims import ops
 from prims.errors import InvalidArguments
 from prims.torch._layer import set_gradients, weight_outputs
 from prims.torch._operator import operator
-from prims.torch._tensors import autocast, check_floats, materialized, precision
+from prims.torch._tensors import autocast, check_floats, materialized, product_attributes
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,20 +51,22 @@ def _new_diff_weights(src: Tensor, diff_dst: Tensor, weights: Tensor, has_bias: 
     return torch.empty_like(weights), weights.new_empty(weights.shape[0] if has_bias else 0)
 
 
-@operator("linear", _new_dst)
-def _forward(dst: Tensor, src: Tensor, weights: Tensor, bias: Tensor | None) -> None:
-    ops.inner_product(src, weights, bias, out=dst, attr=precision(src))
+@operator("linear", _new_dst, ["dst"], product_attributes)
+def _forward(dst: Tensor, src: Tensor, weights: Tensor, bias: Tensor | None, **options: Any) -> None:
+    ops.inner_product(src, weights, bias, out=dst, **options)
 
 
-@operator("linear_backward_data", _new_diff_src)
-def _backward_data(diff_src: Tensor, diff_dst: Tensor, weights: Tensor, src: Tensor) -> None:
-    ops.inner_product_backward_data(materialized(diff_dst), weights, out=diff_src, attr=precision(src))
+@operator("linear_backward_data", _new_diff_src, ["diff_src"], product_attributes)
+def _backward_data(diff_src: Tensor, diff_dst: Tensor, weights: Tensor, src: Tensor, **options: Any) -> None:
+    ops.inner_product_backward_data(materialized(diff_dst), weights, out=diff_src, **options)
 
 
-@operator("linear_backward_weights", _new_diff_weights)
-def _backward_weights(out: tuple[Tensor, Tensor], src: Tensor, diff_dst: Tensor, _: Tensor, has_bias: bool) -> None:
+@operator("linear_backward_weights", _new_diff_weights, ["diff_weights", "diff_bias"], product_attributes)
+def _backward_weights(
+    out: tuple[Tensor, Tensor], src: Tensor, diff_dst: Tensor, _: Tensor, has_bias: bool, **options: Any
+) -> None:
     keywords = weight_outputs(*out, has_bias)
-    ops.inner_product_backward_weights(src, materialized(diff_dst), attr=precision(src), **keywords)
+    ops.inner_product_backward_weights(src, materialized(diff_dst), **keywords, **options)
 
 
 set_gradients(_forward, _backward_data, _backward_weights)

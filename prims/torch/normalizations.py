@@ -9,17 +9,23 @@ from torch import Tensor
 from prims import ops
 from prims.errors import InvalidArguments
 from prims.torch._operator import operator
+from prims.torch._routine import Routine
 from prims.torch._tensors import (
     FLOATS,
+    attributes,
     autocast_dtype,
     check_floats,
+    check_tensor,
     is_channels_last,
     is_integer,
+    laid_out_as,
     new_image,
     sum_dtype,
 )
 
 Triple = tuple[Tensor, Tensor, Tensor]
+
+_RESULTS = ("dst", "mean", "variance")
 
 
 def layer_norm(
@@ -63,12 +69,24 @@ def _result_dtype(input: Tensor, weight: Tensor | None, bias: Tensor | None, sha
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is None:
             continue
-        check_floats(1, **{name: parameter})
+        check_tensor(name, parameter)
         if parameter.shape != shape:
             raise InvalidArguments(f"{name} has shape {tuple(parameter.shape)}, but needs {shape}")
         if parameter.dtype not in allowed or parameter.device != input.device:
             check_floats(2, input=input, **{name: parameter})
     return torch.float32 if widens else input.dtype
+
+
+def _new_dst(
+    src: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    groups: int | None,
+    eps: float,
+    dtype: torch.dtype,
+    channels_last: bool,
+) -> Tensor:
+    return new_image(src, src.shape, channels_last, dtype)
 
 
 def _new_results(
@@ -105,37 +123,29 @@ def _new_gradients(
     return new_image(src, src.shape, channels_last), diff_scale, diff_shift
 
 
-def _normalize(tensors: Sequence[Any], groups: int | None, **keywords: Any) -> None:
-    if groups is None:
-        ops.layer_normalization(*tensors, **keywords)
-    else:
-        ops.group_normalization(*tensors, groups=groups, **keywords)
-
-
-@operator("normalization", _new_results)
-def _forward(out: Triple, *args: Any) -> None:
+def _normalize(out: Any, *args: Any, **options: Any) -> None:
     *tensors, groups, eps, _, _ = args
-    _normalize(tensors, groups, eps=eps, training=True, out={"dst": out[0], "mean": out[1], "variance": out[2]})
+    if groups is None:
+        ops.layer_normalization(*tensors, eps=eps, out=out, **options)
+    else:
+        ops.group_normalization(*tensors, groups=groups, eps=eps, out=out, **options)
 
 
-def _infer(*args: Any) -> tuple:
-    *tensors, groups, eps, dtype, channels_last = args
-    dst = new_image(tensors[0], tensors[0].shape, channels_last, dtype)
-    _normalize(tensors, groups, eps=eps, out=dst)
-    return dst, None, None
+@operator("normalization", _new_results, _RESULTS)
+def _forward(out: Triple, *args: Any, **options: Any) -> None:
+    _normalize(dict(zip(_RESULTS, out, strict=True)), *args, training=True, **options)
 
 
-@operator("normalization_backward", _new_gradients)
-def _backward(gradients: Triple, diff_dst: Tensor, *args: Any) -> None:
+@operator("normalization_backward", _new_gradients, ["diff_src", "diff_scale", "diff_shift"])
+def _backward(gradients: Triple, diff_dst: Tensor, *args: Any, **options: Any) -> None:
     src, mean, variance, scale, shift, groups, eps, _, for_parameters = args
-    if diff_dst.stride() != src.stride():  # the fast kernels walk both with one index
-        diff_dst = torch.empty_like(src, dtype=diff_dst.dtype).copy_(diff_dst)
+    diff_dst = laid_out_as(src, diff_dst)  # the fast kernels walk both with one index
     out = {"diff_src": gradients[0]}
     if for_parameters and scale is not None:
         out["diff_scale"] = gradients[1]
     if for_parameters and shift is not None:
         out["diff_shift"] = gradients[2]
-    keywords = {"shift": "diff_shift" in out, "eps": eps, "out": out}
+    keywords = {"shift": "diff_shift" in out, "eps": eps, "out": out, **options}
     function: Any
     if groups is None:
         function = ops.layer_normalization_backward if for_parameters else ops.layer_normalization_backward_data
@@ -162,4 +172,4 @@ def _differentiate(ctx: Any, diff_dst: Tensor | None, *_: None) -> Sequence[Tens
 
 
 _forward.set_gradient(_save, _differentiate)
-_forward.set_inference(_infer)
+_forward.set_inference(Routine(_new_dst, _normalize, ["dst"], attributes))

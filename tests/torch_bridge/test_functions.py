@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -12,6 +13,8 @@ torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import prims.torch  # noqa: E402
+from prims.dispatch import registry  # noqa: E402
+from prims.dispatch.invocation import Invocation  # noqa: E402
 from prims.torch._tensors import allows_tf32  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:`torch.jit.script` is deprecated")
@@ -207,6 +210,61 @@ def test_plain_calls_skip_the_dispatcher():
         with_gradients(ours, tensors)
     names = {event.name for event in profile.function_events}
     assert "PrimsConvolutionBackward" in names and not any(name.startswith("prims::") for name in names)
+
+
+@pytest.mark.parametrize("case", CASES | ODD_CASES)
+def test_a_known_signature_takes_the_shortcut(case, device, monkeypatch):
+    ours, theirs, tensors = build(case, device)
+    with_gradients(ours, tensors)
+    if case in CASES and case != "learned_mask":  # the gradient of a mask takes several primitives
+        monkeypatch.delattr(Invocation, "run")
+    others = build(case, device)[2]
+    torch.testing.assert_close(with_gradients(ours, others), with_gradients(theirs, others))
+    references = [weakref.ref(x) for x in (*tensors, *others)]
+    del tensors, others
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_shortcut_serves_only_its_own_signature(device):
+    x, w = torch.randn(2, 4, 4, device=device, dtype=torch.float64)
+    image, eps = x.view(1, 2, 2, 4), torch.tensor(0.0)
+    trained = x.clone().requires_grad_()
+    calls = [
+        lambda f: f.linear(x, x),
+        lambda f: f.linear(x, w),
+        lambda f: f.linear(x, w.T),
+        lambda f: f.linear(x.float(), w.float()),
+        lambda f: f.linear(x, w, w[0]),
+        lambda f: torch.autograd.grad(f.linear(trained, w), trained, w[0].expand(4, 4)),  # which is copied first
+        *[lambda f, n=n: f.conv2d(image, w.view(2, 2, 2, 2), padding=n) for n in (0, 1, (0, 1))],
+        *[lambda f, n=n: f.group_norm(image, n) for n in (1, 2)],
+        *[lambda f, n=n: f.layer_norm(x, [4], eps=n) for n in (0.1, 0.2)],
+        *[lambda f, n=n: f.layer_norm(x, [4], eps=eps.fill_(n)) for n in (0.1, 0.2)],
+    ]
+    for call in calls * 2:
+        torch.testing.assert_close(call(prims.torch), call(torch.nn.functional))
+
+
+def test_a_shortcut_yields_to_a_plugin_and_to_the_switch_for_determinism(request):
+    def fill(args, stream):
+        args["scratchpad"].to_numpy().fill(7)
+        args["dst"].to_numpy().fill(args["scratchpad"].to_numpy()[-1])
+
+    class Sevens(prims.Impl):
+        name, kind, engines = "test:sevens", "inner_product", ("cpu",)
+
+        def init(self, op, attr, target):
+            return prims.Plan([prims.Call(fill)], scratchpad_bytes=100)
+
+    def twice():
+        return [prims.torch.linear(torch.ones(1, 2), torch.ones(1, 2)).item() for _ in range(2)]
+
+    request.addfinalizer(lambda: torch._C._set_deterministic_algorithms(False))
+    assert twice() == [2, 2]
+    with registry.registered(Sevens):
+        assert twice() == [7, 7]
+        torch._C._set_deterministic_algorithms(True)  # the public function would import the compiler
+        assert twice() == [2, 2]
 
 
 def test_tf32_follows_pytorchs_switches(request):
