@@ -1,12 +1,14 @@
 """The primitive cache: one bounded, least-recently-used map for the process."""
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from typing import Any
 
 from prims import settings
 from prims.kinds.frozen import integer
+
+_ON_TRIAL = 32
 
 
 class PrimitiveCache:
@@ -18,6 +20,8 @@ class PrimitiveCache:
     def __init__(self, capacity: int) -> None:
         self._entries: dict[Hashable, tuple[object, Any]] = {}
         self._keys: OrderedDict[object, Hashable] = OrderedDict()  # oldest first, by a ticket that is quick to hash
+        self._trials: deque[object] = deque()  # tickets, oldest first
+        self._tried: set[int] = set()  # hashes of the keys whose trial has begun
         self._capacity, self._lock = capacity, threading.Lock()
 
     @property
@@ -42,17 +46,39 @@ class PrimitiveCache:
 
     def put(self, key: Hashable, value: Any) -> None:
         with self._lock:
-            ticket = self._entries[key][0] if key in self._entries else object()
-            self._keys[ticket], self._entries[key] = key, (ticket, value)
-            self._evict()
+            self._store(key, value)
+
+    def offer(self, key: Hashable, value: Any) -> None:
+        """`put`, but the first time that a key is offered its entry stays only until a few more new ones have come.
+
+        A stream of sizes that never return would otherwise push out all that is in use, and leave so many objects
+        behind that Python stops for a full garbage collection, which takes 0.1 s once PyTorch is loaded.
+        """
+        with self._lock:
+            ticket = self._store(key, value)
+            if (digest := hash(key)) in self._tried:
+                return
+            if len(self._tried) > 4 * self._capacity:
+                self._tried.clear()
+            self._tried.add(digest)
+            self._trials.append(ticket)
+            if len(self._trials) > _ON_TRIAL and (oldest := self._trials.popleft()) in self._keys:
+                del self._entries[self._keys.pop(oldest)]
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
             self._keys.clear()
+            self._tried.clear()
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def _store(self, key: Hashable, value: Any) -> object:
+        ticket, _ = self._entries.get(key) or (object(), None)
+        self._keys[ticket], self._entries[key] = key, (ticket, value)
+        self._evict()
+        return ticket
 
     def _evict(self) -> None:
         while len(self._entries) > self._capacity:

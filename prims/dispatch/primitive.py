@@ -152,7 +152,7 @@ def _program(pd: PrimitiveDesc, engine: Engine) -> Program:
         if not self_test.passes(pd, engine):
             return _program(pd.replacement(), engine)
         program = Program(pd, engine)
-        primitive_cache.put(key, program)
+        primitive_cache.offer(key, program)
         _warn_if_slow(pd)
     if log.create.isEnabledFor(logging.DEBUG):
         outcome, elapsed = "hit" if program is cached else "miss", (time.perf_counter() - began) * 1e3
