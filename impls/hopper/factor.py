@@ -31,10 +31,12 @@ class Factor(NamedTuple):
     is_packed: bool = False  # it has the layout that `packed` gives, whatever the strides above say
 
     @staticmethod
-    def of(place: prims.Arg | prims.Scratch, desc: prims.MemoryDesc, depth_axis: int) -> "Factor":
+    def of(
+        place: prims.Arg | prims.Scratch, desc: prims.MemoryDesc, depth_axis: int, is_packed: bool = False
+    ) -> "Factor":
         """A plain tensor whose axis -1 or -2 is summed. A batch axis of size 1 is broadcast."""
         last, second_last, *batch = axes_of(desc)
-        return Factor(place, *((second_last, last) if depth_axis == -1 else (last, second_last)), batch)
+        return Factor(place, *((second_last, last) if depth_axis == -1 else (last, second_last)), batch, is_packed)
 
     def major(self, arithmetic: Arithmetic) -> str | None:
         """Which axis is innermost, "depth" or "lines", or None if it cannot be loaded as it is."""
@@ -46,7 +48,7 @@ class Factor(NamedTuple):
     def loader(self, arithmetic: Arithmetic, batch_sizes: Sequence[int]) -> Loader:
         """`batch_sizes` are those of the result."""
         is_k_major, size = self.major(arithmetic) == "depth", arithmetic.itemsize
-        mask = sum([1 << axis for axis, (count, _) in enumerate(self.batch) if count > 1])
+        mask = sum([1 << axis for axis, (count, _) in enumerate(self.batch) if count > 1]) if self.batch else 0
 
         def loader(extent: int, is_shared: bool) -> codegen.Piece:
             box = arithmetic.tile_k, extent // 2 if is_shared else extent
@@ -89,7 +91,7 @@ def packed(weights: prims.MemoryDesc) -> prims.MemoryDesc:
 
 def axes_of(desc: prims.MemoryDesc) -> list[Axis]:
     """The last axis first."""
-    return list(zip(reversed(desc.dims), reversed(desc.strides), strict=True))
+    return [*zip(desc.dims, desc.strides, strict=True)][::-1]
 
 
 def merged(axes: Sequence[Axis]) -> Axis | None:
@@ -120,11 +122,12 @@ def map_layout(axes: Sequence[Axis], box: Sequence[int], itemsize: int) -> MapLa
 
     Elements of 4 bytes are rounded to tf32 as they load.
     """
-    dims = tuple([size for size, _ in axes])
-    byte_strides = tuple([itemsize * stride if size > 1 else ADDRESS_ALIGNMENT for size, stride in axes[1:]])
-    return MapLayout(
-        itemsize, dims, byte_strides, (*box, *[1] * (len(axes) - len(box))), itemsize * box[0], None, itemsize == 4
-    )
+    dims, byte_strides = [axes[0][0]], []
+    for size, stride in axes[1:]:
+        dims.append(size)
+        byte_strides.append(itemsize * stride if size > 1 else ADDRESS_ALIGNMENT)
+    box = (*box, *[1] * (len(axes) - len(box)))
+    return MapLayout(itemsize, tuple(dims), tuple(byte_strides), box, itemsize * box[0], None, itemsize == 4)
 
 
 def ints(values: Sequence[int]) -> numpy.ndarray:

@@ -17,6 +17,7 @@ from .repack import Repacked, repack, require_worth_copying, veto
 from .tile import Tile
 
 _DEPTH_AXES = {"src": -1, "weights": -2}
+_NO_EXTRAS = Extras()
 _MOST_SCALED_N = 64  # on wgmma's N side, a scale for every line takes three registers for each four lines
 
 
@@ -31,17 +32,18 @@ class Matmul(HopperImpl):
         problem, rank = codegen.Problem(op, attr, preferred), op.dst.ndim
         most_dims = 4 if how.planes else 5
         prims.require(rank <= most_dims, "dst has {} dims, but a tensor map has room for {}", rank, most_dims)
-        scales = {name: _block_scales(problem, name, how) for name in _DEPTH_AXES if problem.scales_on_load(name)}
-        if scales:
-            how = how._replace(promotes=True)
+        scales = {}
+        for name in _DEPTH_AXES:
+            if problem.scales_on_load(name):
+                scales[name], how = _block_scales(problem, name, how), how._replace(promotes=True)
 
-        descs = {name: _distinct_batches(problem.descs[name].expand_rank(rank)) for name in _DEPTH_AXES}
-        factors = {name: Factor.of(prims.Arg(name), descs[name], axis) for name, axis in _DEPTH_AXES.items()}
-        if is_packed := problem.descs["weights"] == preferred.get("weights"):
-            factors["weights"] = factors["weights"]._replace(is_packed=True)
-        unfit = [
-            n for n, f in factors.items() if how.planes or not f.major(how) or (descs[n].blocks and not f.is_packed)
-        ]
+        is_packed = is_packable and problem.descs["weights"] == preferred["weights"]
+        descs, factors, unfit = {}, {}, []
+        for name, axis in _DEPTH_AXES.items():
+            desc = descs[name] = _distinct_batches(problem.descs[name].expand_rank(rank))
+            factor = factors[name] = Factor.of(prims.Arg(name), desc, axis, is_packed and name == "weights")
+            if how.planes or not factor.major(how) or (desc.blocks and not factor.is_packed):
+                unfit.append(name)
         packing = None
         if unfit:
             if not is_packed:  # packed weights stay on these kernels at every size
@@ -62,7 +64,7 @@ class Matmul(HopperImpl):
             return on_n_side is None or tile.n <= _MOST_SCALED_N or on_n_side[1] % 32 == 0
 
         scratchpad_bytes = packing.scratchpad_bytes if packing else 0
-        for instance in instances([product], target, suits):
+        for instance in instances([product], target, suits if scales else None):
             yield prims.Plan([*before, *instance.steps, *after], problem.descs, scratchpad_bytes, instance.name)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
@@ -109,7 +111,7 @@ def _product(
     """Also returns which arguments play the rows and the columns."""
     dst, rank = problem.descs["dst"], op.dst.ndim
     axes = axes_of(dst)
-    all_batches = batch_sizes = [size for size, _ in axes[2:]]
+    all_batches = batch_sizes = list(dst.dims[-3::-1])
 
     # The kernel's columns are the ones that are adjacent in dst, so a column-major dst is computed transposed.
     is_column_major = dst.axis_order.index(rank - 2) > dst.axis_order.index(rank - 1)
@@ -125,7 +127,7 @@ def _product(
         (rows, columns, axes), batch_sizes = folded, []
 
     cheap_axes = frozenset([column_axis] if is_folded else range(rank))
-    extras = Extras(*[scales[name][0] if name in scales else ABSENT for name in names])
+    extras = Extras(*[scales[name][0] if name in scales else ABSENT for name in names]) if scales else _NO_EXTRAS
     if packing and how.planes:
         extras = extras._replace(veto=veto(packing.flags))
     row_bytes = (problem.descs[names[0]].size * how.itemsize + dst.size * dst.dtype.itemsize) // axes[1][0]

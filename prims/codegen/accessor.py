@@ -1,5 +1,6 @@
 """The types of "common/tensor.cuh" and "common/space.cuh", spelled from descriptors."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +9,8 @@ import numpy
 
 from prims.codegen.pieces import Piece, type_name
 from prims.dispatch.plan import Arg, Number, Scratch, Struct
-from prims.memory import MemoryDesc
+from prims.memory import DType, MemoryDesc
+from prims.memory.tags import Block
 
 ABSENT = Piece("Absent", Struct(()))
 
@@ -36,34 +38,49 @@ def tensor(
     axis share each element.
     """
     place = Arg(place) if isinstance(place, str) else place
-    groups = {axis: size for axis, size in (groups or {}).items() if size > 1}
-    blocks = [f"Block<{axis}, 1, {size}, 0>" for axis, size in groups.items()]
-    for position, (axis, size) in enumerate(desc.blocks):
-        if desc.dims[axis] == 1 and not is_output:
-            continue
-        inner = desc.blocks[position + 1 :]
-        divisor = math.prod([block.size for block in inner if block.axis == axis])
-        blocks.append(f"Block<{axis}, {divisor}, {size}, {math.prod([block.size for block in inner])}>")
-
-    storage: list[object] = []
+    grouped = tuple([(axis, size) for axis, size in groups.items() if size > 1]) if groups else ()
+    storage = ""
     if runs is not None and runs.length > 1:
         if desc.dims[runs.axis] == 1:
-            storage = [runs.axis, "kUniform"]
-        elif runs.axis not in groups and holds_vectors(desc, runs):
-            storage = [runs.axis, "kVector"]
+            storage = "kUniform"
+        elif runs.axis not in dict(grouped) and holds_vectors(desc, runs):
+            storage = "kVector"
             if isinstance(place, Arg):
-                place = place._replace(align=max(place.align, min(16, runs.length * desc.dtype.itemsize)))
+                place = Arg(place.name, max(place.align, min(16, runs.length * desc.dtype.itemsize)), place.offset)
         else:
-            storage = [runs.axis, "kStrided"]
+            storage = "kStrided"
 
-    varying = frozenset([axis for axis, size in enumerate(desc.dims) if size > 1])
-    if runs is not None and runs.fixes_vectors and len(varying) <= 1 and not is_output:
-        storage = [*(storage or (0, "kUniform")), hex(sum([1 << axis for axis in varying]))]
-
+    sizes = tuple([size if size < 2 else 2 for size in desc.dims])
+    text, reads = _tensor_type(desc.dtype, sizes, desc.blocks, grouped, runs, storage, is_output)
     strides = [stride if n > 1 else 0 for stride, n in zip(desc.strides, desc.outer_dims, strict=True)]
-    fields = longs([desc.offset % 2, *(strides or [0])])
-    arguments = ", ".join([type_name(desc.dtype), str(desc.ndim), f"Runs<{', '.join(map(str, storage))}>", *blocks])
-    return Piece(f"Tensor<{arguments}>", Struct((place, fields)), reads=(varying,))
+    return Piece(text, Struct((place, longs([desc.offset % 2, *(strides or [0])]))), reads=reads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_type(
+    dtype: DType,
+    sizes: tuple[int, ...],
+    blocks: tuple[Block, ...],
+    groups: tuple[tuple[int, int], ...],
+    runs: Runs | None,
+    storage: str,
+    is_output: bool,
+) -> tuple[str, tuple[frozenset[int]]]:
+    """An accessor's type and `reads`. They are written once for all `sizes` above 1, which come here as 2."""
+    spelled = [f"Block<{axis}, 1, {size}, 0>" for axis, size in groups]
+    for position, (axis, size) in enumerate(blocks):
+        if sizes[axis] == 1 and not is_output:
+            continue
+        inner = blocks[position + 1 :]
+        divisor = math.prod([block.size for block in inner if block.axis == axis])
+        spelled.append(f"Block<{axis}, {divisor}, {size}, {math.prod([block.size for block in inner])}>")
+
+    how = [str(runs.axis), storage] if runs and storage else []
+    varying = frozenset([axis for axis, size in enumerate(sizes) if size > 1])
+    if runs is not None and runs.fixes_vectors and len(varying) <= 1 and not is_output:
+        how = [*(how or ("0", "kUniform")), hex(sum([1 << axis for axis in varying]))]
+    arguments = ", ".join([type_name(dtype), str(len(sizes)), f"Runs<{', '.join(how)}>", *spelled])
+    return f"Tensor<{arguments}>", (varying,)
 
 
 def single(name: str, desc: MemoryDesc) -> Piece:
@@ -91,10 +108,11 @@ def holds_vectors(desc: MemoryDesc, runs: Runs) -> bool:
         is_contiguous = desc.blocks[-1].axis == axis and desc.blocks[-1].size % length == 0
     else:
         is_contiguous = desc.strides[axis] == 1
-    outer = [s for a, s in enumerate(desc.strides) if desc.outer_dims[a] > 1 and (desc.blocks or a != axis)]
-    return is_contiguous and not any(
-        stride * desc.dtype.itemsize % min(16, length * desc.dtype.itemsize) for stride in outer
-    )
+    itemsize = desc.dtype.itemsize
+    for other, (stride, size) in enumerate(zip(desc.strides, desc.outer_dims, strict=True)):
+        if size > 1 and (desc.blocks or other != axis) and stride * itemsize % min(16, length * itemsize):
+            return False
+    return is_contiguous
 
 
 def divisor(size: int) -> tuple[int, int, int]:

@@ -1,5 +1,7 @@
 """Writing the epilogue struct that "common/epilogue.cuh" describes."""
 
+import functools
+
 import numpy
 
 from prims.codegen.pieces import Piece, type_name
@@ -27,6 +29,9 @@ _LOOP = """{loads}Array<Real, N> finished;
         }}
         return finished;"""
 
+# Sizes are no part of the text. One that is kept also keeps its hash, which the caches of kernel source ask for.
+_struct = functools.lru_cache(maxsize=256)(_TEMPLATE.format)
+
 
 class EpilogueWriter:
     """Collects the steps of an epilogue. Members are numbered, so no name of the user's reaches the source.
@@ -36,7 +41,8 @@ class EpilogueWriter:
 
     def __init__(self, real: DType, output: Piece) -> None:
         self._real = real
-        self._members, self._values = [f"{output.type} output;"], list[Value]([output.value])
+        self._members = [f"{output.type} output;"]
+        self._values: list[Value] = [output.value]
         self._loads: list[str] = []
         self._prefetches = ""
         self._value = "values[i]"
@@ -73,7 +79,7 @@ class EpilogueWriter:
         real, body = type_name(self._real) if self._steps or not self._loads else "f64", "return values;"
         if self._steps or self._loads:
             body = _LOOP.format(loads=loads, value=self._value, steps="\n            ".join(self._steps))
-        text = _TEMPLATE.format(real=real, members="\n    ".join(self._members), prefetches=self._prefetches, body=body)
+        text = _struct(real=real, members="\n    ".join(self._members), prefetches=self._prefetches, body=body)
         return Piece(text, Struct(self._values), tuple(self._headers), self._reads)
 
     def _member(self, type: str, role: str, value: Value) -> str:

@@ -63,6 +63,6 @@ class Impl:
         """Why `engines` or `archs` rule the target out, or None if they admit it."""
         if target.engine not in self.engines:
             return f"runs on {' and '.join(self.engines)} engines, not on {target.engine}"
-        if not any(fnmatchcase(target.arch, pattern) for pattern in self.archs):
+        if target.arch not in self.archs and not any(fnmatchcase(target.arch, pattern) for pattern in self.archs):
             return f"runs on {', '.join(self.archs)}, not on {target.arch}"
         return None

@@ -34,28 +34,36 @@ class Invocation:
     """A primitive with the names, kinds and layouts of its arguments fixed. It holds no reference to any array."""
 
     def __init__(self, programs: "Programs", arguments: Mapping[str, Any]) -> None:
-        pd = programs.pd
+        pd, scratchpad_bytes = programs.pd, programs.pd.scratchpad_bytes
         self._programs, self._parameters, self._device = programs, pd.parameters, programs.engine.device
         given = {name: value for name, value in arguments.items() if value is not None}
         memories = self._check(given)
         self._library = next(memories[name] for name in pd.parameters if name in memories).library
         self._current_stream = self._library.stream_finder(self._device)
-        self._numbers = [name for name, p in pd.parameters.items() if name not in memories and not p.is_output]
+        self.scratch_bytes = 0 if SCRATCHPAD in given else scratchpad_bytes
 
         # What the caller left out is allocated, and follows the caller's values in every sequence below.
-        missing = [name for name, parameter in pd.parameters.items() if parameter.is_output and name not in given]
-        self._allocated = [(desc, desc.is_dense and self._library.can_express(desc)) for desc in map(pd.desc, missing)]
-        self.scratch_bytes = 0 if SCRATCHPAD in given else pd.scratchpad_bytes
-        names = (
-            [name if name in given else None for name in arguments] + missing + [SCRATCHPAD] * bool(self.scratch_bytes)
-        )
-        self._index = {name: index for index, name in enumerate(names) if name is not None}
-        self._outputs = [(name, self._index[name]) for name, parameter in pd.parameters.items() if parameter.is_output]
+        self._index = {name: index for index, name in enumerate(arguments) if name in given}
+        self._allocated: list[tuple[MemoryDesc, bool]] = []
+        self._numbers: list[str] = []
+        self._outputs: list[tuple[str, int]] = []
+        self._descs: dict[str, MemoryDesc] = {}
+        for name, (desc, is_output, *_) in pd.parameters.items():
+            if is_output:
+                if name not in given:
+                    self._index[name] = len(arguments) + len(self._allocated)
+                    self._allocated.append((desc, desc.is_dense and self._library.can_express(desc)))
+                self._outputs.append((name, self._index[name]))
+            if is_output or name in memories:
+                self._descs[name] = desc
+            else:
+                self._numbers.append(name)
+        if self.scratch_bytes:
+            self._index[SCRATCHPAD] = len(arguments) + len(self._allocated)
+        if scratchpad_bytes:
+            self._descs[SCRATCHPAD] = MemoryDesc((scratchpad_bytes,), dtypes.u8)
 
-        self._descs = {name: pd.desc(name) for name in pd.parameters if name not in self._numbers}
-        if pd.scratchpad_bytes:
-            self._descs[SCRATCHPAD] = MemoryDesc((pd.scratchpad_bytes,), dtypes.u8)
-        self._reach = {name: desc.byte_reach for name, desc in self._descs.items() if desc.size}
+        self._reach = {name: desc.byte_reach for name, desc in self._descs.items() if 0 not in desc.dims}
         self._written = [name for name in self._reach if name == SCRATCHPAD or pd.parameters[name].is_output]
         self._conflicts = [  # pairs that must not overlap, and the range of address differences at which they would
             (a, b, self._reach[a][0] - self._reach[b][1], self._reach[a][1] - self._reach[b][0])

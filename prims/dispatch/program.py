@@ -2,8 +2,8 @@
 
 import operator
 import struct
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from prims.dispatch.plan import Arg, Call, Launch, Nested, Number, Plan, Scratch, Struct, TensorMap
 from prims.dispatch.primitive_desc import PrimitiveDesc
@@ -17,17 +17,14 @@ from prims.runtime.source import KernelSource
 SCRATCHPAD = "scratchpad"
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _ALIGNMENTS = {Arg: 8, Scratch: 8, Number: 8, TensorMap: tensor_map.ALIGNMENT}
+_ZEROS = [bytes(count) for count in range(tensor_map.BYTES + 1)]
 _pack_address, _pack_number = struct.Struct("=Q").pack_into, struct.Struct("=d").pack_into
 
 Work = tuple[Callable[[Any, int, Any], None], Any]
 """A step with its arguments bound: `function(payload, stream, regions)` runs it."""
 
-
-class Place(NamedTuple):
-    """Where an argument of a step lives: in an argument of the outermost primitive, or in its scratchpad."""
-
-    name: str
-    offset: int = 0
+Place = tuple[str, int]
+"""Where an argument of a step lives: an argument of the outermost primitive, or its scratchpad, and a byte offset."""
 
 
 class Program:
@@ -37,7 +34,7 @@ class Program:
         self.pd = pd
         self.alignments = {name: parameter.desc.dtype.itemsize for name, parameter in pd.parameters.items()}
         self.steps: list[BoundLaunch | BoundCall] = []
-        self._add(pd, engine, {name: Place(name) for name in (*pd.parameters, SCRATCHPAD)})
+        self._add(pd, engine, {name: (name, 0) for name in (*pd.parameters, SCRATCHPAD)})
         self.has_calls = any(isinstance(step, BoundCall) for step in self.steps)
 
     def takes_number(self, name: str) -> bool:
@@ -49,7 +46,7 @@ class Program:
             if isinstance(step, Nested):
                 bases = {**step.args, SCRATCHPAD: Scratch(pd.plan.nested_scratch_offset)}
                 inner = {name: _locate(base, places, self.alignments) for name, base in bases.items()}
-                offsets = {name: place.offset for name, place in inner.items()}
+                offsets = {name: offset for name, (_, offset) in inner.items()}
                 own = Plan([each for each in step.pd.plan.steps if isinstance(each, Launch)])
                 is_aligned = not any(offsets[name] % align for name, align in own.alignments().items())
                 self._add(step.pd if is_aligned else step.pd.for_addresses(offsets), engine, inner)
@@ -68,7 +65,7 @@ class BoundLaunch:
         self._pointers: list[tuple[int, str, int]] = []  # position in the image, argument, byte offset
         self._maps: list[tuple[int, str, int, tensor_map.MapEncoder]] = []
         self._numbers: list[tuple[int, str]] = []
-        offsets = tuple([self._append(value) for value in launch.args])
+        offsets = tuple(self._append(launch.args))
 
         grid, block = _three(launch.grid), _three(launch.block)
         if any(map(operator.gt, grid, _GRID_LIMITS)):
@@ -91,32 +88,30 @@ class BoundLaunch:
             _pack_number(image, position, numbers.get(name, 0.0))
         return self._launcher, bytes(image)
 
-    def _append(self, value: Any) -> int:
-        """Lays `value` out as C would, and returns its position."""
-        image, kind = self._image, type(value)
-        align = _alignment(value)
-        image += bytes(-len(image) % align)
-        position = len(image)
-        if kind is Struct:
-            for member in value.members:
-                self._append(member)
-            image += bytes(-len(image) % align if value.members else 1)
-        elif kind is TensorMap:
-            name, offset = self._use(value.base, tensor_map.ADDRESS_ALIGNMENT)
-            self._maps.append((position, name, offset, tensor_map.MapEncoder(value.layout)))
-            image += bytes(tensor_map.BYTES)
-        elif kind is Number:
-            self._numbers.append((position, self._places[value.name].name))
-            image += bytes(8)
-        elif kind is Arg or kind is Scratch:
-            self._pointers.append((position, *self._use(value, 1)))
-            image += bytes(8)
-        else:
-            image += value.tobytes()
-        return position
-
-    def _use(self, base: Arg | Scratch, align: int) -> Place:
-        return _locate(base, self._places, self._alignments, align)
+    def _append(self, values: Sequence[Any]) -> list[int]:
+        """Lays `values` out as C would, and returns their positions."""
+        image, positions = self._image, []
+        for value in values:
+            kind = type(value)
+            align = _alignment(value.members) if kind is Struct else _ALIGNMENTS.get(kind) or value.dtype.alignment
+            image += _ZEROS[-len(image) % align]
+            positions.append(position := len(image))
+            if kind is Struct:
+                self._append(value.members)
+                image += _ZEROS[-len(image) % align if value.members else 1]
+            elif kind is TensorMap:
+                name, offset = _locate(value.base, self._places, self._alignments, tensor_map.ADDRESS_ALIGNMENT)
+                self._maps.append((position, name, offset, tensor_map.MapEncoder(value.layout)))
+                image += _ZEROS[tensor_map.BYTES]
+            elif kind is Number:
+                self._numbers.append((position, self._places[value.name][0]))
+                image += _ZEROS[8]
+            elif kind is Arg or kind is Scratch:
+                self._pointers.append((position, *_locate(value, self._places, self._alignments)))
+                image += _ZEROS[8]
+            else:
+                image += value.tobytes()
+        return positions
 
 
 class BoundCall:
@@ -129,12 +124,12 @@ class BoundCall:
             self._arguments[SCRATCHPAD] = places[SCRATCHPAD], MemoryDesc((pd.plan.scratchpad_bytes,), dtypes.u8)
 
     def takes_number(self, name: str) -> bool:
-        return all(place.name != name for place, _ in self._arguments.values())
+        return all(owner != name for (owner, _), _ in self._arguments.values())
 
     def bind(self, addresses: object, numbers: object, memories: Mapping[str, Memory]) -> Work:
         arguments = self._arguments.items()
         return self._run, {
-            name: memories[place.name].reinterpret(desc, place.offset) for name, (place, desc) in arguments
+            name: memories[owner].reinterpret(desc, offset) for name, ((owner, offset), desc) in arguments
         }
 
     def _run(self, arguments: dict[str, Memory], stream: int, regions: object) -> None:
@@ -152,15 +147,22 @@ def _locate(base: Arg | Scratch, places: Mapping[str, Place], alignments: dict[s
     name, offset = places[base.name if isinstance(base, Arg) else SCRATCHPAD]
     if name != SCRATCHPAD and isinstance(base, Arg):
         alignments[name] = max(alignments[name], base.align, align)
-    return Place(name, offset + base.offset)
+    return name, offset + base.offset
 
 
-def _alignment(value: Any) -> int:
-    if (kind := type(value)) is Struct:
-        return max(map(_alignment, value.members)) if value.members else 1
-    return _ALIGNMENTS.get(kind) or value.dtype.alignment
+def _alignment(members: Sequence[Any]) -> int:
+    """That of a struct."""
+    most = 1
+    for value in members:
+        kind = type(value)
+        align = _alignment(value.members) if kind is Struct else _ALIGNMENTS.get(kind) or value.dtype.alignment
+        if align > most:
+            most = align
+    return most
 
 
 def _three(size: Any) -> tuple[int, int, int]:
-    x, y, z = (*size, 1, 1)[:3] if isinstance(size, (tuple, list)) else (size, 1, 1)
+    if not isinstance(size, (tuple, list)):
+        return int(size), 1, 1
+    x, y, z = (*size, 1, 1)[:3]
     return int(x), int(y), int(z)

@@ -91,8 +91,16 @@ def candidates(kind: str, prop: str) -> tuple[Candidate, ...]:
     return tuple(entries)
 
 
+def find(kind: str, prop: str, name: str) -> Impl | None:
+    """The implementation of that name, if the list has it."""
+    for candidate in candidates(kind, prop):
+        if candidate.name == name:
+            return candidate.load()
+    return None
+
+
 def is_catch_all(kind: str, prop: str, name: str) -> bool:
-    return any(candidate.name == name and candidate.load().catch_all for candidate in candidates(kind, prop))
+    return (impl := find(kind, prop, name)) is not None and impl.catch_all
 
 
 def all_lists() -> dict[tuple[str, str], tuple[Candidate, ...]]:

@@ -56,7 +56,7 @@ def offer(candidate: Candidate, request: Request, every_instance: bool = False) 
     name = candidate.name
     if request.impl and not any(fnmatchcase(name, pattern.partition("/")[0]) for pattern in request.impl):
         yield Verdict(name, "excluded", f"impl={','.join(request.impl)!r}")
-    elif any(fnmatchcase(name, pattern) for pattern in request.skip):
+    elif request.skip and any(fnmatchcase(name, pattern) for pattern in request.skip):
         yield Verdict(name, "excluded", f"skip={','.join(request.skip)!r}")
     else:
         try:
@@ -78,13 +78,13 @@ def offer(candidate: Candidate, request: Request, every_instance: bool = False) 
 
 def _usable_plans(impl: Impl, candidate: Candidate, request: Request, every_instance: bool) -> Iterator[Plan]:
     op, attr, target, parameters = request[:4]
-    failure = self_test.failure(impl, target)
-    require(not failure, "failed its self-test: {}", failure)
-    unmet = [demand for demand in attr.demands if demand not in impl.attrs]
-    require(not unmet, "does not handle {}", " or ".join(unmet))
-    if not impl.catch_all:
-        for name, parameter in parameters.items():
-            require(0 not in parameter.desc.dims, "{} is empty", name)
+    if failure := self_test.failure(impl, target):
+        raise Declined(f"failed its self-test: {failure}")
+    if attr.demands and (unmet := [demand for demand in attr.demands if demand not in impl.attrs]):
+        raise Declined(f"does not handle {' or '.join(unmet)}")
+    for name, parameter in parameters.items():
+        if 0 in parameter.desc.dims and not impl.catch_all:
+            raise Declined(f"{name} is empty")
 
     if not every_instance:  # the usual case asks for no plan but the default
         plan = impl.init(op, attr, target)
@@ -112,7 +112,7 @@ def _why_unusable(plan: Plan, candidate: Candidate, request: Request) -> str | N
         _validate(plan, request)
     full_name = f"{candidate.name}/{plan.name}"
     wanted = not request.impl or any(fnmatchcase(full_name if "/" in p else candidate.name, p) for p in request.impl)
-    if not wanted or any(fnmatchcase(full_name, pattern) for pattern in request.skip):
+    if not wanted or (request.skip and any(fnmatchcase(full_name, pattern) for pattern in request.skip)):
         return _OTHER_INSTANCE
     for inner in plan.nested() if request.skip else ():
         if any(fnmatchcase(name, p) for name in (inner.impl_name, inner.instance_name) for p in request.skip):

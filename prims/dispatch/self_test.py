@@ -38,9 +38,7 @@ def failure(impl: Impl, target: Target) -> str | None:
 def passes(pd: "PrimitiveDesc", engine: Engine) -> bool:
     """Whether the implementations in `pd`'s plan, nested ones included, can be trusted. Runs any test that is due."""
     for each in (pd, *pd.plan.nested()):
-        impl = next(
-            (c.load() for c in registry.candidates(each.op.kind, each.op.prop) if c.name == each.impl_name), None
-        )
+        impl = registry.find(each.op.kind, each.op.prop, each.impl_name)
         if impl is None or (trial := impl.self_test(each)) is None:
             continue
         with _lock:

@@ -53,7 +53,7 @@ class Operator:
         name = "Prims" + self.name.title().replace("_", "")
         self._node: Any = type(name, (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()})
         # For plain tensors outside any transform, `Function.apply` itself has nothing to do but to call this.
-        self._apply = super(torch.autograd.Function, self._node).apply
+        self._apply = super(torch.autograd.Function, self._node).apply  # type: ignore[misc]
         self._definition.register_autograd(padded_backward, setup_context=save)
 
     def set_inference(self, routine: Routine) -> None:

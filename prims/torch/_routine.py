@@ -73,7 +73,8 @@ class Routine:
     def _shortcut(
         self, invocation: Invocation, arrays: Mapping[str, Any], inputs: Sequence[Any], outputs: Sequence[Tensor]
     ) -> Shortcut | None:
-        tensors, slots = (None, *inputs, *outputs), []
+        tensors: Sequence[Any] = (None, *inputs, *outputs)
+        slots = []
         for name, array in arrays.items():
             slot = self._names.index(name) if array is not None and name in self._names else 0
             if array is not None and not (slot and array.data_ptr() == tensors[slot].data_ptr()):
