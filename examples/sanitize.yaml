@@ -3,6 +3,8 @@
 version: 1
 cases:
   - {kind: matmul, src: "264x1160:f16", weights: "1160x280:f16:ba", bias: "280:f16"}
+  - {kind: matmul, src: "1x3080:f16", weights: "3080x37:f16:ba", bias: "37:f32"}
+  - {kind: matmul, src: "2184x136:f16", weights: "136x2184:f16:ba", attr: {post_ops: [{sum: {}}]}}
   - {kind: matmul, src: "520x520:f32", weights: "520x536:f32"}
   - {kind: matmul, src: "520x333:f16", weights: "333x777:f16"}
   - {kind: matmul, src: "128x520:bf16:ba", weights: "520x128:bf16", dst: "128x128:bf16:ba"}

@@ -10,10 +10,11 @@ from prims import codegen
 from prims.codegen.accessor import ABSENT, holds_vectors
 
 _TYPES = ("f32", "f16", "bf16")
-_MOST_ROWS, _UNROLL = 4, 4
+_MOST_ROWS = {32: 4, 16: 1}  # by the weights' bits. On an H100, the matrix cores win beyond that
+_UNROLL = 4
 _TEAMS = (16, 32, 64, 128, 256)
 _LEAST_THREADS = 128
-_COLUMNS = (2, 1, 4)  # of a team, the default first
+_FEW_COLUMNS = 32  # for each SM. With more, a team takes two, and so loads src half as often
 _SHORT_SUM = 4  # rounds of loads
 _SIZE_LIMIT = 2**30
 
@@ -28,7 +29,8 @@ class Gemv(prims.Impl):
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         rows, columns, depth = op.mnk
-        prims.require(rows <= _MOST_ROWS, "src has {} rows, but the most is {}", rows, _MOST_ROWS)
+        most = _MOST_ROWS.get(op.weights.dtype.bits, 1)
+        prims.require(rows <= most, "src has {} rows, but the most is {}", rows, most)
         prims.require(math.prod(op.dst.dims[:-2]) == 1, "needs one matrix, not a batch")
         prims.require(max(columns, depth) < _SIZE_LIMIT, "weights of {} x {} need 64-bit coordinates", depth, columns)
         for name, desc in (("src", op.src), ("weights", op.weights)):
@@ -54,8 +56,8 @@ class Gemv(prims.Impl):
         prims.require(is_parallel, "{} sums of {} terms would leave most of the GPU idle", columns, depth)
         threads = max(team, _LEAST_THREADS)
         sizes = {"kThreads": threads, "kTeam": team, "kRun": run, "kUnroll": _UNROLL}
-        sizes["kRows"] = 1 if rows == 1 else _MOST_ROWS
-        for each in _COLUMNS:
+        sizes["kRows"] = 1 if rows == 1 else most
+        for each in (1, 2) if rows == 1 and columns <= _FEW_COLUMNS * target.sm_count else (2, 1):
             blocks, constants = -(-columns // (threads // team * each)), sizes | {"kColumns": each}
             launch = codegen.launch(
                 "generic/gemv.cu", "gemv", blocks, threads, parameters, constants, early_start=target.starts_early
@@ -63,6 +65,6 @@ class Gemv(prims.Impl):
             yield prims.Plan([launch], problem.descs, name=f"columns{each}")
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
-        for dtype, rows, depth in (("f16", 1, 768), ("bf16", 3, 4096), ("f32", 1, 200)):
+        for dtype, rows, depth in (("f16", 1, 768), ("bf16", 1, 4096), ("f32", 3, 200)):
             src, weights = prims.MemoryDesc((rows, depth), dtype), prims.MemoryDesc((depth, 37), dtype, "any")
             yield prims.Matmul(src, weights, prims.MemoryDesc((37,), "f32")), prims.Attr()

@@ -28,6 +28,7 @@ class Costs(NamedTuple):
     late_start: float
     each_tile: float
     write: float
+    residual: float
     staged: float
     swapped: float
     elements: float
@@ -135,6 +136,8 @@ def _terms(choice: Choice, loop: Loop, costs: Costs) -> _Terms:
     multiply = costs.multiply * tile.m * max(tile.n, costs.narrow + tile.n / 2) / (128 * 256) * loop.quarters / 4
     multiply += costs.handover * (is_alone or tile.ping_pong) + costs.promote * (is_alone and tile.promotes)
     write = costs.write * area
+    if loop.writes == "residual":
+        write *= costs.residual
     if not (tile.can_pack(loop.writes) or tile.split or tile.sliced):
         write *= (
             costs.staged * (costs.swapped if tile.swapped else 1) * (costs.elements if loop.writes == "elements" else 1)

@@ -45,8 +45,9 @@ class Convolution(HopperImpl):
             after.append(prims.Nested(prims.PrimitiveDesc(stage.op, target, stage.attr), stage.args))
 
         def suits(tile: Tile) -> bool:
-            """The taps' strips are up to 64 lines wide."""
-            return not is_gradient or tile.columns % 64 == 0
+            """The taps' strips are up to 64 lines wide. 192 sums leave no registers for a bias along wgmma's N."""
+            is_full = tile.ping_pong and tile.n == 192 and not tile.swapped
+            return tile.columns % 64 == 0 if is_gradient else not (is_full and op.is_forward and op.bias is not None)
 
         @functools.cache
         def fallback(is_aligned: bool) -> prims.Plan:

@@ -24,10 +24,11 @@ _MOST_OUTPUTS = 2048  # for each SM
 _OVER_HALF = 116 << 10  # of an SM's shared memory; otherwise an early start puts two blocks on some SMs
 _LEAST_CHANNELS = 8  # with fewer, most of a step or of a tile would be padding
 
-# Microseconds on an H100 SXM, fitted to the times of every instance on 25 layers at batches of 1 to 8.
-_STEP = {2: 0.6, 3: 0.8}  # by the number of warpgroups: one step of each
-_BLOCK = {2: 2.0, 3: 2.15}  # a block's start and its adding up
-_FINISH = 0.8  # of a whole tile
+# Microseconds on an H100 SXM, from the times of every instance on 27 layers at batches of 1 to 8.
+_STEP = 0.44  # of a block. It follows the cache lines that the loads touch, however many warpgroups share them
+_STALL = 0.08  # more, divided by the warpgroups
+_BLOCK, _GROUP = 2.0, 0.06  # a block's start and its adding up, and more for each warpgroup
+_FINISH = 1.6  # of a whole tile
 
 
 class Instance(NamedTuple):
@@ -39,7 +40,7 @@ class Instance(NamedTuple):
         return f"warps{4 * self.groups}_split{self.splits}"
 
 
-INSTANCES = [Instance(groups, splits) for groups in _STEP for splits in range(1, 9)]
+INSTANCES = [Instance(groups, splits) for groups in (2, 3) for splits in range(1, 9)]
 
 
 class SmallConvolution(HopperImpl):
@@ -98,8 +99,8 @@ def _time(op: prims.Convolution, sweep: Sweep, instance: Instance, target: prims
     """A block has its SM to itself, and the phases with the most taps go first."""
     groups, splits = instance
     tiles, resident = math.prod(_tiles(op, sweep)), resident_clusters(splits, target.sm_count)
-    rounds = [-(-_steps(op, phase) // (groups * splits)) for phase in sweep.phases[: _summed_phases(sweep)]]
-    times = [count * _STEP[groups] + _BLOCK[groups] + _FINISH / splits for count in rounds]
+    step, fixed = _STEP + _STALL / groups, _BLOCK + groups * _GROUP + _FINISH / splits
+    times = [-(-_steps(op, phase) // splits) * step + fixed for phase in sweep.phases[: _summed_phases(sweep)]]
     return max(-(-tiles // resident) * times[0], sum(times) * tiles / resident)
 
 

@@ -15,8 +15,9 @@ from .arithmetic import Arithmetic
 from .factor import Axis, ints
 
 _THREADS, _BLOCKS_PER_SM = 512, 4
+_MOST_WARM_BYTES = 10 << 20  # of a source; more would push the previous kernel's own operands out of L2
 _TRANSPOSING_TEAM = 4
-_RAGGED_TEAM, _RAGGED_RUNS = 32, 8  # of four bytes
+_RAGGED_TEAM, _RAGGED_RUNS = 32, 4  # of four bytes
 # Operations. A small convolution gains little by declining, since the next kernel would mostly copy as well.
 _LEAST_TO_COPY = {"matmul": 2**24, "convolution": 2**20}
 _LINE_BYTES = 128  # of a cache line. Longer rows start on one, so that no copy straddles two
@@ -56,7 +57,7 @@ def repack(
         exact = packed.submemory(desc.dims, (0,) * desc.ndim)
         copies[name] = Stored(place, exact, ((planes, packed.size),) if planes > 1 else ())
         team, each = (1 if desc.axis_order[-1] == inner else _TRANSPOSING_TEAM), 1
-        is_long = desc.dims[inner] * arithmetic.itemsize >= 2 * _RAGGED_TEAM * _RAGGED_RUNS
+        is_long = desc.dims[inner] * arithmetic.itemsize >= 4 * _RAGGED_TEAM * _RAGGED_RUNS
         if team == 1 and is_long and not holds_vectors(desc, runs):
             runs, team, each = codegen.Runs(inner, 4 // arithmetic.itemsize), _RAGGED_TEAM, _RAGGED_RUNS
         counts = [-(-n // (runs.length * team * each)) if axis == inner else n for axis, n in enumerate(desc.dims)]
@@ -65,7 +66,10 @@ def repack(
             codegen.tensor(place, packed, runs),
             codegen.space(desc, counts, counts),
         ]
-        value = prims.Struct([*[part.value for part in parts], longs([desc.dims[inner], packed.size])])
+        low, high = desc.byte_reach
+        is_warmed = desc.is_dense and low == 0 and high <= _MOST_WARM_BYTES
+        warming = [high * is_warmed, min(math.prod(counts) * team, _THREADS * target.sm_count)]
+        value = prims.Struct([*[part.value for part in parts], longs([desc.dims[inner], packed.size, *warming])])
         jobs.append(
             codegen.Piece(
                 f"hopper::Job<{', '.join(part.type for part in parts)}, {runs.length}, {team}, {each}>", value

@@ -108,7 +108,7 @@ def _forward(attention: Attention, tile: Tile, target: prims.Target) -> prims.Pl
     packs, length = -(-group >> pack_bits), tile.lines >> pack_bits
     heads, tiles = batch * kv_heads * packs, -(-queries // length)
     places = target.sm_count if tile.decodes else 0
-    splits, split_steps = attention.split_keys(heads * tiles, tile.step, places, max(1, 256 // tile.step))
+    splits, split_steps = attention.split_keys(heads * tiles, tile.step, places, max(1, 128 // tile.step))
     schedule, blocks = _schedule(heads * splits, tiles, target)
     work = ints([*schedule, *divisor(splits), *divisor(packs), *divisor(kv_heads), pack_bits, split_steps])
 

@@ -87,10 +87,8 @@ PRIMS_INLINE void multiply(Sums& products, Planes& weights, u32 planes, int turn
 
 struct Warpgroup {
     int index, thread;
-    u32 first_step, end_step, splits;
+    u32 first_step, end_step, step_stride;
     u32 planes, sums;  // in shared memory
-
-    PRIMS_INLINE u32 next(u32 step) const { return step + splits * kGroups; }
 };
 
 // Leaves the warpgroup's sums in shared memory, and returns whether this thread's can be trusted.
@@ -100,21 +98,20 @@ PRIMS_INLINE bool sum_by_parts(const Reader& reader, const Warpgroup& self) {
     Operands operands = {};
     if (self.first_step < self.end_step) operands = reader.load(self.first_step);
 #pragma unroll 1
-    for (u32 step = self.first_step, turn = 0; step < self.end_step; step = self.next(step), turn ^= 1) {
+    for (u32 step = self.first_step, turn = 0; step < self.end_step; step += self.step_stride, turn ^= 1) {
         store_pixels(cut(operands.pixels, lost), self.planes, turn, self.thread);
         fence_for_copy();
         Planes weights = cut(operands.weights, lost);
-        if (self.next(step) < self.end_step) operands = reader.load(self.next(step));
+        if (step + self.step_stride < self.end_step) operands = reader.load(step + self.step_stride);
+        named_sync(1 + self.index, kGroupThreads);
 
-        // Warpgroups take the tensor cores in the order of their steps. In lockstep they would all cut, then all multiply.
-        named_sync(1 + self.index, (step < self.splits ? 1 : 2) * kGroupThreads);
+        // The tensor cores truncate, so they sum only one step, and the CUDA cores add that to the total.
         Sums products;
         multiply(products, weights, self.planes, turn);
-        if (step + self.splits < self.end_step) named_arrive(1 + (self.index + 1) % kGroups, 2 * kGroupThreads);
         wgmma_wait<0>();
         hold(products);
 #pragma unroll
-        for (int i = 0; i < kTile / 2; ++i) sums[i] += products[i];  // the tensor cores' own sum would truncate
+        for (int i = 0; i < kTile / 2; ++i) sums[i] += products[i];
     }
     f32 zero = 0;  // unless a sum overflowed, which one of rounded parts may do a little early
 #pragma unroll
@@ -133,7 +130,7 @@ PRIMS_INLINE void sum_plainly(const Source& source, const Warpgroup& self) {
     for (int channel = self.thread / kTile; channel < kTile; channel += kGroupThreads / kTile) {
         f32 sum = 0;
 #pragma unroll 1
-        for (u32 step = self.first_step; step < self.end_step; step = self.next(step)) {
+        for (u32 step = self.first_step; step < self.end_step; step += self.step_stride) {
             const Step at = source.locate(step);
             const Line x = source.pixel(at, corner), w = source.weights(at, channel);
 #pragma unroll 4
@@ -149,7 +146,7 @@ PRIMS_INLINE void sum_plainly(const Source& source, const Warpgroup& self) {
 PRIMS_INLINE void send_sums(const Geometry& geometry, u32 rank, u32 shared) {
 #pragma unroll
     for (u32 first = 0; first < kTile; first += kThreads / 16) {
-        u32 channel = first + threadIdx.x / 16;
+        const u32 channel = first + threadIdx.x / 16;
         if (channel >= kTile) break;
         const u32 column = threadIdx.x % 16 * sizeof(Quad), from = shared + kSumsAt + channel * kPitch + column;
         Array<Quad, kGroups> parts;
@@ -157,11 +154,11 @@ PRIMS_INLINE void send_sums(const Geometry& geometry, u32 rank, u32 shared) {
         for (int group = 0; group < kGroups; ++group) parts[group] = load_shared<f32, 4>(from + group * kSumsBytes);
 #pragma unroll
         for (int i = 4; i < 4 * kGroups; ++i) parts[0][i % 4] += parts[i / 4][i % 4];
-        const u32 row = rank * geometry.share.size + geometry.share.take(channel);
+        u32 owner = channel;
+        const u32 row = rank * geometry.share.size + geometry.share.take(owner);
         const u32 to = shared + kInboxAt + row * kPitch + column;
-        const auto words = bit_cast<Array<u32, 4>>(parts[0]);
-        if (geometry.splits > 1) send_words(to, {shared + kBarrierAt}, channel, words);
-        else store_shared(to, words);
+        if (geometry.splits > 1) send_words(to, {shared + kBarrierAt}, owner, parts[0]);
+        else store_shared(to, bit_cast<Array<u32, 4>>(parts[0]));
     }
 }
 
@@ -203,12 +200,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const Source source = {image, filter, geometry, places, phase, group, first_place, first_channel};
     const int index = warp_index() / 4;
     const Warpgroup self = {index, int(threadIdx.x % kGroupThreads), index * splits + rank, geometry.phases[phase].steps,
-                            splits, shared + index * 3 * kPlaneBytes, shared + kSumsAt + index * kSumsBytes};
+                            splits * kGroups, shared + index * 3 * kPlaneBytes, shared + kSumsAt + index * kSumsBytes};
     const Reader reader(source, self.thread);
 
     // L2 is coherent, so the operands may be on their way from DRAM while the previous kernel ends.
 #pragma unroll 1
-    for (u32 i = 0, step = self.first_step; i < kWarmSteps && step < self.end_step; ++i, step = self.next(step))
+    for (u32 i = 0, step = self.first_step; i < kWarmSteps && step < self.end_step; ++i, step += self.step_stride)
         reader.prefetch(step);
     wait_for_previous_kernel();
 

@@ -131,7 +131,9 @@ struct Barrier {
 };
 
 // Writes 16 bytes to a block of a cluster of several, and counts them on that block's barrier.
-PRIMS_INLINE void send_words(u32 address, Barrier barrier, u32 rank, const Array<u32, 4>& words) {
+template <class T>
+PRIMS_INLINE void send_words(u32 address, Barrier barrier, u32 rank, const T& value) {
+    const auto words = bit_cast<Array<u32, 4>>(value);
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
                  ::"r"(in_block(address, rank)), "r"(in_block(barrier.address, rank)),
                    "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");

@@ -5,6 +5,7 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads) repack(First first, Second second, u32* flags) {
     let_next_kernel_start();
+    hopper::warm(first), hopper::warm(second);
     wait_for_previous_kernel();
     // From opposite ends of the grid, so that two small jobs run side by side.
     const bool is_hard = hopper::run(first, blockIdx.x) | hopper::run(second, gridDim.x - 1 - blockIdx.x);

@@ -4,6 +4,7 @@
 // Generated: kPlanes, 1 or 3; kThreads.
 #pragma once
 
+#include "common/l2.cuh"
 #include "common/math.cuh"
 #include "common/space.cuh"
 
@@ -24,6 +25,14 @@ struct Job {
     Packed packed;
     Stretches stretches;
     i64 extent, plane_stride;
+    i64 warm_bytes, warming_threads;
+
+    // The first block on each SM may start beside the previous kernel, so those fetch all of a small source into L2.
+    PRIMS_INLINE void warm() const {
+        const i64 thread = blockIdx.x * kThreads + threadIdx.x;
+        for (i64 at = 64 * thread; thread < warming_threads && at < warm_bytes; at += 64 * warming_threads)
+            prefetch_to_l2(reinterpret_cast<const u8*>(source.data) + at);
+    }
 
     // Returns whether some value could not be cut.
     PRIMS_INLINE bool run(u32 block) const {
@@ -33,11 +42,13 @@ struct Job {
             auto at = stretches.locate(number);
             const i64 first = (at[kAxis] * kRuns * kTeam + threadIdx.x % kTeam) * kRun;
             const int left = minimum(extent - first, i64(kRuns * kTeam * kRun));
-            Array<Run, kRuns> runs = {};
+            if (left <= 0) continue;
+            Array<Run, kRuns> runs;
 #pragma unroll
             for (int i = 0, offset = 0; i < kRuns; ++i, offset += kTeam * kRun) {
-                at[kAxis] = first + offset;
-                if (offset < left) runs[i] = source.template load_run<typename Source::Element, kRun>(at, left - offset);
+                const int safe = offset < left ? offset : 0;  // a branch would keep the loads from overlapping
+                at[kAxis] = first + safe;
+                runs[i] = source.template load_run<typename Source::Element, kRun>(at, left - safe);
             }
 #pragma unroll
             for (int i = 0, offset = 0; i < kRuns; ++i, offset += kTeam * kRun) {
@@ -67,6 +78,9 @@ private:
         return is_hard;
     }
 };
+
+template <class Job> PRIMS_INLINE void warm(const Job& job) { job.warm(); }
+PRIMS_INLINE void warm(Absent) {}
 
 template <class Job> PRIMS_INLINE bool run(const Job& job, u32 block) { return job.run(block); }
 PRIMS_INLINE bool run(Absent, u32) { return false; }

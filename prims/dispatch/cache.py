@@ -1,14 +1,14 @@
 """The primitive cache: one bounded, least-recently-used map for the process."""
 
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
 from prims import settings
 from prims.kinds.frozen import integer
 
-_ON_TRIAL = 32
+_ON_TRIAL, _MARKS = 32, 2**16
 
 
 class PrimitiveCache:
@@ -20,8 +20,8 @@ class PrimitiveCache:
     def __init__(self, capacity: int) -> None:
         self._entries: dict[Hashable, tuple[object, Any]] = {}
         self._keys: OrderedDict[object, Hashable] = OrderedDict()  # oldest first, by a ticket that is quick to hash
-        self._trials: deque[object] = deque()  # tickets, oldest first
-        self._tried: set[int] = set()  # hashes of the keys whose trial has begun
+        self._trials: OrderedDict[object, bool] = OrderedDict()  # tickets, oldest first
+        self._was_offered, self._marked = bytearray(_MARKS), 0  # by a key's hash. A collision only spares it the trial
         self._capacity, self._lock = capacity, threading.Lock()
 
     @property
@@ -36,12 +36,15 @@ class PrimitiveCache:
             self._evict()
 
     def get(self, key: Hashable) -> Any:
-        """The entry, or None. This is on the path of every `prims.ops` call, so it takes no lock."""
+        """The entry, or None. This is on the path of every `prims.ops` call, so as a rule it takes no lock."""
         try:
             ticket, value = self._entries[key]
             self._keys.move_to_end(ticket)
         except KeyError:
             return None
+        if ticket in self._trials:
+            with self._lock:
+                self._trials.pop(ticket, None)
         return value
 
     def put(self, key: Hashable, value: Any) -> None:
@@ -49,30 +52,32 @@ class PrimitiveCache:
             self._store(key, value)
 
     def offer(self, key: Hashable, value: Any) -> None:
-        """`put`, but the first time that a key is offered its entry stays only until a few more new ones have come.
+        """`put`, but the first time that a key is offered it must be found again before a few more new ones come.
 
         A stream of sizes that never return would otherwise push out all that is in use, and leave so many objects
         behind that Python stops for a full garbage collection, which takes 0.1 s once PyTorch is loaded.
         """
         with self._lock:
             ticket = self._store(key, value)
-            if (digest := hash(key)) in self._tried:
+            if self._was_offered[mark := hash(key) % _MARKS]:
                 return
-            if len(self._tried) > 4 * self._capacity:
-                self._tried.clear()
-            self._tried.add(digest)
-            self._trials.append(ticket)
-            if len(self._trials) > _ON_TRIAL and (oldest := self._trials.popleft()) in self._keys:
+            if self._marked > 4 * self._capacity:
+                self._forget_offers()
+            self._was_offered[mark], self._marked, self._trials[ticket] = True, self._marked + 1, True
+            if len(self._trials) > _ON_TRIAL and (oldest := self._trials.popitem(last=False)[0]) in self._keys:
                 del self._entries[self._keys.pop(oldest)]
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
             self._keys.clear()
-            self._tried.clear()
+            self._forget_offers()
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def _forget_offers(self) -> None:
+        self._was_offered, self._marked = bytearray(_MARKS), 0
 
     def _store(self, key: Hashable, value: Any) -> object:
         ticket, _ = self._entries.get(key) or (object(), None)

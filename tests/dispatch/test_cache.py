@@ -67,6 +67,14 @@ def test_sizes_that_never_return_push_nothing_out(capacity):
     assert primitive_cache.get("in use") == 1 and len(primitive_cache) < 50
 
 
+def test_a_key_that_is_found_during_its_trial_stays():
+    primitive_cache.offer("found", 1)
+    assert primitive_cache.get("found") == 1
+    for index in range(100):
+        primitive_cache.offer(("passing", index), 2)
+    assert primitive_cache.get("found") == 1
+
+
 def test_a_key_that_is_offered_again_stays():
     primitive_cache.clear()
     for turn in range(2):

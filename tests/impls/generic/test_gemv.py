@@ -19,17 +19,17 @@ def matmul(src, weights, bias=None, dst=None):
     "op, attr",
     [
         (matmul("1x776:f16", "776x37:f16:any", "37:f32"), Attr([post_ops.Eltwise("gelu_tanh")])),
-        (matmul("1x3x8:f32", "8x1:bf16", dst="1x3x1:s8"), Attr(scales={"src": Scale((1,)), "dst": Scale()})),
+        (matmul("1x3x8:f32", "8x1:f32", dst="1x3x1:s8"), Attr(scales={"src": Scale((1,)), "dst": Scale()})),
         (matmul("4x4100:f16:strides=4104,1", "4100x5:f32:ba", "4x1:u4", "4x5:f16:ba"), Attr([post_ops.Sum(0.5)])),
     ],
     ids=["one row", "one run", "two rounds"],
 )
 def test_every_instance_against_the_reference(kernel_engine, op, attr):
-    assert len(testing.assert_correct(op, kernel_engine, attr, impl=NAME)) == 3
+    assert len(testing.assert_correct(op, kernel_engine, attr, impl=NAME)) == 2
 
 
 def test_a_team_of_several_waves_of_64_lanes():
-    testing.assert_correct(matmul("2x3072:bf16", "3072x9:bf16:any"), "emulator:gfx942", impl=NAME, every_instance=False)
+    testing.assert_correct(matmul("1x3072:f32", "3072x9:bf16:any"), "emulator:gfx942", impl=NAME, every_instance=False)
 
 
 def test_an_infinity_stays_in_its_row_and_column(kernel_engine):
