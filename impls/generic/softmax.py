@@ -35,7 +35,6 @@ class Softmax(CatchAll):
             "Rows": codegen.space(output, dims, padded_dims),
         }
         rows, is_contiguous = math.prod(padded_dims), innermost_axis(output) == op.axis
-        launch = launch_per_row(
-            file, entry, rows, op.sum_length, is_contiguous, target, parameters, kAxis=op.axis, kLog=op.log
-        )
+        constants = {"kAxis": op.axis, "kLog": op.log} | ({"kInfAsZero": op.inf_as_zero} if op.is_forward else {})
+        launch = launch_per_row(file, entry, rows, op.sum_length, is_contiguous, target, parameters, **constants)
         return prims.Plan([launch], problem.descs)

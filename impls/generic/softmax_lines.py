@@ -22,7 +22,7 @@ class SoftmaxLines(LinesImpl):
 
 
 def _forward(op: prims.Softmax, planner: Planner) -> None:
-    src, constants = planner.argument("src"), {"kLog": op.log}
+    src, constants = planner.argument("src"), {"kLog": op.log, "kInfAsZero": op.inf_as_zero}
     inputs = {"Src": src, "Maxima": None, "Sums": None}
     kernel = Kernel("softmax_lines", inputs, {"Dst": planner.argument("dst")}, {op.axis}, constants=constants)
     if not planner.resident(kernel):

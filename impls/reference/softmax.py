@@ -18,8 +18,11 @@ class Softmax(Reference):
 
         if op.is_forward:
             x = args.load("src")
-            x = x - x.max(op.axis, keepdims=True)
+            largest = x.max(op.axis, keepdims=True)
+            is_masked = op.inf_as_zero & (largest == -numpy.inf)
+            x = x - numpy.where(is_masked, 0, largest)
             powers = numpy.exp(x)
-            return {"dst": x - numpy.log(row_sum(powers)) if op.log else powers / row_sum(powers)}
+            total = numpy.where(is_masked, 1, row_sum(powers))
+            return {"dst": x - numpy.log(total) if op.log else powers / total}
         dy, y = args.load("diff_dst"), args.load("dst")
         return {"diff_src": dy - numpy.exp(y) * row_sum(dy) if op.log else y * (dy - row_sum(dy * y))}

@@ -1,6 +1,6 @@
 // The catch-all softmax: a group of threads passes over each row for its maximum, its sum, and its results.
 //
-// Generated: Src, Epilogue, Rows; kAxis and kLog.
+// Generated: Src, Epilogue, Rows; kAxis, kLog and kInfAsZero.
 #include "common/rows.cuh"
 
 using Real = Epilogue::Real;
@@ -15,6 +15,7 @@ softmax_forward(Src src, Epilogue epilogue, i64 padded_length, Rows rows, i64 le
         const auto shifted = [&](i64 i) { return math::min(x(i), largest) - largest; };
         const Real total = row.reduce(reduce::Add(), [&](i64 i) { return math::exp(shifted(i)); });
         finish_row<kAxis>(row, padded_length, epilogue, [&](i64 i) {
+            if (kInfAsZero && largest == -math::infinity<Real>()) return kLog ? largest : Real(0);
             return kLog ? shifted(i) - math::log(total) : math::exp(shifted(i)) / total;
         });
     });

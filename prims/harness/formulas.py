@@ -295,6 +295,9 @@ def _softmax(op: Any) -> Callable[[Tensors], Any]:
         gradient = torch._log_softmax_backward_data if op.log else torch._softmax_backward_data
         return lambda t: gradient(t["diff_dst"], t["dst"], op.axis, t["dst"].dtype)
     function = torch.log_softmax if op.log else torch.softmax
+    if op.inf_as_zero:
+        zero = -torch.inf if op.log else 0
+        return lambda t: function(t["src"], op.axis).masked_fill(t["src"].isneginf().all(op.axis, keepdim=True), zero)
     return lambda t: function(t["src"], op.axis)
 
 

@@ -7,7 +7,10 @@ from prims.memory import DTypeLike, MemoryDesc
 
 
 class Softmax(Unary):
-    """dst = exp(src) / sum(exp(src)) along `axis`, or with `log` its logarithm. The backward pass reads dst."""
+    """dst = exp(src) / sum(exp(src)) along `axis`, or with `log` its logarithm. The backward pass reads dst.
+
+    A row that is all -inf gives NaN, or with `inf_as_zero` probabilities of 0.
+    """
 
     kind = "softmax"
     SCALES_RESULT = True
@@ -15,6 +18,7 @@ class Softmax(Unary):
 
     axis: int
     log: bool
+    inf_as_zero: bool
 
     def __init__(
         self,
@@ -22,6 +26,7 @@ class Softmax(Unary):
         axis: int = -1,
         *,
         log: bool = False,
+        inf_as_zero: bool = False,
         prop: str = "forward_inference",
         dst: MemoryDesc | None = None,
         dst_dtype: DTypeLike = None,
@@ -30,6 +35,7 @@ class Softmax(Unary):
     ) -> None:
         self._set_tensors(prop, src, dst, dst_dtype, diff_src, diff_dst)
         self._set(axis=axis_index("axis", axis, src.dims), log=flag("log", log))
+        self._set(inf_as_zero=flag("inf_as_zero", inf_as_zero))
 
     @property
     def sum_length(self) -> int:

@@ -10,10 +10,20 @@ from prims.ops._call import Descs, call, gradients
 
 
 def softmax(
-    src: Any, axis: int = -1, *, log: bool = False, out: Any = None, dtype: DTypeLike = None, **options: Any
+    src: Any,
+    axis: int = -1,
+    *,
+    log: bool = False,
+    inf_as_zero: bool = False,
+    out: Any = None,
+    dtype: DTypeLike = None,
+    **options: Any,
 ) -> Any:
-    """exp(src) / sum(exp(src)) along `axis`, or with `log` its logarithm. `out` may be `src`."""
-    return call(_softmax, (dtype, axis, log), {"src": src, "dst": out}, **options)
+    """exp(src) / sum(exp(src)) along `axis`, or with `log` its logarithm. `out` may be `src`.
+
+    A row that is all -inf gives NaN, or with `inf_as_zero` probabilities of 0.
+    """
+    return call(_softmax, (dtype, axis, log, inf_as_zero), {"src": src, "dst": out}, **options)
 
 
 def softmax_backward(
@@ -49,8 +59,8 @@ def reduction(
     return call(_reduction, (dtype, alg, axis, keepdims, p, eps), {"src": src, "dst": out}, **options)
 
 
-def _softmax(descs: Descs, dtype: DTypeLike, axis: int, log: bool) -> Softmax:
-    return Softmax(descs["src"], axis, log=log, dst=descs.get("dst"), dst_dtype=dtype)
+def _softmax(descs: Descs, dtype: DTypeLike, axis: int, log: bool, inf_as_zero: bool) -> Softmax:
+    return Softmax(descs["src"], axis, log=log, inf_as_zero=inf_as_zero, dst=descs.get("dst"), dst_dtype=dtype)
 
 
 def _softmax_backward(descs: Descs, dtype: DTypeLike, axis: int, log: bool) -> Softmax:

@@ -85,6 +85,8 @@ def draw(desc: MemoryDesc, data: Data, rng: numpy.random.Generator, middle: floa
         values *= data.sign or rng.integers(2, size=count) * 2 - 1
     if data.zeros or desc.dtype.kind == "bool":
         values *= rng.integers(2, size=count)
+    if data.masked:
+        values[rng.random(count) < data.masked] = -numpy.inf
 
     stored, order = convert(values + middle, desc.dtype), desc.axis_order
     if count < desc.size and Repeating.can_have(desc):

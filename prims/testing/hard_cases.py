@@ -107,7 +107,8 @@ def _softmax(dtype: str) -> Iterator[Problem]:
     yield Problem(Softmax(Desc((_BEYOND_GRID, 2), dtype)))
     rows = numpy.full((3, 300), -numpy.inf)
     rows[1, -1], rows[2] = 1, 10_000
-    yield Problem(Softmax(Desc(rows.shape, dtype)), inputs={"src": rows})
+    for inf_as_zero in (False, True):
+        yield Problem(Softmax(Desc(rows.shape, dtype), inf_as_zero=inf_as_zero), inputs={"src": rows})
 
 
 def _reduction(dtype: str) -> Iterator[Problem]:

@@ -24,7 +24,10 @@ class SoftmaxRule(UnaryRule):
         share = min(1, 2 / length)
         dst = Data(-math.log(share) + 0.1, -math.log(share) + 2, -1) if self.op.log else Data(share / 8, share, 1)
         if self.op.is_forward:
-            return [{"src": spread, "dst": dst._replace(high=dst.high + 6 if self.op.log else min(1, 4 * share))}]
+            datasets = [{"src": spread, "dst": dst._replace(high=dst.high + 6 if self.op.log else min(1, 4 * share))}]
+            if self.op.inf_as_zero and self.op.src.dtype.is_float:  # so many that half of the rows have nothing else
+                datasets.append({"src": spread._replace(masked=0.5 ** (1 / length)), "dst": Data(1 / 8, 1, dst.sign)})
+            return datasets
         return [{"dst": dst, "diff_dst": spread, "diff_src": spread if self.op.log else Data(share, TYPICAL * share)}]
 
     def estimate(self, op: Any, inputs: Mapping[str, Estimate]) -> dict[str, Estimate]:

@@ -30,6 +30,7 @@ class Data(NamedTuple):
     sign: int = 0  # +1, -1, or 0 for either
     whole: bool = False  # integers only, also in a float type
     zeros: bool = False  # half of them are 0 after all, as a condition needs
+    masked: float = 0  # the share of them that are -inf instead
 
 
 class Rule:

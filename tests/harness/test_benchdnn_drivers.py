@@ -20,6 +20,7 @@ D = MemoryDesc.parse
         ("--binary --alg=select --sdt=s8:u8 4x1x5:4x3", {"src1": D("4x3x1:u8:any"), "src2": D("4x1x5:s8")}),
         ("--binary 0x2:1x2", {"dst": D("0x2:f32:any")}),
         ("--prelu --sdt=bf16:f32 --dir=BWD_DW 2x3x4:1x3", {"diff_weights": D("1x3x1:f32:any")}),
+        ("--softmax --alg=SOFTMAX_INF_AS_ZERO 2x3", {"log": False, "inf_as_zero": True}),
         ("--softmax --alg=LOGSOFTMAX --ddt=s8 2x3x4", {"axis": 1, "log": True, "dst": D("2x3x4:s8:any")}),
         ("--reduction --alg=reduction_norm_lp_sum --eps=0.5 2x3x4:2", {"axis": (1, 2), "p": 1, "eps": 0.5}),
         ("--concat --stag=abx:axb 2x3x4:2x1x4", {"srcs": (D("2x3x4:f32"), D("2x1x4:f32:acb")), "axis": 1}),

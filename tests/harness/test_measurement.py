@@ -41,6 +41,7 @@ WITH_PEERS = [
     "kind: gated_mlp, src: 2x8x32:bf16, weights_gate: 32x64:bf16:any, weights_up: 32x64:bf16:any, "
     "weights_down: 64x32:bf16:any",
     "kind: softmax, src: 8x9x3:bf16, axis: 1",
+    "kind: softmax, src: 8x9:f32, inf_as_zero: true",
     "kind: eltwise, src: 8x9:f32, alg: log",
     "kind: binary, src0: 8x9:bf16, src1: 9:bf16, alg: add",
     "kind: reduction, src: 8x9:f32, alg: sum, axis: 0",

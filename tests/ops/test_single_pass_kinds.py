@@ -251,6 +251,12 @@ def test_infinities(expect):
     expect([0] * 299 + [1], Softmax, f32(*[-inf] * 299, 0))
 
 
+@pytest.mark.parametrize(("log", "expected"), [(False, [[0, 0], [0, 1]]), (True, [[-inf, -inf], [-inf, 0]])])
+def test_inf_as_zero_changes_only_the_rows_of_minus_infinity(expect, log, expected):
+    rows = f32([-inf, -inf], [-inf, 5], [-inf, nan], [inf, 1])
+    expect([*expected, [nan, nan], [nan, nan]], Softmax, rows, log=log, inf_as_zero=True)
+
+
 def test_the_scale_of_a_softmaxs_src_multiplies_its_result(engine):
     x, attr = numpy.full(4, -3e38, "f4"), Attr(scales={"src": prims.Scale()})
     assert_array_equal(ops.softmax(x, attr=attr, src_scale=8, engine=engine), [2] * 4)

@@ -380,3 +380,19 @@ def test_the_seed_decides_the_inputs():
 def test_bad_inputs_are_named(inputs, complaint):
     with pytest.raises(prims.InvalidArguments, match=complaint):
         testing.run(prims.PrimitiveDesc(matmul(2, 2, 2), "cpu"), **inputs)
+
+
+def test_the_data_for_inf_as_zero_has_rows_of_minus_infinity():
+    class Plain(prims.Impl):
+        name, kind, engines = "t:plain", "softmax", ("cpu",)
+
+        def init(self, op, attr, target):
+            def softmax(args, stream):
+                args["dst"].assign(prims.ops.softmax(args["src"].to_numpy(), impl="reference:*"))
+
+            return prims.Plan([prims.Call(softmax)])
+
+    op = prims.Softmax(prims.MemoryDesc((16, 300), "f16"))
+    with registered(Plain):
+        pds = [prims.PrimitiveDesc(op.replace(inf_as_zero=flag), "cpu", impl="t:plain") for flag in (False, True)]
+        assert [testing.Checker(pd).check(pd).passed for pd in pds] == [True, False]

@@ -3,14 +3,13 @@
 import functools
 from typing import Any
 
-from prims.errors import Unimplemented
 from prims.harness.benchdnn import attributes, driver
 from prims.harness.benchdnn.driver import BATCH, IN_PLACE, TYPE_AND_TAG, Dims, Option, Values, direction, tensor
 from prims.kinds import reduction
 from prims.kinds.algorithms import BINARY
 
-_SOFTMAXES = {"softmax": False, "accurate": False, "logsoftmax": True, "log": True}  # whether it is the logarithm
-_INF_AS_ZERO = ("inf_as_zero", "accurate_inf_as_zero")
+_LOGARITHMS, _INF_AS_ZERO = ("logsoftmax", "log"), ("inf_as_zero", "accurate_inf_as_zero")
+_SOFTMAXES = ("softmax", "accurate", *_LOGARITHMS, *_INF_AS_ZERO)
 
 
 def _eltwise(dims: Dims, values: Values) -> dict[str, Any]:
@@ -36,11 +35,11 @@ def _prelu(problem: list[Dims], values: Values) -> dict[str, Any]:
 
 
 def _softmax(dims: Dims, values: Values) -> dict[str, Any]:
-    if values["alg"] in _INF_AS_ZERO:
-        raise Unimplemented("prims's softmax gives NaN for a row of -inf, and has no variant that gives zeros")
     dims = driver.with_batch(dims, values)
     fields = {"kind": "softmax", "prop": driver.prop(values), **driver.src_and_dst(dims, dims, values)}
-    return fields | {"axis": values["axis"], "log": _SOFTMAXES[values["alg"]]} | attributes.of_unary(values, dims)
+    fields |= {"axis": values["axis"], "log": values["alg"] in _LOGARITHMS}
+    fields |= {"inf_as_zero": True} if values["alg"] in _INF_AS_ZERO else {}
+    return fields | attributes.of_unary(values, dims)
 
 
 def _reduction(problem: list[Dims], values: Values) -> dict[str, Any]:
@@ -58,7 +57,7 @@ _ELTWISE = {
 }
 _BINARY = {**driver.SRC_AND_DST, **_SOURCE_PAIR, "strides": driver.strides(3)}
 _BINARY |= {"alg": Option(driver.algorithm("binary_", BINARY), "add")}
-_SOFTMAX = {"alg": Option(driver.algorithm("softmax_", (*_SOFTMAXES, *_INF_AS_ZERO)), "softmax"), **driver.AXIS}
+_SOFTMAX = {"alg": Option(driver.algorithm("softmax_", _SOFTMAXES), "softmax"), **driver.AXIS}
 _REDUCTION = {"alg": Option(driver.algorithm("reduction_", reduction.ALGORITHMS), "sum")}
 _REDUCTION |= {"p": Option(driver.real, "1"), "eps": Option(driver.real, "0")}
 

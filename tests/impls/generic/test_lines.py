@@ -115,6 +115,11 @@ def test_stretches_of_minus_infinity_do_not_spoil_a_split_row(kernel_engine):
     check_as_large(kernel_engine, op, attr, "streamed", {"src": rows})
 
 
+def test_split_columns_of_minus_infinity_can_give_zeros(kernel_engine):
+    op, attr = problem("softmax", "700x96:f32", axis=0, inf_as_zero=True)
+    assert len(check_as_large(kernel_engine, op, attr, "streamed")) == 3
+
+
 def test_a_streamed_variance_survives_a_large_mean(kernel_engine):
     (op, attr), _ = STREAMED["channels last"]
     values = 2000 + numpy.random.default_rng(0).integers(3, size=op.src.dims)

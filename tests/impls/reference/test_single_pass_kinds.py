@@ -79,6 +79,14 @@ def test_softmax(axis, log):
     assert_same(ops.softmax_backward(dy, y.detach(), axis, log=log), *torch.autograd.grad(y, x, dy))
 
 
+def test_softmax_with_inf_as_zero():
+    x, dy = random(3, 4), random(3, 4, seed=1)
+    x[0], x[1, :2] = -torch.inf, -torch.inf
+    y = torch.ops.aten._safe_softmax(x.requires_grad_(), -1)
+    assert_same(ops.softmax(x.detach(), inf_as_zero=True), y)
+    assert_same(ops.softmax_backward(dy, y.detach()), *torch.autograd.grad(y, x, dy))
+
+
 def power_sum(x, axes):
     return torch.linalg.vector_norm(x, 2.5, axes, keepdim=True) ** 2.5
 
