@@ -2,48 +2,57 @@
 
 import codecs
 import contextlib
+import io
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import yaml
+from typing import BinaryIO
 
 from prims.errors import InvalidArguments
 
-_MAX_VALUES = 2_000_000  # of one file, aliases expanded
-_MAX_DEPTH = 32
+MAX_LINE = 1_000_000  # characters, in a file that is read line by line
+MAX_TEXT = 32_000_000  # characters, in one that is read whole
+
+
+def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
+    """The lines, without their ends, of a file as any editor or shell writes it: UTF-8 or UTF-16, with or without a
+    byte order mark."""
+    try:
+        with path.open("rb") as file, io.TextIOWrapper(file, _encoding(file.peek(2)), "replace", newline="") as text:
+            number, last = 0, ""
+            while line := text.readline(longest + 2):
+                is_second_end, last = (last, line) == ("\r", "\r\n"), line[-1]  # CRLF converted twice is CR CR LF
+                if not is_second_end:
+                    number, line = number + 1, line.rstrip("\r\n")
+                    if len(line) > longest:
+                        raise InvalidArguments(f"line {number} has more than {longest:,} characters")
+                    yield line
+    except OSError as error:
+        raise InvalidArguments(f"cannot read it: {error.strerror}") from None
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(start.find(b"\0", 0, 2), "utf-8-sig")
+
+
+def split_lines(text: str) -> list[str]:
+    """The same for pasted text."""
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
 
 def read_text(path: Path) -> str:
-    """A file as any editor or shell writes it: UTF-8 or UTF-16, with or without a byte order mark."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InvalidArguments(f"cannot read it: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8-sig")
-    return re.sub(r"\r*\n|\r", "\n", data.decode(encoding, errors="replace"))
+    return joined(read_lines(path, MAX_TEXT))
 
 
-def load_yaml(text: str) -> Any:
-    """Plain data, which JSON can hold too, or an error of one line."""
-    try:
-        document = yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InvalidArguments(f"not valid YAML{where}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InvalidArguments(f"not valid YAML: {str(error).splitlines()[0]}") from None
-    for count, (value, depth) in enumerate(_walk(document, 0)):
-        if count > _MAX_VALUES or depth > _MAX_DEPTH:
-            raise InvalidArguments("the YAML is nested too deeply, or its aliases expand too far")
-        if not isinstance(value, dict | list | str | int | float | None):
-            raise InvalidArguments(f"{value} is not text, a number, a list or a mapping: put it in quotes")
-    return document
+def joined(lines: Iterable[str]) -> str:
+    text = io.StringIO()
+    for line in lines:
+        text.write(f"{line}\n")
+        if text.tell() > MAX_TEXT:
+            raise InvalidArguments(f"it has more than {MAX_TEXT:,} characters")
+    return text.getvalue()
 
 
 def require_writable(path: Path) -> None:
@@ -80,9 +89,3 @@ def drafts(*paths: Path) -> Iterator[list[BinaryIO]]:
     finally:
         for name in names:
             name.unlink(missing_ok=True)
-
-
-def _walk(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
-    yield value, depth
-    for item in (*value, *value.values()) if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _walk(item, depth + 1)

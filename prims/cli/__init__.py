@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 from prims.cli.arguments import parse
 from prims.errors import Error
+from prims.harness.text import printable, shortened
 
 PASSED, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+_LONGEST_MESSAGE = 2000  # characters. An error quotes what is wrong, which may be a whole file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(request.code or 0)
     except Error as error:
         _say("error", error)
+        return BAD_USAGE
+    except MemoryError as error:
+        _say("error", f"out of memory: {error}".removesuffix(": "))
         return BAD_USAGE
     except KeyboardInterrupt:
         _say("interrupted", "with --json FILE, the same command and --resume go on from here")
@@ -59,4 +64,5 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def _say(level: str, message: object) -> None:
-    print(f"prims: {level}: {' '.join(str(message).split())}", file=sys.stderr)
+    text = " ".join(shortened(str(message), _LONGEST_MESSAGE).split())
+    print(f"prims: {level}: {printable(text)}", file=sys.stderr)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from prims.harness.case import Case
 from prims.harness.compilation import covering_cases
 from prims.harness.preparation import prepared
 from prims.harness.problems import Problems
-from prims.harness.results import Result
+from prims.harness.resumption import Earlier
 from prims.runtime.compilers import compile_kernel
 from prims.runtime.engine import Engine
 from prims.runtime.source import KernelSource
@@ -43,25 +43,21 @@ def run_command(arguments: Namespace) -> Counter[str]:
     header = {"device": device, "command": command, "options": settings}
     cases = _chosen(problems if arguments.problems else _accepted(covering_cases(target), options), arguments)
 
-    earlier = results.load(arguments.json, header) if arguments.resume and arguments.json.exists() else []
-    earlier = _still_current(earlier, cases())
-    finished: dict[tuple, dict[str | None, Result]] = {}
-    for result in earlier:
-        finished.setdefault(result.key, {})[result.impl] = result
+    earlier = Earlier(arguments.json if arguments.resume and arguments.json.exists() else None, header)
+    earlier.forget_edited(cases())
 
-    def recall(case: Case) -> list[Result]:
-        return list(finished.get(Result.of(case, None, "").key, {}).values()) if finished else []
-
-    job, (shown, waiting) = jobs.JOBS[command], itertools.tee(cases())
+    # A tee would hold all the finished cases that lie before the next one to run.
+    job, (shown, waiting) = jobs.JOBS[command], (cases(), cases()) if arguments.resume else itertools.tee(cases())
     with (
+        contextlib.closing(earlier),
         Display(command, device, cases(outlines=True)) as display,
         _journal(arguments.json, header, earlier) as record,
-        contextlib.closing(prepared(job, itertools.filterfalse(recall, waiting), options)) as ready,
+        contextlib.closing(prepared(job, itertools.filterfalse(earlier.of, waiting), options)) as ready,
         contextlib.closing(runner.run(job, ready)) as outcomes,
     ):
         for case in shown:
             display.show_start(case)
-            if not (found := recall(case)):
+            if not (found := earlier.of(case)):
                 record(found := next(outcomes))
             display.show_results(found)
     display.show_summary()
@@ -98,16 +94,8 @@ def _chosen(source: Problems | list[Case], arguments: Namespace) -> Callable[...
     return cases
 
 
-def _still_current(earlier: list[Result], cases: Iterable[Case]) -> list[Result]:
-    """Leaves out the results of the cases that have been edited since."""
-    names = {result.key[:2] for result in earlier}
-    keys = {Result.of(case, None, "").key for case in (cases if names else ()) if (case.suite, case.name) in names}
-    names &= {key[:2] for key in keys}
-    return [result for result in earlier if result.key in keys or result.key[:2] not in names]
-
-
 @contextlib.contextmanager
-def _journal(path: Path | None, header: dict[str, Any], earlier: list[Result]) -> Iterator[Callable[..., None]]:
+def _journal(path: Path | None, header: dict[str, Any], earlier: Earlier) -> Iterator[Callable[..., None]]:
     """A function that records results in the file, if there is one. However the run ends, they are all saved."""
     if path is None:
         yield lambda found: None

@@ -6,7 +6,6 @@ from argparse import Namespace
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
-from prims.errors import EngineError
 from prims.io import Request, convert
 from prims.memory import as_dtype
 
@@ -25,8 +24,6 @@ def run_convert(arguments: Namespace) -> None:
         bar.start()
     try:
         pairs = convert(arguments.source, arguments.target, request, show)
-    except MemoryError as error:
-        raise EngineError(f"out of memory: {error}") from None
     finally:
         bar.live.stop()
     for old, new in pairs:

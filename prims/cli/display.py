@@ -13,6 +13,7 @@ from rich.text import Text
 from prims import settings
 from prims.harness.case import Case
 from prims.harness.results import STATUSES, CopyShare, Mean, Result, copy_shares, means, tuning_means
+from prims.harness.text import printable
 
 _STYLES = {"passed": "green", "failed": "bold red", "invalid": "red", "unsupported": "yellow"}
 _HEADINGS = {
@@ -60,7 +61,7 @@ class Display:
             self._progress.stop()
 
     def show_start(self, case: Case) -> None:
-        self._progress.update(self._task, description=_printable(case.name), completed=self._started, total=self._total)
+        self._progress.update(self._task, description=printable(case.name), completed=self._started, total=self._total)
         self._started += 1
 
     def show_results(self, results: Sequence[Result]) -> None:
@@ -132,7 +133,10 @@ class Display:
     def _print(self, *parts: str | tuple[str, str]) -> None:
         """Text never goes through rich's markup, since a name may hold brackets."""
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
-        line = Text.assemble(*[(_printable(text), style) for text, style in styled])
+        if not self._console.is_terminal:  # rich would take most of the time of a long run
+            sys.stdout.write(printable("".join(text for text, _ in styled)).rstrip() + "\n")
+            return
+        line = Text.assemble(*[(printable(text), style) for text, style in styled])
         line.rstrip()
         shares_terminal = self._progress.live.is_started and sys.stdout.isatty()
         (self._progress.console if shares_terminal else self._console).print(line, soft_wrap=True)
@@ -144,7 +148,3 @@ def _speed_up(mean: Mean) -> tuple[str, str]:
 
 def _share(share: CopyShare) -> tuple[str, str]:
     return f"{share.mean:7.1%}", f"; the lowest is {share.lowest:.1%}"
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -11,6 +11,7 @@ from prims import files, settings
 from prims.dispatch import registry, tuning_table
 from prims.errors import EngineError
 from prims.harness import results, suites
+from prims.harness.text import printable
 from prims.runtime import disk_cache
 from prims.runtime.engine import Engine
 
@@ -31,7 +32,8 @@ def show_info(path: Path | None) -> None:
     for title, rows in sections.items():
         print(title.capitalize() + ("" if rows else ": none"))
         for name, value in rows.items():
-            print(f"  {name:{max(map(len, rows))}}  {', '.join(value) if isinstance(value, list) else value}")
+            text = " ".join((", ".join(value) if isinstance(value, list) else value).splitlines())
+            print(printable(f"  {name:{max(map(len, rows))}}  {text}"))
     if path is not None:
         document = {"version": results.VERSION, "device": Engine().description, **sections}
         files.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")

@@ -100,9 +100,10 @@ def _read(path: str) -> dict[str, Any] | None:
     from pathlib import Path
 
     from prims import files
+    from prims.plain_yaml import load_yaml
 
     try:
-        document = files.load_yaml(files.read_text(Path(path))) if os.path.exists(path) else None
+        document = load_yaml(files.read_text(Path(path))) if os.path.exists(path) else None
         if document is None:
             return {"version": VERSION, "devices": {}}
         _validate(document)

@@ -3,9 +3,10 @@
 import itertools
 import json
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from prims.errors import InvalidArguments, Unimplemented
+from prims.files import MAX_LINE, split_lines
 from prims.harness import conv_sample, miopen
 from prims.harness.case import Case
 
@@ -16,7 +17,7 @@ _COMMAND = re.compile(
     r"""|(conv_sample)(?:\.exe)?["']?\s+(?=-[A-Za-z])|(?<=\./)(conv_sample)\s*$)""",
     re.IGNORECASE,
 )
-_CONTINUED = re.compile(r"(\\|\s[`^])\s*$")  # as in sh, PowerShell and cmd
+_CONTINUED = ("\\", " `", " ^")  # as in sh, PowerShell and cmd
 _END = re.compile(r"\s#|\s[0-9]?>|[|;&`<>)]")  # of a command: a comment, a redirection, a pipe or Markdown
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What editors and web pages make of spaces, dashes and quotes.
@@ -24,16 +25,16 @@ _PLAIN = str.maketrans("\u2010\u2011\u2013\u2212\u2018\u2019\u201c\u201d", "----
 
 
 def holds_command(text: str) -> bool:
-    return any(_commands(text))
+    return any(_commands(split_lines(text)))
 
 
-def read_commands(text: str, file: str | None = None, suite: str | None = None) -> list[Case]:
-    """The distinct problems of the command lines in `text`. A line that cannot be read is one case, with the reason.
+def read_commands(lines: Iterable[str], file: str | None = None, suite: str | None = None) -> list[Case]:
+    """The distinct problems of the commands in `lines`. A line that cannot be read is one case, with the reason.
 
     In a `file`, cases and reasons name their line, and a line that starts with # is a comment.
     """
     cases: dict[str, Case] = {}
-    for line, program, words in _commands(text, skips_comments=file is not None):
+    for line, program, words in _commands(lines, skips_comments=file is not None):
         name, where = " ".join(words), f"line {line}: " if file else ""
         try:
             for label, fields in list(_PARSERS[program](words)):
@@ -55,10 +56,10 @@ def with_commands_joined(arguments: Sequence[str], options: Container[str]) -> l
     return list(arguments)
 
 
-def _commands(text: str, skips_comments: bool = False) -> Iterator[tuple[int, str, list[str]]]:
+def _commands(lines: Iterable[str], skips_comments: bool = False) -> Iterator[tuple[int, str, list[str]]]:
     """The first line, the program and the arguments of each command."""
-    for number, line in _logical_lines(_COLOUR.sub("", text).translate(_PLAIN).replace("\u2014", "--")):
-        if skips_comments and line.lstrip().startswith("#"):
+    for number, line in _logical_lines(map(_plain, lines)):
+        if not _names_program(line) or (skips_comments and line.lstrip().startswith("#")):
             continue
         for match in _COMMAND.finditer(line):
             words = _END.split(line[match.end() :], maxsplit=1)[0].rstrip().rstrip(".,").split()
@@ -66,10 +67,28 @@ def _commands(text: str, skips_comments: bool = False) -> Iterator[tuple[int, st
             yield number, (match[1] or match[2] or match[3]).lower(), [word for word in words if word]
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    start, parts = 1, []
-    for number, line in enumerate([*re.split(r"\r*\n|\r", text), ""], 1):
-        parts.append(_CONTINUED.sub("", line))
-        if parts[-1] == line or line.lstrip().startswith("#"):
-            yield start, " ".join(parts)
-            start, parts = number + 1, []
+def _names_program(line: str) -> bool:
+    """Many times quicker than `_COMMAND` on the other lines of a long log."""
+    lowered = line.lower()
+    return any(program in lowered for program in _PARSERS)
+
+
+def _plain(line: str) -> str:
+    line = _COLOUR.sub("", line).replace("\t", " ")
+    return (line if line.isascii() else line.translate(_PLAIN).replace("\u2014", "--").replace("\xa0", " ")).rstrip()
+
+
+def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """A command goes on past blank lines, which a paste from a web page or a mail puts after every line."""
+    start, parts, length = 1, list[str](), 0
+    for number, line in enumerate(lines, 1):
+        is_continued = line.endswith(_CONTINUED) and not line.lstrip().startswith("#")
+        start = start if parts else number
+        if line:
+            parts.append(line[:-1] if is_continued else line)
+            if (length := length + len(line)) > MAX_LINE:
+                raise InvalidArguments(f"line {start} and those that continue it have over {MAX_LINE:,} characters")
+            if not is_continued:
+                yield start, " ".join(parts)
+                parts, length = [], 0
+    yield start, " ".join(parts)

@@ -1,18 +1,15 @@
 """What `explain`, `check`, `bench`, `tune` and `compile` do with one case."""
 
 import contextlib
-import functools
-import math
-import os
 import pickle
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from prims import testing
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.program import kernel_source
-from prims.errors import EngineError, Error, InvalidArguments, Unimplemented
+from prims.errors import Error, InvalidArguments, Unimplemented
+from prims.harness import room
 from prims.harness.case import Case
 from prims.harness.measurement import allowed_difference, measure, release_memory
 from prims.harness.results import Result
@@ -21,8 +18,6 @@ from prims.runtime.engine import Engine
 from prims.runtime.target import Target
 from prims.testing.checker import aliases
 from prims.tuning import tuner
-
-_CHECKED_COPIES = 6  # of each tensor: the live one, its image, and the reference's own in a wider type
 
 
 class Options(NamedTuple):
@@ -44,7 +39,7 @@ class Options(NamedTuple):
         return list(pd.alternatives()) if self.all_impls else [pd]
 
     def checker_for(self, pd: PrimitiveDesc) -> testing.Checker:
-        return testing.Checker(pd) if self.checker is None else pickle.loads(self.checker)
+        return room.prepared_checker(pd) if self.checker is None else pickle.loads(self.checker)
 
 
 class Job(NamedTuple):
@@ -63,33 +58,15 @@ def explain(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[
 
 
 def check(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
-    _require_room(pds[0])
     checker = options.checker_for(pds[0])
     for pd in pds:
         try:
-            report = checker.check(pd, in_place=next(iter(aliases(pd)), None) if case.in_place else None)
+            with room.within_free_memory() if pd.target.engine == "cpu" else contextlib.nullcontext():
+                report = checker.check(pd, in_place=next(iter(aliases(pd)), None) if case.in_place else None)
             reason = "" if report.passed else report.message
         except Exception as error:
             reason = describe_error(error)
         yield Result.of(case, pd.instance_name, "failed" if reason else "passed", reason)
-
-
-def _require_room(pd: PrimitiveDesc) -> None:
-    """A GPU refuses an allocation that is too large, but the host may grant it and then kill the process."""
-    needed = _CHECKED_COPIES * sum(parameter.desc.nbytes for parameter in pd.parameters.values())
-    if pd.target.engine != "gpu" and needed > (room := _host_bytes()):
-        raise EngineError(f"too large for this machine: a check needs {needed / 2**30:,.1f} GiB of {room / 2**30:,.1f}")
-
-
-@functools.cache
-def _host_bytes() -> float:
-    """The machine's memory, or its container's."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
 
 
 def bench(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
@@ -152,6 +129,8 @@ def not_dispatched(case: Case, error: Exception) -> Result:
 
 
 def describe_error(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return f"{room.TOO_LARGE}: {error}".removesuffix(": ")
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 

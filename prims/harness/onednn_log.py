@@ -1,7 +1,7 @@
 """oneDNN's own ONEDNN_VERBOSE lines, turned into the benchdnn arguments that repeat them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from prims.errors import InvalidArguments, Unimplemented
@@ -28,12 +28,13 @@ def holds_exec_line(text: str) -> bool:
     return _EXEC.search(text) is not None
 
 
-def read_log(text: str, file: str | None = None, suite: str = "onednn") -> list[Case]:
-    """The distinct problems of the exec lines in `text`. A line that cannot be read is one case, with the reason."""
+def read_log(lines: Iterable[str], file: str | None = None, suite: str = "onednn") -> list[Case]:
+    """The distinct problems of the exec lines. A line that cannot be read is one case, with the reason."""
     cases: dict[str, Case] = {}
     seen = set()
-    for number, line in enumerate(text.splitlines(), 1):
-        if not (match := _EXEC.search(line)) or (statement := match[0].rpartition(",")[0]) in seen:  # less its time
+    for number, line in enumerate(lines, 1):
+        match = "_verbose," in line and _EXEC.search(line)
+        if not match or (statement := match[0].rpartition(",")[0]) in seen:  # less its time
             continue
         seen.add(statement)
         kind, where = match[1], f"line {number}: " if file else ""

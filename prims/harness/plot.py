@@ -7,10 +7,12 @@ from pathlib import Path
 from prims.errors import EngineError, unknown
 from prims.files import require_writable, write_atomically
 from prims.harness.results import Result
+from prims.harness.text import printable, shortened
 
 _FORMATS = (".png", ".svg", ".pdf")
 _SERIES = (("us", "prims", "o", "#0072b2"), ("peer_us", "peer", "x", "#d55e00"), ("floor_us", "floor", "|", "#555555"))
 _ROW_INCHES, _MOST_INCHES = 0.22, 200
+_LONGEST_LABEL = 200  # characters; the picture widens to hold them
 
 
 def require_drawable(path: Path) -> None:
@@ -35,9 +37,10 @@ def draw(path: Path, title: str, results: Sequence[Result]) -> None:
         if points := [(us, row) for row, result in enumerate(timed) if (us := getattr(result, field))]:
             axes.scatter(*zip(*points, strict=True), label=label, marker=marker, color=color, zorder=2)
     labels = [f"{r.case}  {r.impl}" + (f"  {r.speed_up:.2f}x" if r.speed_up else "") for r in timed]
-    axes.set_yticks(range(len(timed)), labels, fontsize=8, parse_math=False)
+    labels = [printable(shortened(label, _LONGEST_LABEL)) for label in labels]
+    axes.set_yticks(range(len(timed)), labels, fontsize=8, parse_math=False, usetex=False)
     axes.set(xscale="log", xlabel="microseconds", ylim=(max(len(timed), 1) - 0.5, -0.5))
-    axes.set_title(title, parse_math=False)
+    axes.set_title(title, parse_math=False, usetex=False)
     axes.grid(color="#e5e5e5")
     if timed:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

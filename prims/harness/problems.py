@@ -1,6 +1,7 @@
 """From the PROBLEM words of a command line to cases. A new notation is one more function in `READERS`."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -10,17 +11,18 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from prims.errors import InvalidArguments
-from prims.files import load_yaml, read_text
+from prims.files import joined, read_lines, read_text, split_lines
 from prims.harness import suites
 from prims.harness.benchdnn import Interpreter
 from prims.harness.case import Case
 from prims.harness.command_lines import holds_command, read_commands
 from prims.harness.onednn_log import holds_exec_line, read_log
+from prims.plain_yaml import load_yaml, require_plain
 
 Reader = Callable[[str], list[Case] | None]
 """The cases that a word stands for, or None if the word is not in this reader's notation."""
 
-_LOGGED_CASE = re.compile(r' case: (\{"kind": .*)')
+_LOGGED_CASE = re.compile(r'case:\s+(\{"kind":\s.*)')
 
 
 class Problems:
@@ -93,13 +95,13 @@ def _built_in(word: str) -> list[Case] | None:
 def _inline(word: str) -> list[Case] | None:
     """One case as a YAML mapping, or a log line."""
     if word.lstrip().startswith("{"):
-        return list(suites.expand("inline", load_yaml(word)))
-    return _logged("inline", word) or read_log(word) or None
+        return suites.expand("inline", load_yaml(word))
+    return _logged("inline", split_lines(word)) or read_log(split_lines(word)) or None
 
 
 def _command_line(word: str) -> list[Case] | None:
     """Of MIOpenDriver or conv_sample."""
-    return None if os.path.isfile(word) else read_commands(word) or None
+    return None if os.path.isfile(word) else read_commands(split_lines(word)) or None
 
 
 def _file(word: str) -> list[Case] | None:
@@ -107,29 +109,27 @@ def _file(word: str) -> list[Case] | None:
     path = Path(word)
     if "\0" in word or not (path.suffix or "/" in word or os.path.isfile(word)):
         return None
-    is_log = path.suffix.lower() not in (".yaml", ".yml")
+    suite, hint = path.stem, ""
     try:
-        text = read_text(path)
-        suite, logged = path.stem, []
-        if is_log:
-            logged = _logged(suite, text) + read_log(text, word, suite) + read_commands(text, word, suite)
-        return logged or suites.parse_suite(suite, text)
+        if path.suffix.lower() in (".yaml", ".yml"):
+            return suites.parse_suite(suite, read_text(path))
+        lines = functools.partial(read_lines, path) if path.is_file() else split_lines(read_text(path)).copy  # a pipe
+        if logged := _logged(suite, lines()) + read_log(lines(), word, suite) + read_commands(lines(), word, suite):
+            return logged
+        hint = ". Nor does it hold a log line of prims, oneDNN, MIOpenDriver or conv_sample"
+        return suites.parse_suite(suite, joined(lines()))
     except InvalidArguments as error:
-        hint = (
-            ". Nor does it hold a log line of prims, oneDNN, MIOpenDriver or conv_sample"
-            if is_log and os.path.isfile(word)
-            else ""
-        )
         raise InvalidArguments(f"{word}: {error}{hint}") from None
 
 
-def _logged(suite: str, text: str) -> list[Case]:
+def _logged(suite: str, lines: Iterable[str]) -> list[Case]:
     """The distinct problems of a log. Other programs' lines, and lines cut short, are passed over."""
     problems = {}
-    for line in dict.fromkeys(_LOGGED_CASE.findall(text)):
-        with contextlib.suppress(ValueError, RecursionError):
-            fields, end = json.JSONDecoder().raw_decode(line)
-            problems[line[:end]] = fields
+    for match in filter(None, map(_LOGGED_CASE.search, lines)):
+        if (text := match[1].rstrip()) not in problems:
+            with contextlib.suppress(ValueError, RecursionError):
+                fields, end = json.JSONDecoder().raw_decode(text)
+                problems[text[:end]] = require_plain(fields)
     return [case for fields in problems.values() for case in suites.expand(suite, fields)]
 
 

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from prims.errors import InvalidArguments
-from prims.files import drafts, read_text
+from prims.files import drafts
 from prims.harness.case import Case
 
 VERSION = 1
@@ -43,11 +42,6 @@ class Result:
     def of(case: Case, impl: str | None, status: str, reason: str = "", **details: Any) -> "Result":
         problem = json.loads(json.dumps(case.fields), parse_constant=str)  # JSON has no NaN, and "NaN" replays alike
         return Result(case.suite, case.name, impl, status, reason, form=case.form, problem=problem, details=details)
-
-    @property
-    def key(self) -> tuple[str, str, str]:
-        """Equal for the results of one case, as long as its problem is unchanged."""
-        return self.suite, self.case, json.dumps(self.problem, sort_keys=True)
 
     @property
     def speed_up(self) -> float | None:
@@ -144,33 +138,3 @@ class Journal:
             self._spool.seek(0)
             shutil.copyfileobj(self._spool, file)
             file.write(b"\n]}\n")
-
-
-def load(path: Path, header: Mapping[str, Any]) -> list[Result]:
-    """The results of an earlier run, which must have had the same `header`."""
-    try:
-        document = json.loads(read_text(path))
-        if document["version"] != VERSION:
-            raise InvalidArguments(f"it has version {document['version']!r}, but this prims reads version {VERSION}")
-        results = [Result(**fields) for fields in document["cases"]]
-        for name, value in header.items():
-            if document[name] != value:
-                raise InvalidArguments(f"its {name} is {document[name]!r}, but this run's is {value!r}")
-        if not all(map(_is_sound, results)):
-            raise ValueError
-    except InvalidArguments as error:
-        raise InvalidArguments(f"cannot resume from {path}: {error}") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InvalidArguments(f"cannot resume from {path}: it is not a result file of prims") from None
-    return results
-
-
-def _is_sound(result: Result) -> bool:
-    texts = (result.suite, result.case, result.reason, result.form, result.impl or "", result.peer or "")
-    times = (result.us, result.peer_us, result.floor_us, result.copy_share)
-    return (
-        result.status in STATUSES
-        and isinstance(result.details, dict)
-        and all(isinstance(text, str) for text in texts)
-        and all(us is None or (isinstance(us, int | float) and us >= 0) for us in times)
-    )

@@ -14,13 +14,13 @@ An entry stands for one case for each combination of the rows of `vary`, the las
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prims.errors import InvalidArguments, unknown
-from prims.files import load_yaml
 from prims.harness.case import Case, summary
+from prims.plain_yaml import load_yaml
 
 VERSION = 1
 BUILT_IN = (
@@ -30,7 +30,8 @@ BUILT_IN = (
     *("bandwidth", "backward", "permutations", "fused", "fused_more"),
 )
 
-_MAX_CASES = 100_000  # of one entry
+MAX_CASES = 100_000  # of one suite, which is held whole
+MAX_EXPANDED = 100_000_000  # characters, were each case written out
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -54,27 +55,51 @@ def parse_suite(name: str, text: str) -> list[Case]:
         raise unknown("suite key", key, ("version", "cases"))
     if not isinstance(document.get("cases"), list) or not document["cases"]:
         raise InvalidArguments("the suite needs a list of one or more 'cases'")
-    cases: list[Case] = []
+    entries = []
     for number, entry in enumerate(document["cases"], 1):
         try:
-            cases += expand(name, entry)
+            entries.append(_Entry.of(entry))
         except InvalidArguments as error:
             raise InvalidArguments(f"entry {number} of 'cases': {error}") from None
-    return cases
+    return _cases(name, entries)
 
 
-def expand(suite: str, entry: Any) -> Iterator[Case]:
+def expand(suite: str, entry: Any) -> list[Case]:
     """The cases that one entry stands for."""
-    if not isinstance(entry, Mapping):
-        raise InvalidArguments(f"a case is a mapping with a 'kind', not {entry!r:.80}")
-    template = dict(entry)
-    tables = _tables(template.pop("vary", {}))
-    if (count := math.prod(map(len, tables))) > _MAX_CASES:
-        raise InvalidArguments(f"'vary' makes {count:,} cases, but the most is {_MAX_CASES:,}")
-    for rows in itertools.product(*tables):
-        fields = _fill(template, {name: value for row in rows for name, value in row.items()})
-        name, form = fields.pop("name", None), fields.pop("form", "")
-        yield Case(suite, summary(fields) if name is None else str(name), fields, str(form))
+    return _cases(suite, [_Entry.of(entry)])
+
+
+class _Entry(NamedTuple):
+    template: dict[str, Any]
+    tables: list[list[dict[str, Any]]]
+    number: int  # of its cases
+    length: int  # in characters, which no case exceeds
+
+    @staticmethod
+    def of(entry: Any) -> "_Entry":
+        if not isinstance(entry, Mapping):
+            raise InvalidArguments(f"a case is a mapping with a 'kind', not {entry!r:.80}")
+        template = dict(entry)
+        tables, text = _tables(template.pop("vary", {})), repr(template)
+        longest = {name: max(len(str(row[name])) for row in table) for table in tables for name in table[0]}
+        _fill(template, dict.fromkeys(longest, ""))  # finds a name that is not there
+        length = len(text) + len(longest) + sum(longest.get(name, 0) for name in _PLACEHOLDER.findall(text))
+        return _Entry(template, tables, math.prod(map(len, tables)), length)
+
+    def cases(self, suite: str) -> Iterator[Case]:
+        for rows in itertools.product(*self.tables):
+            fields = _fill(self.template, {name: value for row in rows for name, value in row.items()})
+            name, form = fields.pop("name", None), fields.pop("form", "")
+            yield Case(suite, summary(fields) if name is None else str(name), fields, str(form))
+
+
+def _cases(suite: str, entries: Sequence[_Entry]) -> list[Case]:
+    if (count := sum(entry.number for entry in entries)) > MAX_CASES:
+        many = f"{count:,}" if count < 10**18 else "too many"
+        raise InvalidArguments(f"it makes {many} cases, but the most is {MAX_CASES:,}. A batch file has no such limit")
+    if sum(entry.number * entry.length for entry in entries) > MAX_EXPANDED:
+        raise InvalidArguments(f"its cases come to more than {MAX_EXPANDED:,} characters once 'vary' is filled in")
+    return [case for entry in entries for case in entry.cases(suite)]
 
 
 def _tables(vary: Any) -> list[list[dict[str, Any]]]:

@@ -72,7 +72,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, numpy.dtype]:
     try:
         major, _ = npy.read_magic(file)
         shape, is_fortran, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError, MemoryError, RecursionError) as error:
         raise InvalidArguments(f"its header is {'truncated' if 'EOF:' in str(error) else 'damaged'}") from None
     if major > 3:
         raise InvalidArguments(f"it has .npy version {major}, but this prims reads up to 3")

@@ -73,10 +73,16 @@ def write(path: Path, contents: Contents) -> None:
         end += entry.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _WORD)
+    _require_short(f"the header of {path}", len(text))
     with files.drafts(path) as (file,):
         file.write(len(text).to_bytes(_WORD, "little") + text)
         for entry in widest_first:
             file.write(entry.fetch().data)
+
+
+def _require_short(header: str, length: int) -> None:
+    if length > files.MAX_TEXT:
+        raise InvalidArguments(f"{header} takes {length:,} bytes, but the most is {files.MAX_TEXT:,}: use more files")
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -88,6 +94,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
         if not file.peek(1).startswith(b"{"):
             raise InvalidArguments("it is not a .safetensors file")
         require_length(size, _WORD + length)
+        _require_short("its header", length)
         try:
             with safetensors.safe_open(path, "numpy"):
                 return json.loads(file.read(length)), _WORD + length

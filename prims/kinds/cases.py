@@ -42,7 +42,8 @@ def case_line(op: Operation, attr: Attr = NO_ATTR) -> str:
 def from_case(case: Any) -> tuple[Operation, Attr]:
     fields = _mapping("a case", case)
     if not isinstance(fields.get("kind"), str):
-        raise InvalidArguments(f"a case needs a 'kind', but this one has the keys {list(fields)}")
+        found = f"its kind is {fields['kind']!r:.80}" if "kind" in fields else f"this one has the keys {list(fields)}"
+        raise InvalidArguments(f"a case needs a 'kind', but {found}")
     cls, attr = kind_class(fields.pop("kind")), _mapping("attr", fields.pop("attr", {}))
     if "post_ops" in attr:
         chain = attr["post_ops"]

@@ -99,8 +99,11 @@ class Operation(Frozen):
 
     def real_dtype(self) -> DType:
         """The type of the floating-point arithmetic: f32, or f64 where f32 could not hold a tensor's values."""
-        wide = any(desc.dtype in (dtypes.f64, dtypes.s32) for name, desc in self.tensors().items() if name != "bias")
-        return dtypes.f64 if wide else dtypes.f32
+        return dtypes.f64 if self._has_wide_tensor else dtypes.f32
+
+    @derived
+    def _has_wide_tensor(self) -> bool:
+        return any(desc.dtype in (dtypes.f64, dtypes.s32) for name, desc in self.tensors().items() if name != "bias")
 
     def constant(self, value: float) -> numpy.floating:
         """`value` as the arithmetic sees it: rounded to `real_dtype()`."""
@@ -172,6 +175,8 @@ def tensor(name: str, desc: Any) -> MemoryDesc:
             f" ({desc!r}). In a suite a tensor is written as '8x64x56x56:f16:nhwc'" if isinstance(desc, str) else hint
         )
         raise InvalidArguments(f"{name} must be a prims.MemoryDesc, not a {type(desc).__name__}{hint}")
+    if max(desc.size, desc.nbytes, *desc.dims) >= 2**63:
+        raise InvalidArguments(f"{name} is too large: its dims, elements and bytes must each be fewer than 2**63")
     return desc
 
 

@@ -1,4 +1,4 @@
-"""The base of the kinds that take any number of sources."""
+"""The base of the kinds that take a list of sources."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -6,6 +6,8 @@ from typing import Any, Self
 from prims.errors import InvalidArguments
 from prims.kinds.operation import Argument, Operation, tensor
 from prims.memory import DType, MemoryDesc
+
+MAX_SOURCES = 16_384
 
 
 class Variadic(Operation):
@@ -43,6 +45,8 @@ def by_name(srcs: Any) -> dict[str, Any]:
         raise InvalidArguments(f"srcs must be a list or a tuple, not a {type(srcs).__name__}")
     if not srcs:
         raise InvalidArguments("srcs is empty, but at least one source is needed")
+    if len(srcs) > MAX_SOURCES:
+        raise InvalidArguments(f"srcs has {len(srcs):,} entries, but the most is {MAX_SOURCES:,}: take them in parts")
     return {f"src{index}": source for index, source in enumerate(srcs)}
 
 

@@ -3,12 +3,12 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from prims.errors import Error, InvalidArguments, Unimplemented, unknown
-from prims.files import read_text
+from prims.files import MAX_LINE, read_lines
 from prims.harness.benchdnn import copies, layers, normalizations, pointwise, windows
 from prims.harness.benchdnn.driver import Driver
 from prims.harness.benchdnn.matmul import MATMUL
@@ -27,7 +27,8 @@ _IGNORED = (
     *("impl", "skip-impl", "global-impl", "global-skip-impl", "ctx-init", "ctx-exe", "cpu-isa-hints", "memory-kind"),
     *("stream-kind", "num-streams", "execution-mode", "summary", "check-alg", "debug-check-ws"),
 )
-_DEEPEST_NESTING = 64
+MAX_NESTING = 64
+MAX_IDLE_BATCHES = 1000  # in a row with no problem. Files that each name the next one twice would never end
 
 
 class _Choice(NamedTuple):
@@ -50,6 +51,7 @@ class Interpreter:
         self._match = re.compile("")
         self._open_files: list[Path] = []
         self._folders: dict[Path, None] = {}  # of the batch files so far, oldest first
+        self._idle_batches = 0
 
     def read(self, token: str) -> Iterator[Case]:
         """The cases of a problem or a batch file. Any other token changes the settings."""
@@ -98,7 +100,7 @@ class Interpreter:
             raise InvalidArguments(f"--{name}: {error}") from None
 
     def _cases(self, descriptor: str) -> Iterator[Case]:
-        driver = self._driver_for(descriptor)
+        driver, self._idle_batches = self._driver_for(descriptor), 0
         try:
             problem = driver.parse(descriptor)
         except InvalidArguments as error:
@@ -127,8 +129,11 @@ class Interpreter:
             raise InvalidArguments(f"--batch={name}: no such file")
         if any(path.samefile(other) for other in self._open_files):
             raise InvalidArguments(f"--batch={name}: it includes itself")
-        if len(self._open_files) >= _DEEPEST_NESTING:
-            raise InvalidArguments(f"--batch={name}: batch files nest at most {_DEEPEST_NESTING} deep")
+        if len(self._open_files) >= MAX_NESTING:
+            raise InvalidArguments(f"--batch={name}: batch files nest at most {MAX_NESTING} deep")
+        self._idle_batches += 1
+        if self._idle_batches > MAX_IDLE_BATCHES:
+            raise InvalidArguments(f"--batch={name}: {MAX_IDLE_BATCHES:,} batch files in a row have held no problem")
         folder = path.resolve().parent.name
         if self.driver is None and (folder in DRIVERS or folder in _UNREAD_DRIVERS):
             self._start(folder)
@@ -136,24 +141,28 @@ class Interpreter:
         self._open_files.append(path)
         where = str(path)
         try:
-            for line, token in _tokens(read_text(path)):
+            for line, token in _tokens(read_lines(path)):
                 where = f"{path}:{line}"
                 yield from self.read(token)
+                where = str(path)
         except Error as error:
             raise InvalidArguments(f"{where}: {error}") from None
         finally:
             self._open_files.pop()
 
 
-def _tokens(text: str) -> Iterator[tuple[int, str]]:
+def _tokens(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Each token with the number of its first line. A backslash at a token's end, or alone, glues on the next."""
     start, token, is_open = 0, "", False
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         for word in itertools.takewhile(lambda word: not word.startswith("#"), line.split()):
             if not (is_open or word == "\\"):
                 if token:
                     yield start, token
                 start, token = number, ""
-            token, is_open = token + word.removesuffix("\\"), word.endswith("\\")
+            token += word.removesuffix("\\")
+            is_open = word.endswith("\\")
+            if len(token) > MAX_LINE:
+                raise InvalidArguments(f"the token from line {start} on has more than {MAX_LINE:,} characters")
     if token:
         yield start, token

@@ -36,7 +36,7 @@ def _prelu(problem: list[Dims], values: Values) -> dict[str, Any]:
 
 def _softmax(dims: Dims, values: Values) -> dict[str, Any]:
     dims = driver.with_batch(dims, values)
-    fields = {"kind": "softmax", "prop": driver.prop(values), **driver.src_and_dst(dims, dims, values)}
+    fields: dict[str, Any] = {"kind": "softmax", "prop": driver.prop(values), **driver.src_and_dst(dims, dims, values)}
     fields |= {"axis": values["axis"], "log": values["alg"] in _LOGARITHMS}
     fields |= {"inf_as_zero": True} if values["alg"] in _INF_AS_ZERO else {}
     return fields | attributes.of_unary(values, dims)
