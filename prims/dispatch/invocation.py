@@ -34,28 +34,36 @@ class Invocation:
     """A primitive with the names, kinds and layouts of its arguments fixed. It holds no reference to any array."""
 
     def __init__(self, programs: "Programs", arguments: Mapping[str, Any]) -> None:
-        pd = programs.pd
+        pd, scratchpad_bytes = programs.pd, programs.pd.scratchpad_bytes
         self._programs, self._parameters, self._device = programs, pd.parameters, programs.engine.device
         given = {name: value for name, value in arguments.items() if value is not None}
         memories = self._check(given)
         self._library = next(memories[name] for name in pd.parameters if name in memories).library
         self._current_stream = self._library.stream_finder(self._device)
-        self._numbers = [name for name, p in pd.parameters.items() if name not in memories and not p.is_output]
+        self.scratch_bytes = 0 if SCRATCHPAD in given else scratchpad_bytes
 
         # What the caller left out is allocated, and follows the caller's values in every sequence below.
-        missing = [name for name, parameter in pd.parameters.items() if parameter.is_output and name not in given]
-        self._allocated = [(desc, desc.is_dense and self._library.can_express(desc)) for desc in map(pd.desc, missing)]
-        self._scratch_bytes = 0 if SCRATCHPAD in given else pd.scratchpad_bytes
-        names = (
-            [name if name in given else None for name in arguments] + missing + [SCRATCHPAD] * bool(self._scratch_bytes)
-        )
-        self._index = {name: index for index, name in enumerate(names) if name is not None}
-        self._outputs = [(name, self._index[name]) for name, parameter in pd.parameters.items() if parameter.is_output]
+        self._index = {name: index for index, name in enumerate(arguments) if name in given}
+        self._allocated: list[tuple[MemoryDesc, bool]] = []
+        self._numbers: list[str] = []
+        self._outputs: list[tuple[str, int]] = []
+        self._descs: dict[str, MemoryDesc] = {}
+        for name, (desc, is_output, *_) in pd.parameters.items():
+            if is_output:
+                if name not in given:
+                    self._index[name] = len(arguments) + len(self._allocated)
+                    self._allocated.append((desc, desc.is_dense and self._library.can_express(desc)))
+                self._outputs.append((name, self._index[name]))
+            if is_output or name in memories:
+                self._descs[name] = desc
+            else:
+                self._numbers.append(name)
+        if self.scratch_bytes:
+            self._index[SCRATCHPAD] = len(arguments) + len(self._allocated)
+        if scratchpad_bytes:
+            self._descs[SCRATCHPAD] = MemoryDesc((scratchpad_bytes,), dtypes.u8)
 
-        self._descs = {name: pd.desc(name) for name in pd.parameters if name not in self._numbers}
-        if pd.scratchpad_bytes:
-            self._descs[SCRATCHPAD] = MemoryDesc((pd.scratchpad_bytes,), dtypes.u8)
-        self._reach = {name: desc.byte_reach for name, desc in self._descs.items() if desc.size}
+        self._reach = {name: desc.byte_reach for name, desc in self._descs.items() if 0 not in desc.dims}
         self._written = [name for name in self._reach if name == SCRATCHPAD or pd.parameters[name].is_output]
         self._conflicts = [  # pairs that must not overlap, and the range of address differences at which they would
             (a, b, self._reach[a][0] - self._reach[b][1], self._reach[a][1] - self._reach[b][0])
@@ -69,8 +77,15 @@ class Invocation:
         """Executes on `values`, whose tokens are those of the arguments that this was made from."""
         if stream is None:
             stream = self._current_stream(self._device)
-        if self._allocated or self._scratch_bytes:
+        if self._allocated or self.scratch_bytes:
             values, addresses = self._allocate(values, addresses, stream)
+        self.enqueue(values, addresses, stream)
+        return {name: values[index] for name, index in self._outputs}
+
+    def enqueue(self, values: Sequence[Any], addresses: tuple, stream: int | None = None) -> None:
+        """`run`, once the outputs that were left out and then any scratchpad have been added to both sequences."""
+        if stream is None:
+            stream = self._current_stream(self._device)
         work, regions = self._bindings.get(addresses) or self._bind(values, addresses, stream)
         began = time.perf_counter() if log.execute.isEnabledFor(logging.DEBUG) else 0
         for step, payload in work:
@@ -78,7 +93,6 @@ class Invocation:
         if began:
             pd, elapsed = self._programs.pd, (time.perf_counter() - began) * 1e6
             log.execute.debug("%s %s host %.1f us case: %s", pd.target, pd.instance_name, elapsed, pd.case_line())
-        return {name: values[index] for name, index in self._outputs}
 
     def replay(self, addresses: tuple) -> Replay | None:
         """All that `run` would do for these addresses, if it has seen them and has nothing to allocate."""
@@ -125,8 +139,8 @@ class Invocation:
                 made.append(library.empty(desc.dims, desc.strides, desc.dtype, device, stream))
             else:
                 made.append(Memory.allocate(desc, library, device, stream).to_array())
-        if self._scratch_bytes:
-            made.append(library.scratch(self._scratch_bytes, device, stream))
+        if self.scratch_bytes:
+            made.append(library.scratch(self.scratch_bytes, device, stream))
         new = [array.address if isinstance(array, Memory) else library.probe(array)[0] for array in made]
         return (*values, *made), (*addresses, *new)
 
