@@ -16,6 +16,7 @@ from .reorder_streamed import launch_move
 from .streamed import Streamed, linear
 
 _CAPACITY = 128  # of Joined, which then takes up to 3 of the 4 KiB that parameters may
+_MOST_APART = 512  # sources with a launch each, since planning one goes through all the others
 _MOST_POST_OPS = 4  # which leaves room for this many operands
 
 
@@ -28,6 +29,7 @@ class Concat(Streamed):
     def plan(self, op: prims.Concat, attr: prims.Attr, target: prims.Target, has_vectors: bool) -> prims.Plan:
         descs, starts = prims.resolve_layouts(op, attr), corners(op)
         if not _can_join(attr, {name: descs[name] for name in starts}, descs["dst"]):
+            prims.require(len(starts) <= _MOST_APART, "{} sources cannot share launches", len(starts))
             problems = [FlatProblem(op, attr, Source(name, at, descs[name].dims)) for name, at in starts.items()]
             return prims.Plan([launch_move(problem, target, has_vectors) for problem in problems], descs)
         launches = []

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from prims.harness.case import Case
 from prims.harness.jobs import Job, Options
 from prims.harness.measurement import compile_peer, load_peers, may_compile_peer
+from prims.harness.room import prepared_checker
 from prims.runtime.engine import Engine
-from prims.testing import Checker, screening
+from prims.testing import screening
 from prims.tuning.workers import Workers, core_count
 
 _CASES_AHEAD, _MOST_AHEAD = 3, 48  # for each core, and in all. A reference's outputs take up to 70 MB while they wait
@@ -76,4 +77,4 @@ def _runs_references_ahead(engine: Engine) -> bool:
 
 
 def _pickled_checker(case: Case, options: Options) -> bytes:
-    return pickle.dumps(Checker(options.dispatch(case)).prepared(), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps(prepared_checker(options.dispatch(case)), pickle.HIGHEST_PROTOCOL)
