@@ -61,6 +61,7 @@ def assert_whole(site, source):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} - {"bin", "Scripts"} == {"prims"}
     expected = {Path(installed, path) for name, installed in FOLDERS.items() for path in files(source / name)}
     assert {Path("prims", path) for path in files(site / "prims")} == expected
+    assert (site / "prims" / "py.typed").is_file()
     used = run("-c", USE, folder=site.parent, site=site).splitlines()
     assert [Path(path).parent for path in used] == [site / "prims", site / "prims" / "impls"]
 
