@@ -148,4 +148,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """The public names. `torch` is left out, since tools read every name listed, and PyTorch is optional."""
+    return [*__all__, "__version__", "codegen", "testing"]
