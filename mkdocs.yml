@@ -75,6 +75,7 @@ nav:
   - What to expect:
       - performance.md
       - What was verified: verified.md
+      - limits.md
       - compatibility.md
   - Extending:
       - architecture.md

@@ -9,6 +9,9 @@ dispatch = logger.getChild("dispatch")
 create = logger.getChild("create")
 execute = logger.getChild("exec")
 
+VERSION = 1
+CASE = f" v{VERSION} case: %s"  # ends every line, so that a log replays
+
 if _topics := settings.verbose_topics():
     _handler = logging.StreamHandler()
     _handler.setFormatter(logging.Formatter("%(name)s %(message)s"))

@@ -77,7 +77,7 @@ class Invocation:
             step(payload, stream, regions)
         if began:
             pd, elapsed = self._programs.pd, (time.perf_counter() - began) * 1e6
-            log.execute.debug("%s %s host %.1f us case: %s", pd.target, pd.instance_name, elapsed, pd.case_line())
+            log.execute.debug("%s %s host %.1f us" + log.CASE, pd.target, pd.instance_name, elapsed, pd.case_line())
         return {name: values[index] for name, index in self._outputs}
 
     def replay(self, addresses: tuple) -> Replay | None:

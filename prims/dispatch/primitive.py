@@ -157,7 +157,7 @@ def _program(pd: PrimitiveDesc, engine: Engine) -> Program:
     if log.create.isEnabledFor(logging.DEBUG):
         outcome, elapsed = "hit" if program is cached else "miss", (time.perf_counter() - began) * 1e3
         log.create.debug(
-            "%s %s cache %s %.2f ms case: %s", pd.target, pd.instance_name, outcome, elapsed, pd.case_line()
+            "%s %s cache %s %.2f ms" + log.CASE, pd.target, pd.instance_name, outcome, elapsed, pd.case_line()
         )
     return program
 

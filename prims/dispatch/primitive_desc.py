@@ -186,7 +186,7 @@ class PrimitiveDesc:
             (verdict,) = offer(candidate, request)
             if log.dispatch.isEnabledFor(logging.DEBUG):
                 answer = f"{verdict.status} ({verdict.reason})" if verdict.reason else verdict.status
-                log.dispatch.debug("%s %s %s case: %s", request.target, verdict.name, answer, _case_line(request))
+                log.dispatch.debug("%s %s %s" + log.CASE, request.target, verdict.name, answer, _case_line(request))
             if verdict.plan is not None:
                 return self._adopt(request, engine, verdict, refusals)
             refusals.append(verdict)

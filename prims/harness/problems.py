@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
+from prims import log
 from prims.errors import InvalidArguments
 from prims.files import load_yaml, read_text
 from prims.harness import suites
@@ -21,6 +22,11 @@ Reader = Callable[[str], list[Case] | None]
 """The cases that a word stands for, or None if the word is not in this reader's notation."""
 
 _LOGGED_CASE = re.compile(r' case: (\{"kind": .*)')
+_LOG_VERSION = re.compile(r" v(\d{1,9}) case: \{")
+
+
+class _NewerLog(InvalidArguments):
+    """The text is a log of ours, though not one that this release can read."""
 
 
 class Problems:
@@ -117,7 +123,7 @@ def _file(word: str) -> list[Case] | None:
     except InvalidArguments as error:
         hint = (
             ". Nor does it hold a log line of prims, oneDNN, MIOpenDriver or conv_sample"
-            if is_log and os.path.isfile(word)
+            if is_log and os.path.isfile(word) and not isinstance(error, _NewerLog)
             else ""
         )
         raise InvalidArguments(f"{word}: {error}{hint}") from None
@@ -125,6 +131,8 @@ def _file(word: str) -> list[Case] | None:
 
 def _logged(suite: str, text: str) -> list[Case]:
     """The distinct problems of a log. Other programs' lines, and lines cut short, are passed over."""
+    if (version := max(map(int, _LOG_VERSION.findall(text)), default=0)) > log.VERSION:
+        raise _NewerLog(f"the log has version {version}, but this prims reads version {log.VERSION}")
     problems = {}
     for line in dict.fromkeys(_LOGGED_CASE.findall(text)):
         with contextlib.suppress(ValueError, RecursionError):

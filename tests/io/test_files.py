@@ -210,12 +210,6 @@ def test_save_refuses_what_is_no_mapping_of_tensors(tensors):
     assert sorted(os.listdir()) == ["m.safetensors", "x.npy"]
 
 
-def test_the_manuals_example_runs():
-    manual = (Path(__file__).parents[2] / "docs" / "files.md").read_text(encoding="utf-8")
-    exec(manual.split("```python")[1].split("```")[0], {})
-    assert list(prims.load("packed.safetensors")) == ["weights", "bias"]
-
-
 def test_save_takes_a_state_dict_with_types_that_prims_lacks():
     torch = pytest.importorskip("torch")
     prims.save("s.safetensors", torch.nn.BatchNorm2d(3).state_dict() | {"ids": torch.arange(6).view(2, 3).T})

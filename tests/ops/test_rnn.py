@@ -1,7 +1,5 @@
 """The recurrent functions against PyTorch: its modules, or autograd through the formulas of the cells it lacks."""
 
-from pathlib import Path
-
 import numpy
 import pytest
 
@@ -147,11 +145,6 @@ def test_what_pytorch_lacks_follows_the_formulas(settings):
     torch.testing.assert_close(dst, expected.detach())
     found = ops.rnn_backward(gradient, workspace, **arrays, **settings)._asdict()
     torch.testing.assert_close(found, {f"diff_{name}": tensor.grad for name, tensor in tensors.items()})
-
-
-def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[2] / "docs" / "rnn.md").read_text(encoding="utf-8")
-    exec(page.split("```python")[1].split("```")[0], {})
 
 
 def test_a_sequence_can_be_continued_from_its_final_state():

@@ -1,4 +1,4 @@
-"""The table of Composable Kernel's names in docs/mma.md: each is chosen for some problem, and gives right results."""
+"""The manual's table of Composable Kernel's names: each is chosen for some problem, and gives right results."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ def expand(name):
     return ["".join(choice) for choice in itertools.product(*parts)]
 
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "mma.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "from" / "composable_kernel.md").read_text()
 ROWS = {
     name: (targets.split(), pattern)
     for names, targets, pattern in re.findall(r"^\| `((?:conv3d|gemm)_\S+)` \| (gfx.*) \| `(\S+)` \|$", MANUAL, re.M)
