@@ -92,7 +92,7 @@ class Invocation:
             step(payload, stream, regions)
         if began:
             pd, elapsed = self._programs.pd, (time.perf_counter() - began) * 1e6
-            log.execute.debug("%s %s host %.1f us case: %s", pd.target, pd.instance_name, elapsed, pd.case_line())
+            log.execute.debug("%s %s host %.1f us" + log.CASE, pd.target, pd.instance_name, elapsed, pd.case_line())
 
     def replay(self, addresses: tuple) -> Replay | None:
         """All that `run` would do for these addresses, if it has seen them and has nothing to allocate."""

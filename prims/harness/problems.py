@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
+from prims import log
 from prims.errors import InvalidArguments
 from prims.files import joined, read_lines, read_text, split_lines
 from prims.harness import suites
@@ -22,7 +23,7 @@ from prims.plain_yaml import load_yaml, require_plain
 Reader = Callable[[str], list[Case] | None]
 """The cases that a word stands for, or None if the word is not in this reader's notation."""
 
-_LOGGED_CASE = re.compile(r'case:\s+(\{"kind":\s.*)')
+_LOGGED_CASE = re.compile(r'(?:\bv(?P<version>\d{1,9})\s+)?case:\s+(?P<fields>\{"kind":\s.*)')
 
 
 class Problems:
@@ -126,7 +127,9 @@ def _logged(suite: str, lines: Iterable[str]) -> list[Case]:
     """The distinct problems of a log. Other programs' lines, and lines cut short, are passed over."""
     problems = {}
     for match in filter(None, map(_LOGGED_CASE.search, lines)):
-        if (text := match[1].rstrip()) not in problems:
+        if (version := int(match["version"] or 0)) > log.VERSION:
+            raise InvalidArguments(f"the log has version {version}, but this prims reads version {log.VERSION}")
+        if (text := match["fields"].rstrip()) not in problems:
             with contextlib.suppress(ValueError, RecursionError):
                 fields, end = json.JSONDecoder().raw_decode(text)
                 problems[text[:end]] = require_plain(fields)

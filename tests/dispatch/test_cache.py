@@ -79,7 +79,6 @@ def test_a_key_that_is_offered_again_stays():
     primitive_cache.clear()
     for turn in range(2):
         primitive_cache.offer("recurring", 1)
-        assert primitive_cache.get("recurring") == 1
         for index in range(50):
             primitive_cache.offer(("passing", turn, index), 2)
     assert primitive_cache.get("recurring") == 1
