@@ -70,11 +70,8 @@ def repack(
         is_warmed = desc.is_dense and low == 0 and high <= _MOST_WARM_BYTES
         warming = [high * is_warmed, min(math.prod(counts) * team, _THREADS * target.sm_count)]
         value = prims.Struct([*[part.value for part in parts], longs([desc.dims[inner], packed.size, *warming])])
-        jobs.append(
-            codegen.Piece(
-                f"hopper::Job<{', '.join(part.type for part in parts)}, {runs.length}, {team}, {each}>", value
-            )
-        )
+        types = ", ".join(part.type for part in parts)
+        jobs.append(codegen.Piece(f"hopper::Job<{types}, {inner}, {runs.length}, {team}, {each}>", value))
         offset += whole_lines(planes * packed.nbytes)
         threads += math.prod(counts) * team
 

@@ -60,7 +60,6 @@ template <class T, int kRank, class Run = Runs<>, class... Blocks>
 struct Tensor {
     using Element = T;
     using At = Index<kRank>;
-    static constexpr int kRunAxis = Run::kAxis;
 
     T* data;     // the byte that holds the element at index 0
     i64 nibble;  // for a 4-bit type, the half of that byte

@@ -13,13 +13,12 @@ namespace prims::hopper {
 // Between these magnitudes every part is a normal bf16, and no product of two values overflows or is subnormal.
 PRIMS_INLINE bool is_cuttable(f32 x) { return x == 0 || (math::abs(x) >= 0x1p-63f && math::abs(x) <= 0x1p63f); }
 
-// `stretches` numbers the pieces of the axis that is contiguous in `packed`, in the order of `source`. A team of lanes
+// `stretches` numbers the pieces of kAxis, which is contiguous in `packed`, in the order of `source`. A team of lanes
 // takes one, as kRuns runs of kRun values for each lane. In a transposition, the team is what makes the stores whole
 // sectors. Along a row that is not aligned, short runs are what makes each load touch few cache lines.
-template <class Source, class Packed, class Stretches, int kRun, int kTeam, int kRuns>
+template <class Source, class Packed, class Stretches, int kAxis, int kRun, int kTeam, int kRuns>
 struct Job {
     using Run = Array<typename Source::Element, kRun>;
-    static constexpr int kAxis = Packed::kRunAxis;
 
     Source source;
     Packed packed;
