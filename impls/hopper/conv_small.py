@@ -110,27 +110,29 @@ def _launch(
     name, result = op.factors[0], problem.descs[op.result]
     *pixels, (channels, channel_stride), images = axes_of(problem.descs[name])
     taps, summed, lines, groups = weights_axes(op, problem.descs["weights"])
-    summed_channels, tap_strides = channels // op.groups, [stride for _, stride in taps]
+    summed_channels = channels // op.groups
+    first_weights = [
+        sum([axis.first_tap * stride for axis, (_, stride) in zip(phase, taps, strict=True)]) for phase in sweep.phases
+    ]
 
-    def factor(name: str, strides: list[int]) -> tuple[prims.Struct, bool]:
-        has_vectors = is_aligned and strides[0] == 1 and not any(n % 4 for n in (summed_channels, *strides[1:]))
+    def factor(name: str, strides: list[int], starts: Sequence[int] = ()) -> tuple[prims.Struct, bool]:
+        has_vectors = is_aligned and strides[0] == 1 and math.gcd(summed_channels, *strides[1:], *starts) % 4 == 0
         return prims.Struct((prims.Arg(name, 16 if has_vectors else 4), ints(strides))), has_vectors
 
     image_axes = [(op.groups, summed_channels * channel_stride), images, *pixels]
     image, image_vectors = factor(name, [channel_stride, *[stride * (size > 1) for size, stride in image_axes]])
     weights_strides = [summed[1], *[stride * (size > 1) for size, stride in (groups, lines)]]
     weights_strides += [line.tap_step * step * (size > 1) for line, (size, step) in zip(sweep.lines, taps, strict=True)]
-    weights, filter_vectors = factor("weights", weights_strides)
+    weights, filter_vectors = factor("weights", weights_strides, first_weights)
 
     tiles = _tiles(op, sweep)
     geometry = [op.src.dims[0] * sweep.places, summed_channels, instance.splits]
     sizes = -(-_TILE // instance.splits), -(-summed_channels // _STEP_K), *tiles
     geometry += [word for size in sizes for word in codegen.divisor(size)]
     geometry += [word for line in sweep.lines for word in (line.size, line.start, line.stride, line.gap)]
-    for phase in sweep.phases:
+    for phase, first_weight in zip(sweep.phases, first_weights, strict=True):
         geometry += [word for axis in phase for word in codegen.divisor(axis.taps)]
-        geometry += [axis.first_offset for axis in phase]
-        geometry += [sum([a.first_tap * n for a, n in zip(phase, tap_strides, strict=True)]), _steps(op, phase)]
+        geometry += [*[axis.first_offset for axis in phase], first_weight, _steps(op, phase)]
 
     parameters: dict[str, codegen.Parameter] = {
         "image": image,

@@ -178,6 +178,13 @@ def test_a_repeated_factor_is_repacked_once():
     assert scratchpad("64x4097x512:f16:strides=0,1,4097") == scratchpad("1x4097x512:f16:acb") > 0
 
 
+@pytest.mark.parametrize(("pitch", "alignment"), [(12, 16), (10, 4)])
+def test_a_small_convolution_loads_vectors_only_if_every_phase_starts_on_one(pitch, alignment):
+    weights = MemoryDesc((8, 8, 2, 2), "f32", strides=(1, 4 * pitch, 2 * pitch, pitch))
+    op = Convolution(desc("1x8x8x8:f32:nhwc"), weights, stride=2, prop="backward_data")
+    assert PrimitiveDesc(op, H100, impl="hopper:conv_small").plan.alignments()["weights"] == alignment
+
+
 def test_a_misaligned_dst_stays_on_these_kernels():
     weights = desc("512x512:bf16:any")
     for op in (gemm(512, 512, 512), prims.GatedMlp(desc("512x512:bf16"), weights, weights, weights)):
