@@ -273,6 +273,10 @@ struct Operand {
     PRIMS_INLINE Operand(const Line& line, const Input& input, Real absent = 0)
         : input(input), values(kVaries && kIsGiven<Input> ? PerLine() : line.load(input, absent)) {}
 
+    PRIMS_INLINE void prefetch([[maybe_unused]] const Tile& tile) const {
+        if constexpr (kVaries && kIsGiven<Input>) tile.prefetch(input);
+    }
+
     PRIMS_INLINE auto on([[maybe_unused]] const Tile& tile) const {
         if constexpr (kVaries && kIsGiven<Input>) return tile.load(input);
         else return values;

@@ -7,6 +7,8 @@
 
 using namespace normalization;
 
+constexpr int kFirstBlocks = 128;  // about one for each SM. They would wait for scale and shift after their sums
+
 PRIMS_LINE_KERNEL normalization_lines(Src src, Src1 src1, Scale scale, Shift shift, Means means, Variances variances,
                                       Dst dst, Workspace workspace, NewMeans new_means, NewVariances new_variances,
                                       Real eps, Real length, Lines lines) {
@@ -15,6 +17,7 @@ PRIMS_LINE_KERNEL normalization_lines(Src src, Src1 src1, Scale scale, Shift shi
     const Operand<kAffineVaries, Shift> shifts(line, shift);
     PerLine mean = line.load(means), variance = line.load(variances);
     for_each_tile(line, [&](const Tile& tile) {
+        if (kWalk == kResident && blockIdx.x < kFirstBlocks) scales.prefetch(tile), shifts.prefetch(tile);
         const PerElement x = tile.load(src);
         if constexpr (kWalk == kResident && !kRms) {
             const PerLine sum = tile.total(reduce::Add(), [&](int i) { return x[i]; });

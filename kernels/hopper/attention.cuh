@@ -26,11 +26,11 @@ struct Tile {
 
     u32 address;
 
-    template <int kRank>
+    template <Delivery kHow = kToBlock, int kRank>
     PRIMS_INLINE void load(const TensorMap& map, Coordinates<kRank> at, Barrier full) const {
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel, at[0] += kPanelColumns)
-            load_box<kToBlock>(address + panel * kPanelBytes, map, at, full.address);
+            load_box<kHow>(address + panel * kPanelBytes, map, at, full.address);
     }
 
     // Descriptors for the 16 columns, or the 16 rows, that one instruction sums over.

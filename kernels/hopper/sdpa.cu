@@ -102,6 +102,15 @@ PRIMS_INLINE void produce(const Maps& maps, const Scoring& scoring, const Work& 
     }
 }
 
+// L2 is coherent, so a decode's first keys and values may leave DRAM while the previous kernel ends.
+PRIMS_INLINE void warm_first_step(const Maps& maps, const Scoring& scoring, const Work& work) {
+    Unit unit;
+    if (u32 turn = 0; !work.next(scoring, turn, unit)) return;
+    const Coordinates<4> at = {0, unit.first_key, unit.kv_head, unit.batch};
+    KeyTile{}.load<kToCache>(maps.keys, at, {});
+    ValueTile{}.load<kToCache>(maps.values, at, {});
+}
+
 struct Consumer {
     using Scores = Array<f32, kStep / 2>;
     using StepPatch = Patch<Layout, false, kStep / 2>;
@@ -234,6 +243,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         prefetch_map(maps.queries);
         prefetch_map(maps.keys);
         prefetch_map(maps.values);
+        if constexpr (kMaySplit) warm_first_step(maps, scoring, work);
     }
     specialize([&] { produce(maps, scoring, work, rings); },
                [&](int warp) {
