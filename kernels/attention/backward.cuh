@@ -59,7 +59,7 @@ PRIMS_INLINE void finish_gradient(const Epilogue& epilogue, const Array<f32, N>&
                                   f32 factor, int end, int columns) {
     Array<f32, Layout::kLines> factors;
     factors[0] = factors[Layout::kLines - 1] = factor;
-    if constexpr (!is_same<Epilogue, Absent>) finish_strip<Layout>(epilogue, sums, lines, factors, end, columns);
+    if constexpr (kIsGiven<Epilogue>) finish_strip<Layout>(epilogue, sums, lines, factors, end, columns);
 }
 
 }  // namespace prims::attention

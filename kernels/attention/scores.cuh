@@ -15,14 +15,14 @@
 //     kScalesFirst   scores are scaled before the softmax, not inside its exponential: a mask is added, or scale <= 0
 #pragma once
 
-#include "common/divisor.cuh"
 #include "attention/dropout.cuh"
+#include "common/divisor.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
 
 namespace prims::attention {
 
-constexpr bool kHasMask = !is_same<Mask, Absent>, kDrops = !is_same<Dropping, Absent>;
+constexpr bool kHasMask = kIsGiven<Mask>, kDrops = kIsGiven<Dropping>;
 
 PRIMS_INLINE f32 minus_infinity() { return -math::infinity<f32>(); }
 

@@ -5,11 +5,15 @@
 
 namespace prims {
 
+// For any `number` below 2^31. Structs that hold their divisors in another form share this.
+PRIMS_INLINE u32 divide_by_magic(u32 number, u32 magic, u32 shift) {
+    return (u32(u64(number) * magic >> 32) + number) >> shift;
+}
+
 struct Divisor {
     u32 size, magic, shift;
 
-    // For any `number` below 2^31.
-    PRIMS_INLINE u32 divide(u32 number) const { return (u32(u64(number) * magic >> 32) + number) >> shift; }
+    PRIMS_INLINE u32 divide(u32 number) const { return divide_by_magic(number, magic, shift); }
 
     // The lowest digit of `number` in base `size`, which it removes.
     PRIMS_INLINE u32 take(u32& number) const {

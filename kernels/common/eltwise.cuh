@@ -18,22 +18,10 @@ template <class T> PRIMS_INLINE T leak(T x, T alpha) { return alpha == 0 ? 0 : x
 
 template <class T> PRIMS_INLINE T clamp(T x, T low, T high) { return math::min(math::max(x, low), high); }
 
-// To one unit in the last place, for x from 1 to 2^126 and for NaN. One instruction, where a division takes ten.
-template <class T>
-PRIMS_INLINE T reciprocal(T x) {
-#if PRIMS_CUDA
-    if constexpr (is_same<T, float>) {
-        asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-        return x;
-    }
-#endif
-    return 1 / x;
-}
-
 template <class T>
 PRIMS_INLINE T sigmoid(T x) {
     const T small = math::exp(-math::abs(x));
-    return (x < 0 ? small : 1) * reciprocal(1 + small);
+    return (x < 0 ? small : 1) * math::reciprocal(1 + small);
 }
 
 // The two GELU gates are written without 1 + erf and 1 + tanh, which cancel where x is negative.
@@ -45,7 +33,7 @@ PRIMS_INLINE double normal_cdf(double x) { return 0.5 * math::erfc(x * -kSqrtHal
 PRIMS_INLINE float normal_cdf(float x) {
     constexpr float kPolynomial[] = {0.031446185f,  -0.118904516f, 0.109875329f, 0.0248831511f,
                                      0.0891026929f, 0.114831798f,  0.124045759f, 0.12471965f};
-    const float q = reciprocal(1 + 0.3125f * math::abs(x));
+    const float q = math::reciprocal(1 + 0.3125f * math::abs(x));
     float sum = kPolynomial[0];
 #pragma unroll
     for (int i = 1; i < 8; ++i) sum = math::fma(sum, q, kPolynomial[i]);
@@ -87,7 +75,7 @@ PRIMS_ELTWISE(soft_relu) {
 
 PRIMS_ELTWISE(mish) {
     const T power = math::exp(x), n = power * (power + 2);
-    return x > detail::kMishLimit ? x : x * (n * detail::reciprocal(n + 2));
+    return x > detail::kMishLimit ? x : x * (n * math::reciprocal(n + 2));
 }
 
 #undef PRIMS_ELTWISE

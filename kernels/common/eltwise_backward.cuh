@@ -15,7 +15,7 @@ constexpr double kNormalPeak = 0.39894228040143267794;  // 1 / sqrt(2 pi)
 // Products of two sigmoids keep their relative accuracy in the tails, where 1 - y and 1 - y * y do not.
 template <class T>
 PRIMS_INLINE T sigmoid_slope(T x) {
-    const T small = math::exp(-math::abs(x)), large = reciprocal(1 + small);
+    const T small = math::exp(-math::abs(x)), large = math::reciprocal(1 + small);
     return small * large * large;
 }
 template <class T> PRIMS_INLINE T tanh_slope(T x) { return 4 * sigmoid_slope(2 * x); }
@@ -57,7 +57,7 @@ PRIMS_GRADIENT(gelu_tanh) {
 }
 
 PRIMS_GRADIENT(mish) {
-    const T power = math::exp(x), n = power * (power + 2), r = detail::reciprocal(n + 2);
+    const T power = math::exp(x), n = power * (power + 2), r = math::reciprocal(n + 2);
     return x > detail::kMishLimit ? dd : dd * (n * r + x * (4 * (power * r) * ((power + 1) * r)));
 }
 

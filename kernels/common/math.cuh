@@ -1,4 +1,4 @@
-// Math functions for float and double, at the full accuracy of each platform's library.
+// Math functions for float and double, at the full accuracy of each platform's library unless they say otherwise.
 #pragma once
 
 #include "common/platform.cuh"
@@ -30,6 +30,18 @@ PRIMS_INLINE double pow(double x, double y) { return ::pow(x, y); }
 
 PRIMS_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 PRIMS_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
+
+// Good to one unit in the last place, and exact for powers of two, where x and the result are normal numbers. NaN
+// passes through. On NVIDIA it is one instruction, where a division takes ten.
+PRIMS_INLINE double reciprocal(double x) { return 1 / x; }
+PRIMS_INLINE float reciprocal(float x) {
+#if PRIMS_CUDA
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return 1 / x;
+#endif
+}
 
 PRIMS_INLINE bool is_nan(float x) { return x != x; }
 PRIMS_INLINE bool is_nan(double x) { return x != x; }

@@ -85,7 +85,7 @@ struct Dropout {
         const Real gain = choices.gain<Real>();
 #pragma unroll
         for (int i = 0; i < N; ++i) kept[i] = bits >> i & 1, gains[i] = kept[i] ? gain : 0;
-        if constexpr (!is_same<Mask, Absent>) mask.store_run(at, kept, count);
+        if constexpr (kIsGiven<Mask>) mask.store_run(at, kept, count);
         return gains;
     }
 };

@@ -53,6 +53,9 @@ template <class A, class B> PRIMS_INLINE constexpr auto ceil_div(A a, B b) { ret
 template <class A, class B> PRIMS_INLINE constexpr auto minimum(A a, B b) { return b < a ? b : a; }
 template <class A, class B> PRIMS_INLINE constexpr auto maximum(A a, B b) { return a < b ? b : a; }
 
+// For constant expressions.
+PRIMS_INLINE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
+
 PRIMS_INLINE int lane_id() {
 #if PRIMS_CUDA
     int lane;
@@ -97,6 +100,13 @@ PRIMS_INLINE void fence_device() {
 PRIMS_INLINE void prefetch(const void* address) {
 #if PRIMS_CUDA
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
+// The same, only as far as L2. That is coherent, so unlike `prefetch` this may come before `wait_for_previous_kernel`.
+PRIMS_INLINE void prefetch_to_l2(const void* address) {
+#if PRIMS_CUDA
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 

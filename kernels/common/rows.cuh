@@ -11,9 +11,6 @@ namespace prims {
 
 constexpr int kLargestRowGroup = 1024;
 
-// Whether a parameter that may be Absent is a tensor.
-template <class T> constexpr bool kIsGiven = !is_same<T, Absent>;
-
 // One thread's view of a row. It owns the same positions in every pass, so it may overwrite what it has read.
 template <class At>
 struct Row {

@@ -17,6 +17,14 @@ struct Array {
 
 template <int kRank> using Index = Array<i64, kRank>;
 
+template <int N, class T>
+PRIMS_INLINE Array<T, N> repeated(T value) {
+    Array<T, N> run;
+#pragma unroll
+    for (int i = 0; i < N; ++i) run[i] = value;
+    return run;
+}
+
 // One aligned access to all of a T, or the fewest 16-byte ones.
 template <class T>
 struct alignas(sizeof(T) < 16 ? sizeof(T) : 16) Words {
@@ -165,16 +173,12 @@ struct Single {
     PRIMS_INLINE To load(const At&) const { return tensor.data ? tensor.template load<To>({}) : To(number); }
 
     template <class To, int N, class At>
-    PRIMS_INLINE Array<To, N> load_run(const At& at, int) const {
-        Array<To, N> run;
-        const To value = load<To>(at);
-#pragma unroll
-        for (int i = 0; i < N; ++i) run[i] = value;
-        return run;
-    }
+    PRIMS_INLINE Array<To, N> load_run(const At& at, int) const { return repeated<N>(load<To>(at)); }
 };
 
+// Stands for an optional parameter that a problem does not have.
 struct Absent {};
+template <class T> constexpr bool kIsGiven = !is_same<T, Absent>;
 
 // An input with a scale, a zero point or both. It loads (value - zero point) * scale, computed in the type asked for.
 template <class Values, class Scale, class ZeroPoint>
@@ -191,20 +195,20 @@ struct Quantized {
     template <class To>
     PRIMS_INLINE To load(const At& at) const {
         To x = values.template load<To>(at);
-        if constexpr (!is_same<ZeroPoint, Absent>) x -= zero_point.template load<To>(at);
-        if constexpr (!is_same<Scale, Absent>) x *= scale.template load<To>(at);
+        if constexpr (kIsGiven<ZeroPoint>) x -= zero_point.template load<To>(at);
+        if constexpr (kIsGiven<Scale>) x *= scale.template load<To>(at);
         return x;
     }
 
     template <class To, int N>
     PRIMS_INLINE Array<To, N> load_run(const At& at, int count) const {
         Array<To, N> run = values.template load_run<To, N>(at, count);
-        if constexpr (!is_same<ZeroPoint, Absent>) {
+        if constexpr (kIsGiven<ZeroPoint>) {
             const auto zeros = zero_point.template load_run<To, N>(at, count);
 #pragma unroll
             for (int i = 0; i < N; ++i) run[i] -= zeros[i];
         }
-        if constexpr (!is_same<Scale, Absent>) {
+        if constexpr (kIsGiven<Scale>) {
             const auto scales = scale.template load_run<To, N>(at, count);
 #pragma unroll
             for (int i = 0; i < N; ++i) run[i] *= scales[i];

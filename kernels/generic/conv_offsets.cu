@@ -29,7 +29,8 @@ conv_offsets(Weights weights, ZeroPoint zero_point, Table table, Geometry geomet
         at[kHasGroupAxis] = kHasGroupAxis ? channel % geometry.outputs : channel;
         u64 digits = tap;
 #pragma unroll
-        for (int i = kSpatialRank - 1; i >= 0; --i) at[kHasGroupAxis + 2 + i] = take_digit(digits, geometry.axes[i].taps);
+        for (int i = kSpatialRank - 1; i >= 0; --i)
+            at[kHasGroupAxis + 2 + i] = take_digit(digits, geometry.axes[i].taps);
         i64 sum = 0;
         for (i64 input = threadIdx.x % kTeam; input < geometry.inputs; input += kTeam) {
             at[kHasGroupAxis + 1] = input;

@@ -8,11 +8,11 @@
 
 constexpr int kTotals = kThreads / kTeam;  // of a block
 constexpr u32 kWeightRows = WeightsIndex::kTaps * kGroupInputs;
-constexpr bool kHasBias = !is_same<BiasEpilogue, Absent>;
+constexpr bool kHasBias = kIsGiven<BiasEpilogue>;
 
 template <class Bias>
 PRIMS_INLINE void finish_bias(const Bias& epilogue, u32 channel, Sum total) {
-    if constexpr (!is_same<Bias, Absent>) finish(epilogue, Index<1>{channel}, total);
+    if constexpr (kIsGiven<Bias>) finish(epilogue, Index<1>{channel}, total);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)

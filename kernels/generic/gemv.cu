@@ -7,7 +7,6 @@
 //     kTeam             threads
 //     kRows, kColumns   of a team's sums
 //     kUnroll           runs that a thread loads at a time from each
-#include "common/l2.cuh"
 #include "common/reduce.cuh"
 #include "common/vector.cuh"
 
@@ -22,13 +21,14 @@ PRIMS_INLINE At in_matrix(i64 row, i64 column) {
 
 template <class Tensor>
 PRIMS_INLINE void warm(const Tensor& tensor, const At& at) {
-    if constexpr (!is_same<Tensor, Absent>) prefetch_to_l2(tensor.data + tensor.offset(at));
+    if constexpr (kIsGiven<Tensor>) prefetch_to_l2(tensor.data + tensor.offset(at));
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     gemv(Src src, Weights weights, Bias bias, Epilogue epilogue, int rows, int columns, int depth) {
     constexpr int kStride = kTeam * kRun;
-    const int member = threadIdx.x % kTeam, first_column = (blockIdx.x * (kThreads / kTeam) + threadIdx.x / kTeam) * kColumns;
+    const int member = threadIdx.x % kTeam;
+    const int first_column = (blockIdx.x * (kThreads / kTeam) + threadIdx.x / kTeam) * kColumns;
     const auto column = [&](int i) { return minimum(first_column + i, columns - 1); };
     const int own_row = member / kColumns, own_column = first_column + member % kColumns;
     const bool finishes = own_row < rows && own_column < columns;
@@ -36,7 +36,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     let_next_kernel_start();
 #pragma unroll
     for (int i = 0; i < kUnroll * kColumns; ++i)
-        if (const int k = member * kRun + i / kColumns * kStride; k < depth) warm(weights, in_matrix(k, column(i % kColumns)));
+        if (const int k = member * kRun + i / kColumns * kStride; k < depth)
+            warm(weights, in_matrix(k, column(i % kColumns)));
     if (finishes) warm(bias, in_matrix(own_row, own_column));
     wait_for_previous_kernel();
     if (finishes) epilogue.prefetch(in_matrix(own_row, own_column));

@@ -60,7 +60,7 @@ template <class DiffDst>
 PRIMS_INLINE Values compute(const Src& src, const DiffDst& diff_dst, const Place<Patch::kRank>& patch,
                             const Constants& lrn) {
     const auto wide = src.load<Edge::kFill>(patch, Real(0));
-    if constexpr (is_same<DiffDst, Absent>) {
+    if constexpr (!kIsGiven<DiffDst>) {
         const Values base = bases<Patch>(wide, lrn);
         Values y = centres<Src::Sizes, Patch>(wide);
 #pragma unroll

@@ -8,14 +8,6 @@ namespace prims::windows {
 
 template <int kRank> using Place = Array<s32, kRank>;
 
-template <int N, class T>
-PRIMS_INLINE Array<T, N> repeated(T value) {
-    Array<T, N> run;
-#pragma unroll
-    for (int i = 0; i < N; ++i) run[i] = value;
-    return run;
-}
-
 // A patch's number has a digit for each of kAxes, the lowest first, and above those the image. The inner block of a
 // layout gives its axis a second digit.
 template <int kRank, int... kAxes>

@@ -26,14 +26,15 @@ struct PoolingAxis {
     PRIMS_INLINE Tap<Int, Real> tap(Int at, Int i) const {
         if (kForward) return {window.position(at, i), 1, i, window.taps};
         const Int number = window.dilation.divide(at - window.position(i, 0));
-        return {i, reciprocal(Real(window.divisor(i, counted))), number, window.taps, window.position(i, number) == at};
+        const Real weight = math::reciprocal(Real(window.divisor(i, counted)));
+        return {i, weight, number, window.taps, window.position(i, number) == at};
     }
 };
 using Geometry = Box<PoolingAxis, kAxes>;
 
 template <class Workspace>
 PRIMS_INLINE auto maxima(const Input& src, const Workspace& workspace, const Geometry& box, const At& at, int count) {
-    constexpr bool kRecords = kForward && !is_same<Workspace, Absent>;
+    constexpr bool kRecords = kForward && kIsGiven<Workspace>;
     auto best = repeated<kRun>(-math::infinity<Real>());
     auto winners = repeated<kRun>(0);
     bool is_first = true;  // that tap wins even if it holds -inf
@@ -65,7 +66,7 @@ template <class Workspace>
 PRIMS_INLINE auto winnings(const Input& diff_dst, const Workspace& workspace, const Geometry& box, const At& at,
                            int count) {
     auto sums = repeated<kRun>(Real(0));
-    if constexpr (!kForward && !is_same<Workspace, Absent>) {
+    if constexpr (!kForward && kIsGiven<Workspace>) {
         box.for_each_tap(at, [&](const At& from, Real, Int number) {
             const auto winners = workspace.template load_run<s32, kRun>(from, count);
             const auto run = diff_dst.load_run<Real, kRun>(from, count);

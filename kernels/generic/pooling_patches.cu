@@ -14,7 +14,7 @@ using Values = Array<Real, Patch::kProduct>;
 using Counted = Array<Range<s32>, kRank>;
 
 // The channels are pooled too, by a window of one tap.
-PRIMS_INLINE Window<Divisor<s32>> window(int axis) {
+PRIMS_INLINE Window<PlainDivisor<s32>> window(int axis) {
     return {Taps::on(axis), Lows::on(axis), {Strides::on(axis)}, {Dilations::on(axis)}};
 }
 
@@ -93,7 +93,7 @@ PRIMS_INLINE Values means(const Input& input, const Place<kRank>& patch, const C
     Values sums = contract<Inputs, Patch>(input.load<Edge::kFill>(patch, Real(0)), [&](int axis, int o, auto line) {
         const auto term = [&](int i, int) {
             if (kForward || axis == 1) return line(i);
-            return line(i) * reciprocal(divisor(axis, Input::origin(patch, axis) + i));
+            return line(i) * math::reciprocal(divisor(axis, Input::origin(patch, axis) + i));
         };
         return over_taps(axis, o, Real(0), term, [](Real a, Real b) { return a + b; });
     });
@@ -107,7 +107,7 @@ PRIMS_INLINE Values means(const Input& input, const Place<kRank>& patch, const C
 #pragma unroll
         for (int axis = 2; axis < kRank; ++axis)
             count *= divisor(axis, patch[axis] * Patch::on(axis) + Patch::digit(i, axis));
-        sums[i] = kIsCoarse ? sums[i] * reciprocal(count) : sums[i] / count;
+        sums[i] = kIsCoarse ? sums[i] * math::reciprocal(count) : sums[i] / count;
     }
     return sums;
 }
@@ -150,7 +150,7 @@ PRIMS_INLINE Values winnings(const Input& diff_dst, const Workspace& workspace, 
 template <class Workspace>
 PRIMS_INLINE Values compute(const Input& input, const Workspace& workspace, const Place<kRank>& patch,
                             const Place<kRank>& dims, const Counted& counted) {
-    if constexpr (is_same<Workspace, Absent>) return kMax ? maxima(input, patch) : means(input, patch, counted);
+    if constexpr (!kIsGiven<Workspace>) return kMax ? maxima(input, patch) : means(input, patch, counted);
     else if constexpr (kForward) return recorded_maxima(input, workspace, patch, dims);
     else return winnings(input, workspace, patch);
 }

@@ -43,7 +43,7 @@ struct Attention {
 
     // What dropout multiplies a probability by.
     PRIMS_INLINE Real gain(const At& query, const At& key) const {
-        if constexpr (is_same<Dropping, Absent>) return 1;
+        if constexpr (!kIsGiven<Dropping>) return 1;
         const DropoutMask choices = attention::choices_of(dropout);
         const i64 number = ((query[0] * heads + query[1]) * query_count + query[2]) * key_count + key[2];
         return choices.keeps(number) ? choices.gain<Real>() : 0;

@@ -22,7 +22,7 @@ struct Terms {
 #pragma unroll
             for (int j = 0; j < N; ++j) sum[j] += items[i].scale * run[j];
         }
-        if constexpr (is_same<Next, Absent>) return sum;
+        if constexpr (!kIsGiven<Next>) return sum;
         else return next.template load_run<To, N>(at, existing, sum);
     }
 };

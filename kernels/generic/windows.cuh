@@ -1,6 +1,7 @@
 // Which elements meet along one axis of a pooling or a resampling. All of it is integer arithmetic, so it is exact.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/math.cuh"
 #include "common/tensor.cuh"
 
@@ -8,39 +9,29 @@ namespace prims::windows {
 
 // Both divisors take only numbers that are not negative. This one suits constants, and sizes beyond 32 bits.
 template <class Int_>
-struct Divisor {
+struct PlainDivisor {
     using Int = Int_;
     Int size;
     PRIMS_INLINE Int divide(Int n) const { return conditional<sizeof(Int) == 4, u32, u64>(n) / size; }
 };
 
+// A `prims::Divisor` for signed arithmetic.
 struct FastDivisor {
     using Int = s32;
     s32 size;
     u32 magic, shift;
-    PRIMS_INLINE s32 divide(s32 n) const { return (u32(u64(u32(n)) * magic >> 32) + n) >> shift; }
+    PRIMS_INLINE s32 divide(s32 n) const { return divide_by_magic(n, magic, shift); }
 };
-
-// Good to one unit in the last place, and exact for powers of two. x and the result must be normal numbers.
-PRIMS_INLINE f64 reciprocal(f64 x) { return 1 / x; }
-PRIMS_INLINE f32 reciprocal(f32 x) {
-#if PRIMS_CUDA
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-#else
-    return 1 / x;
-#endif
-}
 
 // Empty if end <= begin.
 template <class Int> struct Range { Int begin, end; };
 
 // Tap t of window w reads the position w * stride - low + t * dilation.
-template <class Divisor>
+template <class Quotient>
 struct Window {
-    using Int = typename Divisor::Int;
+    using Int = typename Quotient::Int;
     Int taps, low;
-    Divisor stride, dilation;
+    Quotient stride, dilation;
 
     PRIMS_INLINE Int position(Int window, Int tap) const { return window * stride.size - low + tap * dilation.size; }
 
@@ -72,10 +63,10 @@ PRIMS_INLINE bool beats(Real later, Real earlier) {
 
 // An axis that is resampled from `before` elements to `after`. On a scale of 2 * before * after, which both fill,
 // the centre of every element is a whole number, and those of src are `unit()` apart.
-template <class Divisor>
+template <class Quotient>
 struct Scaling {
-    using Int = typename Divisor::Int;
-    Divisor twice_before, twice_after;
+    using Int = typename Quotient::Int;
+    Quotient twice_before, twice_after;
 
     PRIMS_INLINE Int before() const { return twice_before.size >> 1; }
     PRIMS_INLINE Int after() const { return twice_after.size >> 1; }

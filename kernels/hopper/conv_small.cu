@@ -1,10 +1,11 @@
 // The forward pass and backward data of a small f32 convolution, in one launch.
 //
 // At batch 1 there are far too few outputs to give each warpgroup a tile of its own. So all those of a cluster compute
-// the same tile, each from its own steps of the sum, and they first meet when they add up, in a fixed order. A warpgroup
-// loads its operands into registers and cuts each into three bf16 parts there. The weights' parts stay, the pixels' go
-// to shared memory, and wgmma takes six of the nine products. If a value does not survive the cut, the block starts
-// over in plain f32.
+// the same tile, each from its own steps of the sum, and they first meet when they add up, in a fixed order.
+//
+// A warpgroup loads its operands into registers and cuts each into three bf16 parts there. The weights' parts stay, the
+// pixels' go to shared memory, and wgmma takes six of the nine products. If a value does not survive the cut, the block
+// starts over in plain f32.
 //
 // Generated: Epilogue; what "hopper/small_operands.cuh" lists; and
 //     kGroups           warpgroups in a block
@@ -63,7 +64,8 @@ PRIMS_INLINE void store_pixels(const Planes& parts, u32 planes, int turn, int th
                 store_matrices<false>(at(thread / 32 * 16 + 8 * i + thread % 8, thread % 32 / 8),
                                       {x[2 * i][0], x[2 * i][1], x[2 * i + 1][0], x[2 * i + 1][1]});
             else
-                store_shared(at(thread % kTile, thread / kTile * 2 + i), Array<u32, 4>{x[0][i], x[1][i], x[2][i], x[3][i]});
+                store_shared(at(thread % kTile, thread / kTile * 2 + i),
+                             Array<u32, 4>{x[0][i], x[1][i], x[2][i], x[3][i]});
         }
     }
 }
@@ -199,8 +201,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const u32 phase = kSummedPhases > 1 ? number : 0;
     const Source source = {image, filter, geometry, places, phase, group, first_place, first_channel};
     const int index = warp_index() / 4;
-    const Warpgroup self = {index, int(threadIdx.x % kGroupThreads), index * splits + rank, geometry.phases[phase].steps,
-                            splits * kGroups, shared + index * 3 * kPlaneBytes, shared + kSumsAt + index * kSumsBytes};
+    const Warpgroup self = {index, int(threadIdx.x % kGroupThreads), index * splits + rank,
+                            geometry.phases[phase].steps, splits * kGroups, shared + index * 3 * kPlaneBytes,
+                            shared + kSumsAt + index * kSumsBytes};
     const Reader reader(source, self.thread);
 
     // L2 is coherent, so the operands may be on their way from DRAM while the previous kernel ends.

@@ -80,13 +80,11 @@ struct SideScales<Absent, kCount, kLaneStride> {
 template <class Scales> constexpr int kLineGroup = Scales::kLineGroup;
 template <> constexpr int kLineGroup<Absent> = kTileN;
 
-PRIMS_INLINE constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
-
 // Both sides' scales. Where a group spans whole pieces of a tile, one value serves each piece.
 template <class MScales, class NScales>
 class StepScales {
     static constexpr int kPerSlab = kLineGroup<MScales> % 16 ? 2 : 1;  // a warp's rows are 16 neighbours
-    static constexpr int kSpan = common_divisor(kLineGroup<NScales>, kTileN);
+    static constexpr int kSpan = gcd(kLineGroup<NScales>, kTileN);
     static constexpr bool kPerColumn = kSpan % 8 != 0;
 
 public:
@@ -137,7 +135,7 @@ struct ExtrasOf {
 
     // By a whole warp.
     PRIMS_INLINE bool is_vetoed() const {
-        if constexpr (is_same<VetoOrAbsent, Absent>) {
+        if constexpr (!kIsGiven<VetoOrAbsent>) {
             return false;
         } else {
             u32 any = 0;

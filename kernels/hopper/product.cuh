@@ -9,9 +9,10 @@
 
 #include "hopper/extras.cuh"
 #include "hopper/loaders.cuh"
+#include "hopper/packed_writer.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/slices.cuh"
-#include "hopper/writers.cuh"
+#include "hopper/staged_writers.cuh"
 
 namespace prims::hopper {
 

@@ -35,7 +35,7 @@ PRIMS_INLINE void named_arrive(int id, int threads) {
 
 // Clusters
 
-// Waits for every thread of the cluster that has not exited. It orders no memory access.
+// A barrier, in halves or whole, for every thread of the cluster that has not exited. It orders no memory access.
 PRIMS_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 PRIMS_INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 PRIMS_INLINE void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }

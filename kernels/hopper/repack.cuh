@@ -4,7 +4,6 @@
 // Generated: kPlanes, 1 or 3; kThreads.
 #pragma once
 
-#include "common/l2.cuh"
 #include "common/math.cuh"
 #include "common/space.cuh"
 

@@ -7,7 +7,6 @@
 //     kImageVectors, kFilterVectors     that factor's summed channels can be loaded 16 bytes at a time
 #pragma once
 
-#include "common/l2.cuh"
 #include "common/vector.cuh"
 #include "hopper/places.cuh"
 #include "hopper/ptx.cuh"

@@ -7,12 +7,6 @@
 // A launch holds up to kPhases contractions over the same tensors, such as those of a strided backward pass.
 #include "mma/feeds.cuh"
 
-#if PRIMS_CUDA
-#define PRIMS_MMA_BOUNDS __launch_bounds__(kThreads, kBlocksPerSm)
-#else
-#define PRIMS_MMA_BOUNDS __launch_bounds__(kThreads)
-#endif
-
 using namespace prims::mma;
 using Word = FormA::Word;
 using Sum = Atom::Sum;

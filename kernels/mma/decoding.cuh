@@ -20,15 +20,6 @@ PRIMS_INLINE u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {
 #endif
 }
 
-// The low halves of two words, or their high halves, as one word.
-PRIMS_INLINE u32 join_halves(u32 first, u32 second, bool high) {
-#if PRIMS_CUDA
-    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
-#else
-    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
-#endif
-}
-
 // a * b + c on pairs of X. Before sm_90 this is the only arithmetic that bf16 has.
 #if PRIMS_CUDA
 template <class X>

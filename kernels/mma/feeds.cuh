@@ -18,8 +18,6 @@
 
 namespace prims::mma {
 
-constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
-
 // What a load reads in place of an element that does not exist. A branch around the load would make the compiler wait
 // for it at once. It is not const, which on AMD would put it in another address space.
 __device__ Bits<4> zeros = {};

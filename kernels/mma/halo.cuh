@@ -7,12 +7,6 @@
 #include "mma/indexing.cuh"
 #include "mma/slivers.cuh"
 
-#if PRIMS_CUDA
-#define PRIMS_HALO_BOUNDS __launch_bounds__(kThreads, kBlocksPerSm)
-#else
-#define PRIMS_HALO_BOUNDS __launch_bounds__(kThreads)
-#endif
-
 namespace prims::mma {
 
 using Point = Array<int, 4>;

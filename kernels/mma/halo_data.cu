@@ -342,7 +342,7 @@ PRIMS_INLINE void drain(const u8* stage, const Outputs& outputs, const Spot& ori
     });
 }
 
-extern "C" __global__ void PRIMS_HALO_BOUNDS
+extern "C" __global__ void PRIMS_MMA_BOUNDS
 convolve(Weights weights, const u8* packed, Filter filter, Image image, Tiles tiles, Spot sizes, Epilogue epilogue) {
     constexpr int kWeightBytes = kBundles * kBundleBytes;
     constexpr bool kLoadsAhead = kBuffers == 2 || Input::kFolds;  // a buffer is free during the multiplication

@@ -126,7 +126,7 @@ PRIMS_INLINE void write_sums(const WaveSums& sums, f32* rows, const Job& job) {
     }
 }
 
-extern "C" __global__ void PRIMS_HALO_BOUNDS correlate(Image src, Image diff_dst, Tiles tiles, f32* partials) {
+extern "C" __global__ void PRIMS_MMA_BOUNDS correlate(Image src, Image diff_dst, Tiles tiles, f32* partials) {
     constexpr int kBufferBytes = Src::kBytes + DiffDst::kBytes;
     const Job job(threadIdx.x / kLanes);
     const u32 first_bundle = blockIdx.x * kBundles;

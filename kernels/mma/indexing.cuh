@@ -7,6 +7,7 @@
 // negative steps too. Indices are always below 2^31.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/epilogue.cuh"
 
 namespace prims::mma {
@@ -14,7 +15,7 @@ namespace prims::mma {
 template <class Word>
 struct Divisor {
     Word magic, shift;
-    PRIMS_INLINE u32 divide(u32 n) const { return (u32(u64(n) * u32(magic) >> 32) + n) >> u32(shift); }
+    PRIMS_INLINE u32 divide(u32 n) const { return divide_by_magic(n, magic, shift); }
 };
 
 // A radix of N digits, the lowest first. The highest has no limit.

@@ -3,6 +3,13 @@
 
 #include "common/tensor.cuh"
 
+// For a kernel that has the constants kThreads and kBlocksPerSm. Only NVIDIA's compiler is held to the second.
+#if PRIMS_CUDA
+#define PRIMS_MMA_BOUNDS __launch_bounds__(kThreads, kBlocksPerSm)
+#else
+#define PRIMS_MMA_BOUNDS __launch_bounds__(kThreads)
+#endif
+
 namespace prims::mma {
 
 // Bits<N> is N registers, and one access where it is loaded or stored. On AMD these are real vectors, which stay in
@@ -41,6 +48,15 @@ PRIMS_INLINE void keep_order() {
     constexpr int kVectorArithmetic = 0x2, kScalarArithmetic = 0x4;
     asm volatile("" ::: "memory");
     __builtin_amdgcn_sched_barrier(kVectorArithmetic | kScalarArithmetic);
+#endif
+}
+
+// The low halves of two words, or their high halves, as one word.
+PRIMS_INLINE u32 join_halves(u32 first, u32 second, bool high) {
+#if PRIMS_CUDA
+    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+#else
+    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
 #endif
 }
 

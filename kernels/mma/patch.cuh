@@ -263,15 +263,8 @@ private:
     // Value i of two vectors, as one word.
     template <class Vector>
     static PRIMS_INLINE u32 zip(const Vector& low, const Vector& high, int i) {
-        if constexpr (sizeof(Vector) == 2) {
-            return low | u32(high) << 16;
-        } else {
-#if PRIMS_CUDA
-            return __byte_perm(low[i / 2], high[i / 2], i % 2 ? 0x7632 : 0x5410);
-#else
-            return (low[i / 2] >> i % 2 * 16 & 0xffff) | high[i / 2] >> i % 2 * 16 << 16;
-#endif
-        }
+        if constexpr (sizeof(Vector) == 2) return low | u32(high) << 16;
+        else return join_halves(low[i / 2], high[i / 2], i % 2);
     }
 };
 

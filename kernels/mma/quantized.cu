@@ -20,7 +20,7 @@ enum Layout {  // of the weights
     kKMajor,  // a line is a column
 };
 
-constexpr bool kHasSingleZero = !is_same<SingleZero, Absent>, kHasZero = kZeroGroup > 0 || kHasSingleZero;
+constexpr bool kHasSingleZero = kIsGiven<SingleZero>, kHasZero = kZeroGroup > 0 || kHasSingleZero;
 using Decode = Decoder<Weight, Token, kHasZero>;
 
 // A strip is the columns whose weights fill 16 bytes, and lane 4 * g + t has kOwn of them, from kOwn * g on. A step is
@@ -224,21 +224,13 @@ private:
         return values;
     }
 
-    template <class T>
-    static PRIMS_INLINE Array<T, kOwn> all(T value) {
-        Array<T, kOwn> values;
-#pragma unroll
-        for (int j = 0; j < kOwn; ++j) values[j] = value;
-        return values;
-    }
-
     PRIMS_INLINE Array<f32, kOwn> read_scales(const Stage& stage, u32 tile, int strip, int k) const {
-        if constexpr (kScaleGroup == 0) return all(1.0f);
+        if constexpr (kScaleGroup == 0) return repeated<kOwn>(1.0f);
         else return read_values<f32, Scale, ScalePanel, kScaleGroup>(stage.values, tile, strip, k);
     }
 
     PRIMS_INLINE Array<s32, kOwn> read_zeros(const Stage& stage, u32 tile, int strip, int k) const {
-        if constexpr (kZeroGroup == 0) return all(single_zero_);
+        if constexpr (kZeroGroup == 0) return repeated<kOwn>(single_zero_);
         else return read_values<s32, Zero, ZeroPanel, kZeroGroup>(stage.values + ScalePanel::kBytes, tile, strip, k);
     }
 
@@ -329,7 +321,7 @@ PRIMS_INLINE Run add_runs(const f32* first, u32 count, u64 distance) {
 
 template <class Single>
 PRIMS_INLINE s32 value_of(const Single& zero) {
-    if constexpr (is_same<Single, Absent>) return 0;
+    if constexpr (!kIsGiven<Single>) return 0;
     else return zero.template load<s32>(0);
 }
 
