@@ -12,6 +12,8 @@ from prims.codegen import dropout
 from prims.codegen.accessor import ABSENT, holds_vectors, longs
 from prims.memory import dtypes
 
+from ..integers import ints, power_of_two, round_up
+
 ATTRS = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 MERGE_THREADS = 256
 
@@ -75,7 +77,7 @@ class Attention:
 
     def scoring(self) -> prims.Struct:
         """The value of `Scoring`."""
-        numbers = numpy.array([*self.sizes, self.op.diagonal], numpy.int32)
+        numbers = ints([*self.sizes, self.op.diagonal])
         scales = self.op.scale, (1 if self.scales_first else self.op.scale) / math.log(2)
         return prims.Struct((self._mask().value, self._dropout().value, numbers, *map(self.op.constant, scales)))
 
@@ -159,7 +161,7 @@ class Attention:
 
     def statistics_launch(self, target: prims.Target) -> prims.Launch:
         runs = codegen.Runs(3, _STATISTICS_RUN if self.is_aligned else 1)
-        team = min(8, 1 << (-(-self.sizes.value_size // runs.length) - 1).bit_length())
+        team = min(8, power_of_two(-(-self.sizes.value_size // runs.length)))
         parameters: dict[str, codegen.Parameter] = {
             "DiffDst": self.problem.input("diff_dst", runs=runs),
             "Dst": self.problem.input("dst", runs=runs),
@@ -203,7 +205,3 @@ class Attention:
 
     def _dropout(self) -> codegen.Piece:
         return dropout.arguments() if self.attr.dropout else ABSENT
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -11,6 +11,8 @@ from prims import codegen
 from prims.codegen.accessor import longs, single
 from prims.memory.tags import channels_last
 
+from ..integers import round_up
+
 _THREADS, _MOST_TAPS = 256, 4096
 
 
@@ -71,4 +73,4 @@ def fold_zero_point(problem: codegen.Problem, offset: int = 0) -> Offsets:
         type = f"Bordered<{tensor.type}, {op.spatial_rank}, {axis}>"
         return codegen.Piece(type, value, ("common/borders.cuh",), tensor.reads)
 
-    return Offsets(problem.with_offsets("src", reader), [launch], offset + -(-table.nbytes // 128) * 128)
+    return Offsets(problem.with_offsets("src", reader), [launch], offset + round_up(table.nbytes, 128))

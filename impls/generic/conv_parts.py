@@ -6,6 +6,8 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import ABSENT
 
+from ..integers import power_of_two
+
 _THREADS = 256
 _PARTS_PER_THREAD = 8
 _LARGEST_TEAM = 32  # which leaves a block eight neighbouring totals: one sector of each part
@@ -29,7 +31,7 @@ def plan_in_parts(problem: codegen.Problem, first: prims.Launch, parts: int, tar
     """`first` writes that many parts to the scratchpad, in f32 and as "generic/conv_parts.cu" lays them out."""
     op = problem.op
     assert isinstance(op, prims.Convolution)
-    team = min(_LARGEST_TEAM, 1 << ((parts - 1) // _PARTS_PER_THREAD).bit_length())
+    team = min(_LARGEST_TEAM, power_of_two(-(-parts // _PARTS_PER_THREAD)))
     parameters: dict[str, codegen.Parameter] = {
         "parts": prims.Scratch(),
         "Epilogue": problem.epilogue(),

@@ -11,12 +11,13 @@ import numpy
 
 import prims
 from prims import codegen
-from prims.dispatch.plan import Value, leaves
+from prims.dispatch.plan import Value
 
+from ..instanced import Instanced
 from ..mma import conv, encoding
 from ..mma.base import require_plain_sum
 from ..mma.contraction import Access, Contraction, Phase, View, widest_access
-from ..mma.launches import PARAMETER_BYTES, rows_are_closer, run_length
+from ..mma.launches import rows_are_closer, run_length
 from ..mma.modes import Factor
 from .catch_all import sum_type
 from .matmul_tiled import THREADS, TILES, Guard, Read, Tile, guard
@@ -56,13 +57,10 @@ class Oriented(NamedTuple):
         return (parts > 1) * len(self.phases) * parts * math.prod(self.tiles(tile)) * tile.m * tile.n * _SUM_BYTES
 
 
-class ConvTiled(prims.Impl):
+class ConvTiled(Instanced):
     name = "generic:conv_tiled"
     kind = "convolution"
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
-
-    def init(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         """Every tile, then the best that needs no scratchpad, then that one for any pointers."""
@@ -161,19 +159,18 @@ def _launches(
         "kSplits": parts > 1,
     }
 
-    digits_a, digits_b, encoded = encoding.count_digits(views_a), encoding.count_digits(views_b), []
-    for phase in phases:
-        views = [*encoding.view_words(phase.a, digits_a), *encoding.view_words(phase.b, digits_b)]
-        part_length = -(-phase.length // (parts * depth)) * depth
-        encoded.append(encoding.as_words([*views, *encoding.outputs_words(phase), phase.length, part_length], word))
-    room = PARAMETER_BYTES - sum(max(8, getattr(value, "nbytes", 8)) for value in leaves([epilogue.value]))
-    prims.require(room >= encoded[0].nbytes, "the post-ops' operands do not fit among a kernel's parameters")
+    def lengths(phase: Phase) -> tuple[int, int]:
+        """Of the sum, and of each part."""
+        return phase.length, -(-phase.length // (parts * depth)) * depth
+
+    encoded = encoding.phase_structs(phases, word, lengths)
+    per_launch = encoding.most_phases(encoded[0], epilogue)
     tiles = math.prod(product.tiles(tile))
     prims.require(tiles * parts < 2**31, "it would take {} blocks", tiles * parts)
     counts = numpy.array([*product.tiles(tile), parts], numpy.uint32)
     scratch = prims.Scratch(offset) if parts > 1 else numpy.uint64(0)
 
-    for first in range(0, len(phases), per_launch := room // encoded[0].nbytes):
+    for first in range(0, len(phases), per_launch):
         some = encoded[first : first + per_launch]
         source = codegen.source("generic/conv_tiled.cu", constants | {"kPhases": len(some)})
         args: list[Value] = [numpy.concatenate(some), counts, scratch, epilogue.value, guard(only_if)]

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy
-
 import prims
 from prims import codegen
 
+from ..instanced import Instanced
+from ..integers import ints
 from .conv_parts import most_parts, plan_in_parts, weights_index
 from .direct_choice import fastest_first
 from .direct_geometry import Pass
@@ -17,16 +17,13 @@ _INSTANCES = 3
 _LARGEST_GRID_AXIS = 65535
 
 
-class Direct(prims.Impl):
+class Direct(Instanced):
     kind = "convolution"
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
 
     def require_groups(self, op: prims.Convolution, inputs: int, outputs: int) -> None:
         """Declines unless it is meant for groups with this many channels in src and in dst."""
         raise NotImplementedError
-
-    def init(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         self.require_groups(op, op.src.dims[1] // op.groups, op.dst.dims[1] // op.groups)
@@ -40,7 +37,7 @@ def direct_plan(conv: Pass, tiling: Tiling, target: prims.Target) -> prims.Plan:
     op, problem, axes = conv.op, conv.problem, tiling.axes(conv)
     patches, channels = conv.patch_count(axes), conv.output.dims[1]
     counts = [s.inputs for s in conv.slides] + [s.outputs for s in conv.slides] + [axis.patches for axis in axes]
-    sizes = prims.Struct((numpy.array([*counts, patches, channels, tiling.strip_length], numpy.int32),))
+    sizes = ints([*counts, patches, channels, tiling.strip_length])
 
     loaded, stored = tiling.loaded_channels(conv), tiling.stored_channels(conv)
     input_runs = _runs(conv.input, loaded, tiling.input_columns)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import prims
 
+from ..integers import power_of_two
 from .direct_geometry import LARGEST_PATCH, Pass, Slide
 from .direct_tiling import Tiling
 from .direct_time import LINE_BYTES, SCHEDULERS, timed
@@ -113,9 +114,9 @@ def _fit(conv: Pass, tiling: Tiling, target: prims.Target) -> Tiling | None:
 def _channel_lanes(conv: Pass, tiling: Tiling, patches: int, target: prims.Target) -> int:
     needed = conv.output.dims[1] // tiling.outputs
     if conv.is_channels_first:  # a wave for each channel, unless there are too few patches for one
-        return min(_power_of_two(needed), max(SCHEDULERS, tiling.threads // _power_of_two(patches)))
+        return min(power_of_two(needed), max(SCHEDULERS, tiling.threads // power_of_two(patches)))
     # Rolled steps come back to their inputs, so they need the L1 cache that more weights would take.
-    lanes = min(_power_of_two(needed), target.lanes if tiling.steps(conv) == 1 else 32 // tiling.outputs)
+    lanes = min(power_of_two(needed), target.lanes if tiling.steps(conv) == 1 else 32 // tiling.outputs)
     while -needed % lanes > needed / 16 and lanes * tiling.outputs * conv.output.dtype.itemsize >= LINE_BYTES:
         lanes //= 2
     return lanes
@@ -129,8 +130,3 @@ def _strips(conv: Pass, tiling: Tiling) -> list[Tiling]:
     patches = -(-axis.slide.outputs // (axis.patch * axis.gap))
     lengths = {-(-patches // strips) for strips in (1, 2, 3, 4, 8, 16)}
     return [tiling._replace(strip_length=length) for length in lengths if length > 3]
-
-
-def _power_of_two(count: int) -> int:
-    """The least that holds `count`."""
-    return 1 << (count - 1).bit_length()

@@ -8,8 +8,10 @@ from prims import codegen
 from prims.codegen.accessor import holds_vectors, longs
 from prims.kinds.spatial import Spatial
 
+from ..instanced import Instanced
+from ..integers import ints
 from .catch_all import CatchAll, launch_per_output
-from .patch_grid import LIMIT, images, is_addressable, launch_per_patch, words
+from .patch_grid import LIMIT, images, is_addressable, launch_per_patch
 
 Divisor = Callable[[int], Sequence[int]]
 """Gives the members of the kernel's divisor type."""
@@ -36,12 +38,12 @@ class GatherElements(CatchAll):
         problem = codegen.Problem(op, attr)
         output, gather = problem.descs[op.result], type(self).describe(op, problem, None, lambda size: [size])
         parameters = _parameters(gather, longs(gather.box), problem.epilogue()) | {"Grid": codegen.space(output)}
-        constants = _constants(op, gather, "Divisor<i64>", 1)
+        constants = _constants(op, gather, "PlainDivisor<i64>", 1)
         launch = launch_per_output(f"generic/{op.kind}.cu", op.kind, output, target, parameters, **constants)
         return prims.Plan([launch], problem.descs)
 
 
-class GatherRuns(prims.Impl):
+class GatherRuns(Instanced):
     """One thread for a few channels, which share the work of finding their taps.
 
     Where the channels are innermost they are one vector. Elsewhere it is the threads that read side by side.
@@ -49,9 +51,6 @@ class GatherRuns(prims.Impl):
 
     attrs = CatchAll.attrs
     describe: ClassVar[Describe]
-
-    def init(self, op: Spatial, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: Spatial, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         problem = codegen.Problem(op, attr)
@@ -70,7 +69,7 @@ def run_arguments(
     runs = codegen.Runs(1, length)
     gather = describe(op, problem, runs, codegen.divisor)
     prims.require(gather.largest < LIMIT, "it counts in 32 bits, but positions reach {}", gather.largest)
-    parameters = _parameters(gather, words(gather.box), problem.epilogue(runs=runs))
+    parameters = _parameters(gather, ints(gather.box), problem.epilogue(runs=runs))
     return parameters, _constants(op, gather, "FastDivisor", length)
 
 

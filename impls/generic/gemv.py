@@ -9,6 +9,8 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import ABSENT, holds_vectors
 
+from ..instanced import Instanced
+
 _TYPES = ("f32", "f16", "bf16")
 _MOST_ROWS = {32: 4, 16: 1}  # by the weights' bits. On an H100, the matrix cores win beyond that
 _UNROLL = 4
@@ -19,13 +21,10 @@ _SHORT_SUM = 4  # rounds of loads
 _SIZE_LIMIT = 2**30
 
 
-class Gemv(prims.Impl):
+class Gemv(Instanced):
     name = "generic:gemv"
     kind = "matmul"
     attrs = ("post_ops", "scales", "deterministic", "dropout")
-
-    def init(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         rows, columns, depth = op.mnk

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import prims
 
+from ..integers import power_of_two
 from .line_view import View
 
 _REGISTERS_PER_SM = 2**16
@@ -108,7 +109,7 @@ def resident(view: View, runs: Runs, target: prims.Target, words: int, load: Loa
         most_held = _most_held(values * (1 + (load == Load.ACCUMULATING)) // words, runs, 2 * _MOST_HELD)
     lines, positions = view.sizes(runs.length)
     needed, run_bytes = -(-positions // most_held), runs.length * view.model.dtype.itemsize
-    group = max(_least_group(view, runs), _power_of_two(needed))
+    group = max(_least_group(view, runs), power_of_two(needed))
     width = min(column_bytes // run_bytes, _width(view, runs, target))
     while 2 * group <= positions and width * group < _LARGE_BLOCK and lines * group < _BLOCK * target.sm_count:
         group *= 2  # a small problem waits for latency, so it uses more of the GPU
@@ -116,7 +117,7 @@ def resident(view: View, runs: Runs, target: prims.Target, words: int, load: Loa
     if load == Load.CROWDED and width * group > _BLOCK:
         registers = _BUDGETS[Load.PLAIN][1]  # a few spills cost less than a whole block
     least_threads = _BLOCK if load == Load.ACCUMULATING else _RESIDENT_BLOCK
-    most_threads, cluster = _REGISTERS_PER_SM // _power_of_two(registers), 1
+    most_threads, cluster = _REGISTERS_PER_SM // power_of_two(registers), 1
     # Columns narrow to two sectors to leave room for a second block, and to one to fit at all.
     for threads, least_bytes in ((most_threads // 2, 2 * SECTOR), (most_threads, SECTOR)):
         while width > 1 and width * group > threads and width * run_bytes > least_bytes:
@@ -157,14 +158,14 @@ def sweep(view: View, runs: Runs, target: prims.Target, words: int) -> Shape:
 def _streaming(walk: Walk, view: View, runs: Runs, width: int, values: int) -> Shape:
     registers = 64 if view.is_rows else 128  # a column's thread keeps sums or constants for each line of its run
     positions, most = view.sizes(runs.length)[1], _most_held(values, runs)
-    group = min(_BLOCK // width, max(_least_group(view, runs), _power_of_two(-(-positions // most))))
+    group = min(_BLOCK // width, max(_least_group(view, runs), power_of_two(-(-positions // most))))
     return Shape(walk, runs, width, group, min(most, _held(positions, group)), _BLOCK, registers)
 
 
 def _width(view: View, runs: Runs, target: prims.Target) -> int:
     """A wave, or all the runs that lie side by side. After those comes the next position, if the lines are short."""
     beside = view.dims[-1] if view.is_reduced[-2] else view.count
-    return 1 if view.is_rows else min(target.lanes, _power_of_two(beside // runs.length))
+    return 1 if view.is_rows else min(target.lanes, power_of_two(beside // runs.length))
 
 
 def _least_group(view: View, runs: Runs) -> int:
@@ -172,7 +173,7 @@ def _least_group(view: View, runs: Runs) -> int:
     if not view.is_rows:
         return 1
     covering = min(16, 2 * SECTOR // (runs.length * view.model.dtype.itemsize))
-    return max(min(covering, _power_of_two(view.length // runs.length + 1) // 2), runs.length * runs.is_ragged)
+    return max(min(covering, power_of_two(view.length // runs.length + 1) // 2), runs.length * runs.is_ragged)
 
 
 def _most_held(values: int, runs: Runs, limit: int = _MOST_HELD) -> int:
@@ -183,7 +184,3 @@ def _held(positions: int, group: int) -> int:
     """Only even counts above 4, so that lines of about one length share a kernel."""
     held = -(-positions // group)
     return held if held <= 4 else held + held % 2
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -7,6 +7,8 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import holds_vectors
 
+from ..integers import round_up
+
 _RUN_BYTES = 16
 _LONGEST_RUN = 8  # longer runs of bytes would cost a column's thread more registers than they save accesses
 
@@ -58,7 +60,7 @@ class View:
         dims = [math.prod(desc.dims[axis] for axis in group) for group in groups]
         strides = [next((desc.strides[a] for a in reversed(group) if desc.dims[a] > 1), 0) for group in groups]
         if ragged_run and dims[-1] > 1:
-            shift, dims[-1] = self.skew(ragged_run) * strides[-1], dims[-1] + -dims[-1] % ragged_run
+            shift, dims[-1] = self.skew(ragged_run) * strides[-1], round_up(dims[-1], ragged_run)
             for axis in range(self.last - 1, 0, -1):
                 dims[axis], strides[axis], shift = self.dims[axis], strides[axis] - shift, shift * self.dims[axis]
         return prims.MemoryDesc(dims, desc.dtype, strides=strides)

@@ -14,6 +14,8 @@ from prims.codegen.epilogue import EpilogueWriter
 from prims.dispatch.plan import SCRATCH_ALIGNMENT
 from prims.memory.tags import Tag
 
+from ..instanced import Instanced
+from ..integers import divisors, ints, round_up
 from . import line_shapes
 from .line_shapes import LEAST_RUN, SECTOR, Load, Runs, Shape, Walk
 from .line_view import View
@@ -126,7 +128,7 @@ class Planner:
             order = [axis + 1 for axis in desc.axis_order]
             desc = prims.MemoryDesc((splits, *desc.dims), self.real, Tag((*order, 0) if splits_last else (0, *order)))
         operand = Operand(prims.Scratch(self._scratch_bytes), desc)
-        self._scratch_bytes += desc.nbytes + -desc.nbytes % SCRATCH_ALIGNMENT
+        self._scratch_bytes += round_up(desc.nbytes, SCRATCH_ALIGNMENT)
         return operand
 
     def resident(self, kernel: Kernel, load: Load = Load.PLAIN) -> bool:
@@ -258,7 +260,7 @@ class Planner:
         return problem
 
 
-class LinesImpl(prims.Impl):
+class LinesImpl(Instanced):
     """An implementation on the skeleton: any axes and strides, but no padding and only single scales."""
 
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
@@ -267,9 +269,6 @@ class LinesImpl(prims.Impl):
 
     def add_passes(self, op: Any, planner: Planner) -> None:
         raise NotImplementedError
-
-    def init(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: Any, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         prims.require(not self.clusters or op.sum_length > _SHORT_LINE, "a block holds a line of {}", op.sum_length)
@@ -342,6 +341,5 @@ def _sizes(view: View, shape: Shape) -> numpy.ndarray:
     lines, positions = view.sizes(run)
     prims.require(max(lines, positions) <= 2**30, "it counts in 32 bits, but has {} lines of {}", lines, positions)
     sizes = (*view.dims[:-1], view.dims[-1] // run, shape.blocks(view))
-    fields = [field for size in sizes for field in codegen.divisor(size)]
     ragged = (view.skew(run), view.length % run) if is_ragged else (0, 0)
-    return numpy.array([*fields, lines, positions, shape.splits, *ragged], numpy.int32)
+    return ints([*divisors(*sizes), lines, positions, shape.splits, *ragged])

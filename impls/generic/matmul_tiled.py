@@ -11,6 +11,8 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import holds_vectors, longs
 
+from ..instanced import Instanced
+from ..integers import round_up
 from .catch_all import sum_type
 
 THREADS = 256
@@ -46,8 +48,7 @@ class Tile(NamedTuple):
 
     def time(self, blocks: int, length: int, run: int, target: prims.Target) -> float:
         """The work of the busiest multiprocessor, in which every tile counts as whole."""
-        depth = self.runs * run
-        terms = -(-length // depth) * depth + _TILE_OVERHEAD
+        terms = round_up(length, self.runs * run) + _TILE_OVERHEAD
         return -(-blocks // target.sm_count) * self.m * self.n * terms / self.rate
 
 
@@ -61,13 +62,10 @@ TILES = (
 )
 
 
-class MatmulTiled(prims.Impl):
+class MatmulTiled(Instanced):
     name = "generic:matmul_tiled"
     kind = "matmul"
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
-
-    def init(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         problem, (m, n, _) = codegen.Problem(op, attr), op.mnk

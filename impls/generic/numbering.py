@@ -14,6 +14,8 @@ import prims
 from prims import codegen
 from prims.memory.host import physical_axes
 
+from ..integers import round_up
+
 HEADERS = ("generic/flat.cuh",)
 
 Layout: TypeAlias = Sequence[Mapping[int, int]]
@@ -65,7 +67,7 @@ class Numbering:
             units = sorted({unit for layout in layouts for unit in layout if unit < extent} | {1})
             for low, high in itertools.pairwise(units):
                 prims.require(high % low == 0, "blocks of {} and of {} on axis {} do not nest", low, high, axis)
-            self.extents.append(-(-extent // units[-1]) * units[-1])
+            self.extents.append(round_up(extent, units[-1]))
             bounds = itertools.pairwise([*units, self.extents[-1]])
             digits += [Digit(axis, low, high // low) for low, high in bounds if high > low]
         self.digits = sorted(digits, key=lambda digit: abs(_stride(result, digit)))

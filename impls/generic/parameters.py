@@ -7,6 +7,8 @@ import numpy
 import prims
 from prims.dispatch.plan import Value
 
+from ..integers import round_up
+
 PARAMETER_BYTES = 4096  # what every GPU can pass to a kernel
 
 
@@ -24,5 +26,5 @@ def _size_and_alignment(members: Sequence[Value]) -> tuple[int, int]:
             size, alignment = member.nbytes, member.dtype.alignment
         else:
             size = alignment = 8  # an address, or a Number
-        end, strictest = end + -end % alignment + size, max(strictest, alignment)
-    return max(1, end + -end % strictest), strictest
+        end, strictest = round_up(end, alignment) + size, max(strictest, alignment)
+    return max(1, round_up(end, strictest)), strictest

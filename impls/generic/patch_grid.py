@@ -8,14 +8,11 @@ import numpy
 import prims
 from prims import codegen
 
+from ..integers import divisors, ints
+
 THREADS = 128  # on an H100, as fast as 256 on every case of the built-in suites, and faster on some
 LIMIT = 2**30  # of a size or a position: twice as much still fits 32 bits
 _HEADERS = ("generic/patch_grid.cuh",)
-
-
-def words(values: Sequence[int]) -> numpy.ndarray:
-    """Consecutive 32-bit members of a struct, signed or not."""
-    return numpy.array(values, numpy.int64).astype(numpy.uint32)
 
 
 def launch_per_patch(
@@ -43,9 +40,9 @@ def launch_per_patch(
         digits.append((axis, base := math.gcd(max(1, size // patch[axis]), counts[axis])))
         counts[axis] //= base
     digits += [(axis, counts[axis]) for axis in reversed(output.axis_order) if axis]
-    fields = [word for _, base in digits for word in codegen.divisor(base)]
+    fields = divisors(*[base for _, base in digits])
     type = f"windows::PatchGrid<{output.ndim}, {', '.join(str(axis) for axis, _ in digits)}>"
-    parameters = {**parameters, "Grid": codegen.Piece(type, words([*fields, *output.dims, total]), _HEADERS)}
+    parameters = {**parameters, "Grid": codegen.Piece(type, ints([*fields, *output.dims, total]), _HEADERS)}
     blocks, early_start = -(-total // (per_block or threads)), target.starts_early
     return codegen.launch(f"generic/{entry}.cu", entry, blocks, threads, parameters, constants, early_start=early_start)
 
@@ -68,5 +65,5 @@ def images(name: str, desc: prims.MemoryDesc, width: int = 1) -> codegen.Piece:
     """The `Images` of an input, from which vectors of `width` elements are loaded."""
     strides = [stride * (size > 1) for stride, size in zip(desc.strides, desc.dims, strict=True)]
     place = prims.Arg(name, align=width * desc.dtype.itemsize)
-    fields = prims.Struct([place, numpy.int64(strides[0]), words([0, *strides[1:], *desc.dims])])
+    fields = prims.Struct([place, numpy.int64(strides[0]), ints([0, *strides[1:], *desc.dims])])
     return codegen.Piece(f"windows::Images<{codegen.type_name(desc.dtype)}, {desc.ndim}>", fields, _HEADERS)

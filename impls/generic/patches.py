@@ -8,6 +8,8 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import holds_vectors
 
+from ..instanced import Instanced
+from ..integers import power_of_two
 from .patch_grid import THREADS, images, is_addressable, launch_per_patch, patch_counts
 
 _HEADERS = ("generic/patch.cuh",)
@@ -107,7 +109,7 @@ class Patch(NamedTuple):
     @property
     def stage_length(self) -> int:
         """A power of two of elements that holds the patches of a block."""
-        return 1 << (_MOST_THREADS * math.prod(self.sizes) - 1).bit_length()
+        return power_of_two(_MOST_THREADS * math.prod(self.sizes))
 
     @property
     def staged_threads(self) -> int:
@@ -136,14 +138,14 @@ class Patch(NamedTuple):
             width, halo = width if desc.dims[minor] % step == 0 else 1, 1
         lists = zip(*[(len(period.reads), period.step, -period.reads.start) for period in periods], strict=True)
         arguments = [codegen.type_name(desc.dtype), *(axes(values).text for values in lists), minor, width]
-        type = f"windows::Source<{', '.join(map(str, arguments))}, {min(width, 1 << (halo - 1).bit_length())}>"
+        type = f"windows::Source<{', '.join(map(str, arguments))}, {min(width, power_of_two(halo))}>"
         return codegen.Piece(type, images(name, desc, width).value, _HEADERS)
 
     def _loads(self, name: str | None) -> int:
         return math.prod(len(period.reads) for period in self.periods(name))
 
 
-class Patches(prims.Impl):
+class Patches(Instanced):
     """A stencil with a short period and a small reach, whose geometry is compiled in. Sizes are launch arguments."""
 
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
@@ -155,9 +157,6 @@ class Patches(prims.Impl):
     def arguments(self, op: Any, patch: Patch) -> tuple[dict[str, codegen.Parameter], dict[str, codegen.Constant]]:
         """The kernel's parameters before the epilogue, and the constants that are its own."""
         raise NotImplementedError
-
-    def init(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         problem = codegen.Problem(op, attr)

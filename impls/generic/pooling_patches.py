@@ -7,7 +7,8 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import ABSENT
 
-from .patch_grid import LIMIT, words
+from ..integers import ints
+from .patch_grid import LIMIT
 from .patches import Patch, Patches, Period, Stencil, axes
 from .pooling import largest_position
 
@@ -41,7 +42,7 @@ class PoolingPatches(Patches):
         elif op.workspace is not None:
             workspace = patch.source("workspace")
         counted = [end for each in (range(0), range(0), *op.counted_ranges) for end in (each.start, each.stop)]
-        return {"Input": patch.source(op.input), "Workspace": workspace, "counted": words(counted)}, {
+        return {"Input": patch.source(op.input), "Workspace": workspace, "counted": ints(counted)}, {
             "Taps": axes((1, 1, *op.kernel)),
             "Strides": axes((1, 1, *op.stride)),
             "Dilations": axes((1, 1, *op.dilation)),

@@ -7,9 +7,11 @@ import numpy
 import prims
 from prims import codegen
 
+from ..instanced import Instanced
+from ..integers import divisors, ints
 from .catch_all import CatchAll
 from .gather import run_arguments
-from .patch_grid import launch_per_patch, words
+from .patch_grid import launch_per_patch
 from .resampling import describe
 
 # Measured on an H100. Six blocks leave a thread 64 registers.
@@ -18,13 +20,10 @@ _TILE_BYTES = 18 * 1024  # doubled where rows shrink, since a tile then has few 
 _MOST_SHARED_BYTES = 48 * 1024
 
 
-class ResamplingRows(prims.Impl):
+class ResamplingRows(Instanced):
     name = "generic:resampling_rows"
     kind = "resampling"
     attrs = CatchAll.attrs
-
-    def init(self, op: prims.Resampling, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Resampling, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         problem = codegen.Problem(op, attr)
@@ -40,7 +39,7 @@ class ResamplingRows(prims.Impl):
         for length in lengths:
             height, threads = _tile(widths, output.dims[-2], max(1, budget // (length * column_bytes)))
             parameters, constants = run_arguments(describe, op, problem, length)
-            parameters["tile"] = words([*codegen.divisor(widths[0]), *codegen.divisor(widths[1]), height])
+            parameters["tile"] = ints([*divisors(*widths), height])
             constants |= {"kMostThreads": max(_BLOCKS), "kBlocksPerSm": _BLOCKS_PER_SM}
             patch = [1, length, *[1] * (output.ndim - 4), height, widths[1]]
             launch = launch_per_patch("resampling_rows", output, patch, target, parameters, constants, threads, 1)

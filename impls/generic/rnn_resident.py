@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import prims
 
+from ..integers import power_of_two
 from ..nested.rnn_layers import Layer, Recurrent, TimeLoop
 from ..nested.schedule import Schedule
 
@@ -26,7 +27,7 @@ class RnnResident(Recurrent):
 def _resident(schedule: Schedule, layer: Layer) -> None:
     op, size, target = layer.op, layer.op.sizes, schedule.target
     prims.require(size.units <= _MOST_THREADS, "it has {} units, and a block {} threads", size.units, _MOST_THREADS)
-    threads = min(_MOST_THREADS, max(64, 1 << (op.traits.gates * size.units - 1).bit_length()))
+    threads = min(_MOST_THREADS, max(64, power_of_two(op.traits.gates * size.units)))
     weights = sum(matrix.desc.size for matrix in layer.matrices) // size.directions
     needed = weights * layer.operand.itemsize + 2 * op.traits.gates * threads * op.real_dtype().itemsize
     reason = "the recurrent weights need {} bytes of shared memory, but a block has {}"

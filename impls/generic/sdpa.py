@@ -8,6 +8,7 @@ from prims.codegen import dropout
 from prims.codegen.accessor import ABSENT, longs
 from prims.kinds.sdpa import FACTORS
 
+from ..integers import power_of_two
 from .attention import ATTRS
 from .catch_all import BLOCK, CatchAll, grid_size
 
@@ -24,7 +25,7 @@ class Sdpa(CatchAll):
         problem = codegen.Problem(op, attr)
         descs, (_, kv_heads, group, *lengths) = problem.descs, op.sizes
         lanes = -(-max(op.sizes.head_size, op.sizes.value_size, 1) // _COLUMNS_PER_LANE)
-        team = min(1 << (lanes - 1).bit_length(), target.lanes)
+        team = min(power_of_two(lanes), target.lanes)
 
         types = {name.title(): problem.input(name) for name in FACTORS}
         types["Mask"] = ABSENT if op.mask is None else problem.input("mask", 4)

@@ -9,6 +9,7 @@ from typing import Any
 import prims
 from prims import codegen
 
+from ..instanced import Instanced
 from .catch_all import BLOCK, Traversal
 from .flat import VECTOR_BITS, FlatProblem
 from .parameters import PARAMETER_BYTES, parameter_bytes
@@ -21,16 +22,13 @@ _MOST_THREADS = 512  # kMostThreads of Tiled
 _SCALARS_IN_FLIGHT = 4  # for each thread; of vectors, one is enough
 
 
-class Streamed(prims.Impl):
+class Streamed(Instanced):
     """The instance "scalar" moves single elements, and so takes pointers of any alignment."""
 
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
     def plan(self, op: Any, attr: prims.Attr, target: prims.Target, has_vectors: bool) -> prims.Plan:
         raise NotImplementedError(f"{type(self).__name__} must define plan")
-
-    def init(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         for name in ("vector", "scalar"):

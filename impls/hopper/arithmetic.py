@@ -6,6 +6,8 @@ from typing import NamedTuple
 import prims
 from prims.memory import dtypes
 
+from ..integers import round_up
+
 ROW_BYTES = 128  # of each line of a factor, in one step
 
 _PTX_NAMES = {"f16": "f16", "bf16": "bf16", "f8_e4m3": "e4m3", "f8_e5m2": "e5m2", "s8": "s8", "u8": "u8"}
@@ -45,7 +47,7 @@ class Arithmetic(NamedTuple):
     @property
     def halo(self) -> int:
         """How many more rows than a tile's a sliding patch has."""
-        return -(-(self.taps - 1) * self.shift // 8) * 8
+        return round_up((self.taps - 1) * self.shift, 8)
 
     @property
     def table(self) -> str:

@@ -8,6 +8,7 @@ import numpy
 
 from prims.dispatch.registry import read_table
 
+from ..integers import round_up
 from .tile import Tile, tiles
 
 
@@ -96,7 +97,7 @@ def choices(loop: Loop, shape: Shape) -> Iterator[tuple[float, Choice]]:
     """Every configuration that suits the shape with its estimate, the fastest first."""
     model = _model(loop)
     # Every tile's rows are a multiple of 16, so a count that grows by one is ranked anew only every 16th time.
-    times, order = _ranked(model, Shape(shape.batch, -(-shape.rows // 16) * 16, *shape[2:]))
+    times, order = _ranked(model, Shape(shape.batch, round_up(shape.rows, 16), *shape[2:]))
     return ((times[index], model.choices[index]) for index in order)
 
 

@@ -8,10 +8,11 @@ import prims
 from prims import codegen
 
 from ..generic.conv_offsets import fold_zero_point
+from ..integers import ints
 from . import sweep as sweeps
 from .arithmetic import Arithmetic
 from .choice import Gathers, Shape
-from .factor import axes_of, by_planes, ints, merged
+from .factor import axes_of, by_planes, merged
 from .output import Output, result_output
 from .product import Product
 from .staging import Staged, in_place, stage

@@ -8,10 +8,11 @@ import prims
 from prims import codegen
 from prims.memory import dtypes
 
+from ..integers import divisors, ints
 from . import sweep as sweeps
 from .choice import resident_clusters
 from .conv_data import place_fields
-from .factor import INDEX_LIMIT, axes_of, ints
+from .factor import INDEX_LIMIT, axes_of
 from .output import require_plain_epilogue
 from .product import HopperImpl
 from .sweep import Sweep
@@ -127,11 +128,10 @@ def _launch(
 
     tiles = _tiles(op, sweep)
     geometry = [op.src.dims[0] * sweep.places, summed_channels, instance.splits]
-    sizes = -(-_TILE // instance.splits), -(-summed_channels // _STEP_K), *tiles
-    geometry += [word for size in sizes for word in codegen.divisor(size)]
+    geometry += divisors(-(-_TILE // instance.splits), -(-summed_channels // _STEP_K), *tiles)
     geometry += [word for line in sweep.lines for word in (line.size, line.start, line.stride, line.gap)]
     for phase, first_weight in zip(sweep.phases, first_weights, strict=True):
-        geometry += [word for axis in phase for word in codegen.divisor(axis.taps)]
+        geometry += divisors(*[axis.taps for axis in phase])
         geometry += [*[axis.first_offset for axis in phase], first_weight, _steps(op, phase)]
 
     parameters: dict[str, codegen.Parameter] = {

@@ -5,10 +5,11 @@ import math
 import prims
 from prims import codegen
 
+from ..integers import divisors, ints, round_up
 from . import sweep as sweeps
 from .arithmetic import Arithmetic
 from .choice import Gathers, Shape
-from .factor import axes_of, by_planes, ints, merged
+from .factor import axes_of, by_planes, merged
 from .output import Output, result_output
 from .product import Product
 from .staging import Staged, in_place, stage
@@ -34,7 +35,7 @@ def weights_products(problem: codegen.Problem, how: Arithmetic, target: prims.Ta
     gradients, taps = diff_dst.matrix(how, sums_pixels=True), math.prod(op.filter)
     inputs = src.matrix(how, sums_pixels=True) if sweep.is_pointwise else None
     width = 1 if inputs else _strip_width(src.channels)
-    per_tap = -(-src.channels // width) * width
+    per_tap = round_up(src.channels, width)
     assert gradients is not None
 
     moved = sum([problem.descs[name].size for name in op.factors]) * how.itemsize + problem.descs[op.result].nbytes
@@ -65,6 +66,6 @@ def _output(problem: codegen.Problem, op: prims.Convolution, per_tap: int) -> Ou
     group_stride = problem.descs[op.result].strides[0] * (1 if op.has_group_axis else count)
     columns = merged([inputs, *filter_axes[::-1]]) if per_tap == inputs[0] and not op.flip else None
     axes = columns and [columns, (count, outputs[1]), (op.groups, group_stride)]
-    fields = [count, inputs[0], op.flip, *[word for n in (per_tap, *op.filter[::-1]) for word in codegen.divisor(n)]]
+    fields = [count, inputs[0], op.flip, *divisors(per_tap, *op.filter[::-1])]
     output = result_output(problem, op.has_group_axis + 1, axes, frozenset([0]), ints(fields))
     return output._replace(run_multiple=inputs[0])

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy
-
 import prims
 from prims import codegen
 from prims.memory.tags import Block, Tag
 from prims.runtime.tensor_map import ADDRESS_ALIGNMENT, MapLayout
 
+from ..integers import ints
 from .arithmetic import ROW_BYTES, Arithmetic
 
 INDEX_LIMIT = 2**31 - 1024  # coordinates are 32-bit, and a tile may hang over an edge
@@ -128,8 +127,3 @@ def map_layout(axes: Sequence[Axis], box: Sequence[int], itemsize: int) -> MapLa
         byte_strides.append(itemsize * stride if size > 1 else ADDRESS_ALIGNMENT)
     box = (*box, *[1] * (len(axes) - len(box)))
     return MapLayout(itemsize, tuple(dims), tuple(byte_strides), box, itemsize * box[0], None, itemsize == 4)
-
-
-def ints(values: Sequence[int]) -> numpy.ndarray:
-    """Consecutive 32-bit members of a struct."""
-    return numpy.array(values, numpy.int32)

@@ -9,12 +9,13 @@ from prims.codegen.accessor import ABSENT
 from prims.codegen.epilogue import EpilogueWriter
 from prims.memory import dtypes
 
+from ..integers import ints
 from ..nested.base import Route, plans
 from ..nested.gated_mlp import down_stage
 from ..nested.views import Outer
 from .arithmetic import arithmetic
 from .choice import Shape
-from .factor import Factor, axes_of, ints, merged
+from .factor import Factor, axes_of, merged
 from .output import Output
 from .product import Extras, HopperImpl, Product, instances
 
@@ -74,7 +75,7 @@ class GatedMlp(HopperImpl):
 
 
 def _intermediate(desc: prims.MemoryDesc) -> Output:
-    def epilogue(runs: codegen.Runs) -> codegen.Piece:
+    def epilogue(runs: codegen.Runs | None) -> codegen.Piece:
         return EpilogueWriter(dtypes.f32, codegen.tensor(prims.Scratch(), desc, runs)).finish()
 
     return Output(prims.Scratch(), desc, 1, axes_of(desc), epilogue, True, ints([desc.dims[0], 1]))

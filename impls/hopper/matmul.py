@@ -8,9 +8,10 @@ from prims import codegen
 from prims.codegen.accessor import ABSENT
 
 from ..generic.matmul_tiled import tiled_launch
+from ..integers import ints
 from .arithmetic import Arithmetic, arithmetic
 from .choice import Shape
-from .factor import Axis, Factor, Loader, axes_of, by_planes, ints, merged, packed
+from .factor import Axis, Factor, Loader, axes_of, by_planes, merged, packed
 from .output import result_output
 from .product import Extras, HopperImpl, Product, instances
 from .repack import Repacked, repack, require_worth_copying, veto

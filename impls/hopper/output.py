@@ -17,7 +17,6 @@ _SCATTER_BYTES = 16 * 2**31  # a row's place is a 32-bit count of vectors
 _RESIDUAL = codegen.Piece("hopper::Residual", ABSENT.value, ("hopper/residual.cuh",))
 _SHORT_ELTWISE = ("abs", "clip", "hardsigmoid", "hardswish", "linear", "relu", "square")
 
-
 Epilogue = Callable[[codegen.Runs | None], codegen.Piece]
 
 

@@ -3,7 +3,7 @@
 import functools
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 
@@ -11,10 +11,12 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import ABSENT
 
+from ..instanced import Instanced
+from ..integers import ints, power_of_two
 from . import tile as tiling
 from .arithmetic import Arithmetic
 from .choice import Choice, Gathers, Loop, Shape, choices, resident_clusters, slice_count
-from .factor import INDEX_LIMIT, Loader, ints
+from .factor import INDEX_LIMIT, Loader
 from .output import Output, destination, writer
 
 _BAND_ROWS = 2048  # 132 tiles of 128 x 256 then cover about 2048 x 2048
@@ -57,15 +59,12 @@ class Instance(NamedTuple):
     scratchpad_bytes: int
 
 
-class HopperImpl(prims.Impl):
-    """A subclass defines `instances`."""
+class HopperImpl(Instanced):
+    """What the products of this family run on, and the attributes that they take."""
 
     engines = ("gpu",)
     archs = ("sm_90a",)
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
-
-    def init(self, op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
 
 def instances(
@@ -129,7 +128,7 @@ def _instance(product: Product, choice: Choice, target: prims.Target, is_aligned
     if not tile.sliced:
         return Instance(name, [launch], product.scratchpad_bytes)
 
-    team = min(_LARGEST_TEAM, 1 << (-(-parts // _SLICES_AT_ONCE) - 1).bit_length())
+    team = min(_LARGEST_TEAM, power_of_two(-(-parts // _SLICES_AT_ONCE)))
     grid, threads = blocks // parts * tile.sums_per_thread // 4 * team, 128 * tile.consumers
     merge = prims.Launch(source, "merge", grid, threads, [*common, numpy.uint32(team)], early_start=True)
     return Instance(name, [launch, merge], product.scratchpad_bytes + 4 * blocks * tile.m * tile.n)

@@ -11,8 +11,9 @@ from prims.kinds.operation import Product
 from prims.memory import dtypes
 from prims.memory.tags import Tag
 
+from ..integers import ints, round_up
 from .arithmetic import Arithmetic
-from .factor import Axis, ints
+from .factor import Axis
 
 _THREADS, _BLOCKS_PER_SM = 512, 4
 _MOST_WARM_BYTES = 10 << 20  # of a source; more would push the previous kernel's own operands out of L2
@@ -52,28 +53,11 @@ def repack(
     for name, (desc, inner) in sources.items():
         runs = codegen.Runs(inner, 16 // arithmetic.itemsize)
         packed = padded(desc, dtypes.bf16 if arithmetic.planes else desc.dtype, runs)
-        place = prims.Scratch(offset)
-
-        exact = packed.submemory(desc.dims, (0,) * desc.ndim)
+        place, exact = prims.Scratch(offset), packed.submemory(desc.dims, (0,) * desc.ndim)
         copies[name] = Stored(place, exact, ((planes, packed.size),) if planes > 1 else ())
-        team, each = (1 if desc.axis_order[-1] == inner else _TRANSPOSING_TEAM), 1
-        is_long = desc.dims[inner] * arithmetic.itemsize >= 4 * _RAGGED_TEAM * _RAGGED_RUNS
-        if team == 1 and is_long and not holds_vectors(desc, runs):
-            runs, team, each = codegen.Runs(inner, 4 // arithmetic.itemsize), _RAGGED_TEAM, _RAGGED_RUNS
-        counts = [-(-n // (runs.length * team * each)) if axis == inner else n for axis, n in enumerate(desc.dims)]
-        parts = [
-            codegen.tensor(name, desc, runs),
-            codegen.tensor(place, packed, runs),
-            codegen.space(desc, counts, counts),
-        ]
-        low, high = desc.byte_reach
-        is_warmed = desc.is_dense and low == 0 and high <= _MOST_WARM_BYTES
-        warming = [high * is_warmed, min(math.prod(counts) * team, _THREADS * target.sm_count)]
-        value = prims.Struct([*[part.value for part in parts], longs([desc.dims[inner], packed.size, *warming])])
-        types = ", ".join(part.type for part in parts)
-        jobs.append(codegen.Piece(f"hopper::Job<{types}, {inner}, {runs.length}, {team}, {each}>", value))
-        offset += whole_lines(planes * packed.nbytes)
-        threads += math.prod(counts) * team
+        job, count = _job(name, desc, Stored(place, packed), runs, target)
+        jobs.append(job)
+        offset, threads = offset + whole_lines(planes * packed.nbytes), threads + count
 
     blocks = min(-(-threads // _THREADS), _BLOCKS_PER_SM * target.sm_count)
     first, second = [*jobs, ABSENT][:2]
@@ -85,6 +69,28 @@ def repack(
         source, "repack", blocks, _THREADS, [first.value, second.value, prims.Scratch(offset)], early_start=True
     )
     return Repacked(copies, launch, offset + 4 * blocks, (prims.Scratch(offset), blocks))
+
+
+def _job(
+    name: str, desc: prims.MemoryDesc, packed: Stored, runs: codegen.Runs, target: prims.Target
+) -> tuple[codegen.Piece, int]:
+    """The `Job` that copies an argument, and the threads that it has work for. `runs` are the copy's vectors."""
+    inner, itemsize = runs.axis, packed.desc.dtype.itemsize
+    team, each = (1 if desc.axis_order[-1] == inner else _TRANSPOSING_TEAM), 1
+    is_long = desc.dims[inner] * itemsize >= 4 * _RAGGED_TEAM * _RAGGED_RUNS
+    if team == 1 and is_long and not holds_vectors(desc, runs):
+        runs, team, each = codegen.Runs(inner, 4 // itemsize), _RAGGED_TEAM, _RAGGED_RUNS
+    counts = [-(-n // (runs.length * team * each)) if axis == inner else n for axis, n in enumerate(desc.dims)]
+    parts = [
+        codegen.tensor(name, desc, runs),
+        codegen.tensor(packed.place, packed.desc, runs),
+        codegen.space(desc, counts, counts),
+    ]
+    threads, (low, high) = math.prod(counts) * team, desc.byte_reach
+    warm_bytes = high if desc.is_dense and low == 0 and high <= _MOST_WARM_BYTES else 0
+    sizes = longs([desc.dims[inner], packed.desc.size, warm_bytes, min(threads, _THREADS * target.sm_count)])
+    type = f"hopper::Job<{', '.join(part.type for part in parts)}, {inner}, {runs.length}, {team}, {each}>"
+    return codegen.Piece(type, prims.Struct([*[part.value for part in parts], sizes])), threads
 
 
 def require_worth_copying(op: Product, how: Arithmetic, factors: Mapping[str, prims.MemoryDesc], name: str) -> None:
@@ -101,12 +107,12 @@ def require_worth_copying(op: Product, how: Arithmetic, factors: Mapping[str, pr
 
 def whole_lines(size: int) -> int:
     """Bytes, rounded up so that the next tensor starts on a cache line."""
-    return -(-size // _LINE_BYTES) * _LINE_BYTES
+    return round_up(size, _LINE_BYTES)
 
 
 def padded(desc: prims.MemoryDesc, dtype: prims.DType, runs: codegen.Runs) -> prims.MemoryDesc:
     """A dense tensor with `runs.axis` innermost, and rounded up."""
     line = _LINE_BYTES // dtype.itemsize
     multiple = line if desc.dims[runs.axis] > 4 * line else runs.length
-    dims = [-(-size // multiple) * multiple if axis == runs.axis else size for axis, size in enumerate(desc.dims)]
+    dims = [round_up(size, multiple) if axis == runs.axis else size for axis, size in enumerate(desc.dims)]
     return prims.MemoryDesc(dims, dtype, Tag((*(axis for axis in range(desc.ndim) if axis != runs.axis), runs.axis)))

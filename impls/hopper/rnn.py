@@ -9,6 +9,7 @@ import prims
 from prims import codegen
 from prims.codegen.accessor import holds_vectors
 
+from ..integers import round_up
 from ..nested.rnn_layers import Layer, Recurrent, TimeLoop
 from ..nested.schedule import VECTOR_BYTES, Schedule, Window
 
@@ -123,7 +124,7 @@ def _in_vectors(schedule: Schedule, phase: int, matrix: Window) -> Window:
     if holds_vectors(matrix.desc, codegen.Runs(2, vector)) and matrix.place.offset % VECTOR_BYTES == 0:
         return matrix
     directions, slots, depth, tiles, width = matrix.dims
-    padded = -(-depth // vector) * vector
+    padded = round_up(depth, vector)
     copy = schedule.temporary(f"matrix{phase}", (directions, tiles, width, slots, padded), matrix.desc.dtype)
     layout = matrix.desc.with_format("adebc" if padded == depth else f"adebC{vector}c")
     schedule.copy(matrix, Window(copy.place, layout))

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import prims
 from prims import codegen
-from prims.codegen import divisor
 from prims.codegen.accessor import ABSENT
 from prims.dispatch.plan import Value
 from prims.runtime.tensor_map import MapLayout
 
-from ..generic.attention import ATTRS, Attention, Pass, round_up
-from .factor import Axis, axes_of, ints, is_mappable, map_layout
+from ..generic.attention import ATTRS, Attention, Pass
+from ..instanced import Instanced
+from ..integers import divisors, ints, round_up
+from .factor import Axis, axes_of, is_mappable, map_layout
 
 _PANEL = 64  # columns
 _STRIP_PANEL_BYTES = 16 * 2 * _PANEL
@@ -43,15 +44,12 @@ class Tile(NamedTuple):
         return f"{'decode_' * self.decodes}{self.lines}x{self.step}"
 
 
-class Sdpa(prims.Impl):
+class Sdpa(Instanced):
     name = "hopper:sdpa"
     kind = "sdpa"
     engines = ("gpu",)
     archs = ("sm_90a",)
     attrs = ATTRS
-
-    def init(self, op: prims.Sdpa, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Sdpa, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         attention = Attention(op, attr)
@@ -110,7 +108,7 @@ def _forward(attention: Attention, tile: Tile, target: prims.Target) -> prims.Pl
     places = target.sm_count if tile.decodes else 0
     splits, split_steps = attention.split_keys(heads * tiles, tile.step, places, max(1, 128 // tile.step))
     schedule, blocks = _schedule(heads * splits, tiles, target)
-    work = ints([*schedule, *divisor(splits), *divisor(packs), *divisor(kv_heads), pack_bits, split_steps])
+    work = ints([*schedule, *divisors(splits, packs, kv_heads), pack_bits, split_steps])
 
     staged = 0 if tile.decodes or not _is_storable(attention, "dst") else 2
     query_bytes = _bytes(tile.lines, attention.head_tile) + _BARRIER_BYTES
@@ -165,7 +163,7 @@ def _gradients(attention: Attention, which: Pass, tile: Tile, target: prims.Targ
     descs, (batch, kv_heads, group, queries, keys, *_) = attention.descs, attention.sizes
     heads, length = (kv_heads, keys) if which.by_keys else (attention.heads, queries)
     schedule, blocks = _schedule(batch * heads, -(-length // tile.lines), target)
-    work = ints([*schedule, *divisor(group), *divisor(kv_heads)])
+    work = ints([*schedule, *divisors(group, kv_heads)])
 
     staged = 2 if all(_is_storable(attention, name) for name in which.gradients if name) else 0
     own_bytes, stage_bytes = (
@@ -214,7 +212,7 @@ def _schedule(heads: int, tiles: int, target: prims.Target) -> tuple[list[int], 
     paired_heads = paired_turns * blocks // tiles
     last_heads = heads - paired_heads
     turns = paired_turns + -(-last_heads * tiles // blocks)
-    return [*divisor(tiles), *divisor(last_heads), paired_heads, paired_turns, turns], blocks
+    return [*divisors(tiles, last_heads), paired_heads, paired_turns, turns], blocks
 
 
 def _is_mappable(desc: prims.MemoryDesc) -> bool:

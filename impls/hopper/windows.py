@@ -7,8 +7,9 @@ from typing import NamedTuple
 import prims
 from prims import codegen
 
+from ..integers import divisors, ints
 from .arithmetic import Arithmetic
-from .factor import Axis, Factor, Loader, axes_of, ints, is_mappable, map_layout, merged, strip_width
+from .factor import Axis, Factor, Loader, axes_of, is_mappable, map_layout, merged, strip_width
 from .repack import Stored
 from .sweep import Sweep
 
@@ -53,9 +54,9 @@ class Image(NamedTuple):
 
     def windows(self, how: Arithmetic, sweep: Sweep) -> Loader:
         """A line for each place."""
-        rest = list(codegen.divisor(-(-self.channels // how.step_k)))
+        rest = divisors(-(-self.channels // how.step_k))
         for phase in sweep.phases:
-            rest += [word for axis in phase for word in codegen.divisor(axis.taps)]
+            rest += divisors(*[axis.taps for axis in phase])
             rest += [*[axis.first_offset for axis in phase], 0, 0][:3]
 
         def loader(extent: int, is_shared: bool) -> codegen.Piece:
@@ -67,8 +68,7 @@ class Image(NamedTuple):
 
     def taps(self, how: Arithmetic, sweep: Sweep, width: int) -> Loader:
         """A line for each channel of each tap, in strips of `width`."""
-        sizes = [-(-self.channels // width), *[axis.taps for axis in sweep.phases[0]]]
-        rest = ints([word for size in sizes for word in codegen.divisor(size)])
+        rest = ints(divisors(-(-self.channels // width), *[axis.taps for axis in sweep.phases[0]]))
 
         def loader(extent: int, is_shared: bool) -> codegen.Piece:
             value = prims.Struct((self._windows(how, sweep, (width, how.tile_k)), rest))
@@ -123,10 +123,10 @@ class Filter(NamedTuple):
     def loader(self, how: Arithmetic, sweep: Sweep, sizes: Sequence[int]) -> Loader:
         """`sizes` are the filter's, W first."""
         strides = [math.prod(sizes[:axis]) for axis in range(len(sizes))]
-        fields = list(codegen.divisor(-(-self.summed[0] // how.step_k)))
+        fields = divisors(-(-self.summed[0] // how.step_k))
         fields += [line.tap_step * stride for line, stride in zip(sweep.lines, strides, strict=True)]
         for phase in sweep.phases:
-            fields += [word for axis in phase for word in codegen.divisor(axis.taps)]
+            fields += divisors(*[axis.taps for axis in phase])
             fields.append(sum([axis.first_tap * stride for axis, stride in zip(phase, strides, strict=True)]))
 
         def loader(extent: int, is_shared: bool) -> codegen.Piece:

@@ -11,6 +11,8 @@ from prims.dispatch.plan import SCRATCH_ALIGNMENT
 from prims.kinds.operation import Product
 
 from ..generic.conv_offsets import Offsets
+from ..instanced import Instanced
+from ..integers import round_up
 from . import tiles
 from .atoms import ARCHS, Atom, atom_for
 from .contraction import VECTOR_BYTES, Access, Contraction, Phase, widest_access
@@ -24,7 +26,7 @@ _LEAST_DIRECT_BYTES = 8  # with narrower loads than this, a copy pays for itself
 _MOST_GROWTH_BYTES = 2**28  # a huge image of one or three channels is not worth several times its size in scratchpad
 
 
-class Contracting(prims.Impl):
+class Contracting(Instanced):
     """An implementation that runs "mma/contract.cu". A subclass says what the contraction is."""
 
     archs = ARCHS
@@ -48,9 +50,6 @@ class Contracting(prims.Impl):
         """Moves a factor's zero point to the epilogue, with a table `offset` bytes into the scratchpad, if it can."""
         return Offsets(problem, [], offset)
 
-    def init(self, op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
-
     def instances(self, op: Product, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         tensors = op.tensors()
         a, b = op.factors
@@ -60,7 +59,7 @@ class Contracting(prims.Impl):
         further = self.further_steps(contraction, atom, target)
         for route, tile, splits in candidates(contraction, atom, target):
             steps, scratch_bytes = launches(contraction, route, atom, tile, splits, target)
-            end = -(-scratch_bytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+            end = round_up(scratch_bytes, SCRATCH_ALIGNMENT)
             problem, tabulate, scratch_bytes = self.offsets(contraction.problem, end)
             if tabulate:  # the table lies behind the rest of the scratchpad, whose size is only now known
                 steps = [
@@ -138,7 +137,7 @@ def _route(contraction: Contraction, copies: Sequence[bool], vectors: bool = Tru
     for side, is_copied in enumerate(copies):
         if is_copied:
             copy = repack(factors[side], used, vectors)
-            factors[side], used = copy.factor, used + -(-copy.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+            factors[side], used = copy.factor, used + round_up(copy.nbytes, SCRATCH_ALIGNMENT)
             steps.append(copy.launch)
             transposing += [] if copy.access.along_depth else [copy.access.vector]
     name = "repack" if steps else ""

@@ -1,13 +1,13 @@
 """Writing the structs of "mma/indexing.cuh": their types as text, and their values as flat lists of words."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy
 
 import prims
 from prims import codegen
-from prims.dispatch.plan import Struct
+from prims.dispatch.plan import Struct, leaves
 from prims.memory import DType
 
 from .contraction import Access, Phase, Spread, View
@@ -15,6 +15,8 @@ from .modes import Digit, Mode
 
 INDEX_LIMIT = 2**31 - 2**16  # an index stays below 2^31 even some tiles past its end
 HEADERS = ("mma/feeds.cuh",)
+
+_PARAMETER_BYTES = 4096 - 256  # what every driver takes, less the fixed parameters
 
 
 class Digits(NamedTuple):
@@ -89,8 +91,22 @@ def view_words(view: View, digits: Digits) -> list[int]:
     return [*walks, view.offset, *view.halo]
 
 
-def outputs_words(phase: Phase) -> list[int]:
-    return [*_spread(phase.batches), *_spread(phase.rows), *_spread(phase.columns), *phase.origin]
+def phase_structs(phases: Sequence[Phase], word: str, rest: Callable[[Phase], Sequence[int]]) -> list[numpy.ndarray]:
+    """A kernel's `Phase` for each: both views, the `OutputMap`, and then `rest(phase)`."""
+    digits_a, digits_b = count_digits([phase.a for phase in phases]), count_digits([phase.b for phase in phases])
+    structs = []
+    for phase in phases:
+        views = [*view_words(phase.a, digits_a), *view_words(phase.b, digits_b)]
+        outputs = [*_spread(phase.batches), *_spread(phase.rows), *_spread(phase.columns), *phase.origin]
+        structs.append(as_words([*views, *outputs, *rest(phase)], word))
+    return structs
+
+
+def most_phases(struct: numpy.ndarray, epilogue: codegen.Piece) -> int:
+    """How many such structs one launch has room for. Declines if that is none."""
+    room = _PARAMETER_BYTES - sum([max(8, getattr(value, "nbytes", 8)) for value in leaves([epilogue.value])])
+    prims.require(room >= struct.nbytes, "the post-ops' operands do not fit among a kernel's parameters")
+    return room // struct.nbytes
 
 
 def radix_words(sizes: Sequence[int]) -> list[int]:

@@ -13,6 +13,7 @@ import numpy
 import prims
 from prims import codegen
 
+from ..integers import ints, round_up
 from .atoms import family_of
 from .encoding import radix_words
 
@@ -112,11 +113,6 @@ class Bundling(NamedTuple):
         return Bundling(-(-groups // together), inputs // groups * together, outputs // groups * together, False)
 
 
-def round_up(size: int, modulus: int, remainder: int = 0) -> int:
-    """The least number from `size` on that has this remainder."""
-    return size + (remainder - size) % modulus
-
-
 def on_axes(values: Sequence[int], fill: int) -> list[int]:
     """An activation's dims or strides as x, y, z and w."""
     return [*values[:1:-1], values[0], *[fill] * (5 - len(values))]
@@ -125,10 +121,6 @@ def on_axes(values: Sequence[int], fill: int) -> list[int]:
 def per_axis(prefix: str, values: Iterable[int]) -> dict[str, int]:
     """A constant for each of x, y and z."""
     return {prefix + name: value for name, value in zip("XYZ", values, strict=False)}
-
-
-def ints(values: Sequence[int]) -> prims.Struct:
-    return prims.Struct((numpy.array(values, numpy.int32),))
 
 
 def struct(types: Mapping[str, object], constants: Mapping[str, object]) -> codegen.Piece:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import prims
 from prims.dispatch.registry import read_table
 
+from ..integers import round_up
 from .atoms import family_of
 from .halo import PIECE_BYTES
 from .patch import Patch
@@ -92,7 +93,7 @@ def residents(block: Footprint, target: prims.Target) -> int:
     reserved = _RESERVED_BYTES * (target.vendor == "nvidia")
     by_memory = (target.shared_bytes + reserved) // (block.shared_bytes + reserved)
     # Each quarter of a multiprocessor has its own registers.
-    waves = 4 * (family_rates(family_of(target)).registers // 4 // (-(-block.registers // 8) * 8 * target.lanes))
+    waves = 4 * (family_rates(family_of(target)).registers // 4 // (round_up(block.registers, 8) * target.lanes))
     return min(by_memory, min(waves, _MOST_THREADS // target.lanes) // block.waves, _MOST_RESIDENTS)
 
 

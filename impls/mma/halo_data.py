@@ -11,8 +11,9 @@ import prims
 from prims import codegen
 from prims.memory import dtypes
 
+from ..integers import ints, round_up
 from . import halo, halo_costs
-from .halo import PIECE, PIECE_BYTES, SLIVER_ROWS, Extents, Window, round_up
+from .halo import PIECE, PIECE_BYTES, SLIVER_ROWS, Extents, Window
 from .halo_costs import Footprint, Grid, Movement, Work
 from .halo_pass import Pass
 from .patch import BANKS, Image, Pitches
@@ -219,8 +220,8 @@ class DataPass(Pass[Tile]):
         }
         source, packed_bytes = codegen.source("mma/halo_data.cu", declarations), self.scratch_bytes(tile, grid)
         common = [weights.value, prims.Scratch(), halo.filter_piece(op).value]
-        packing = [*common, halo.ints([axis.start for axis in image.axes]), numpy.uint32(packed_bytes // PIECE_BYTES)]
-        sizes = halo.ints([self.output.dims[1], *halo.on_axes(self.output.dims, 1)])
+        packing = [*common, ints([axis.start for axis in image.axes]), numpy.uint32(packed_bytes // PIECE_BYTES)]
+        sizes = ints([self.output.dims[1], *halo.on_axes(self.output.dims, 1)])
         tiles = halo.tiles_argument(image.axes, tile.extents)
         arguments = [*common, image.argument(tile.extents[0]), tiles, sizes, epilogue.value]
         steps = [

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import prims
 from prims import codegen
 
+from ..integers import round_up
 from . import halo, halo_costs
 from .atoms import Atom, family_of
 from .halo import Bundling, Extents, Sliver
@@ -119,7 +120,7 @@ class Pass(Generic[Tile]):
 
     def extents(self, axis: int, choices: Iterable[int], count: int) -> list[int]:
         """The `count` largest of `choices` that cut an axis with little waste."""
-        covered = {extent: halo.round_up(self.image.axes[axis].places, extent) for extent in choices}
+        covered = {extent: round_up(self.image.axes[axis].places, extent) for extent in choices}
         return [extent for extent in covered if covered[extent] <= _MOST_WASTE * min(covered.values())][-count:]
 
     def bundle_counts(self) -> list[int]:

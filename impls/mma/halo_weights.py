@@ -9,8 +9,9 @@ import numpy
 import prims
 from prims import codegen
 
+from ..integers import power_of_two, round_up
 from . import halo, halo_costs
-from .halo import PIECE, SLIVER_ROWS, Extents, round_up
+from .halo import PIECE, SLIVER_ROWS, Extents
 from .halo_costs import Footprint, Grid, Work
 from .halo_pass import Pass
 from .patch import Image
@@ -123,7 +124,7 @@ class WeightsPass(Pass[Tile]):
         arguments = [*images, halo.tiles_argument(self.image.axes, tile.extents), prims.Scratch()]
 
         runs = scratch_bytes // (4 * _REDUCE_RUN * grid.workers)
-        ways = min(max(_REDUCE_RUN, 1 << ((grid.workers - 1) // _SPLITS_IN_FLIGHT).bit_length()), 64)
+        ways = min(max(_REDUCE_RUN, power_of_two(-(-grid.workers // _SPLITS_IN_FLIGHT))), 64)
         across = _REDUCE_THREADS // ways
         sums = [prims.Scratch(), *map(numpy.uint32, (grid.workers, runs, across.bit_length() - 1))]
         sums += [halo.filter_piece(self.op).value, epilogue.value, bias_epilogue.value]

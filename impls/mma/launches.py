@@ -8,7 +8,7 @@ import numpy
 
 import prims
 from prims import codegen
-from prims.dispatch.plan import Struct, leaves
+from prims.dispatch.plan import Struct
 
 from . import encoding
 from .atoms import Atom
@@ -16,7 +16,6 @@ from .contraction import VECTOR_BYTES, Access, Contraction, Move, Phase
 from .modes import Factor
 from .tiles import STRIP_PADDING, Tile
 
-PARAMETER_BYTES = 4096 - 256  # what every driver takes, less the fixed parameters
 _BAND_COLUMNS = 2048
 _REDUCE_THREADS = 128
 _MOST_LOADS = 24  # of a thread, in flight or for each tile
@@ -77,14 +76,13 @@ def launches(
         "kSplits": splits > 1,
     }
 
-    digits_a, digits_b, encoded = encoding.count_digits(views_a), encoding.count_digits(views_b), []
-    for phase in phases:
-        tiles = -(-phase.length // depth)
-        views = [*encoding.view_words(phase.a, digits_a), *encoding.view_words(phase.b, digits_b)]
-        encoded.append(encoding.as_words([*views, *encoding.outputs_words(phase), tiles, -(-tiles // splits)], word))
-    room = PARAMETER_BYTES - sum([max(8, getattr(value, "nbytes", 8)) for value in leaves([epilogue.value])])
-    prims.require(room >= encoded[0].nbytes, "the post-ops' operands do not fit among a kernel's parameters")
-    per_launch = -(-len(phases) // -(-len(phases) // (room // encoded[0].nbytes)))
+    def tile_counts(phase: Phase) -> tuple[int, int]:
+        """Along the sum: in all, and in each split."""
+        return -(-phase.length // depth), -(-phase.length // (depth * splits))
+
+    encoded = encoding.phase_structs(phases, word, tile_counts)
+    launch_count = -(-len(phases) // encoding.most_phases(encoded[0], epilogue))
+    per_launch = -(-len(phases) // launch_count)
 
     batches = phases[0].batches.size
     rows, columns = max([phase.rows.size for phase in phases]), max([phase.columns.size for phase in phases])

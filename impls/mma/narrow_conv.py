@@ -9,6 +9,7 @@ from prims import MemoryDesc, codegen
 from prims.dispatch.impl import Trial
 from prims.memory import dtypes
 
+from ..instanced import Instanced
 from . import halo, trials
 from .atoms import ARCHS
 from .base import require_plain_sum
@@ -23,14 +24,11 @@ _MOST_REACH = 2**12  # of a window, its stride and its padding, so that no coord
 _INSTANCES = 8
 
 
-class NarrowConvolution(prims.Impl):
+class NarrowConvolution(Instanced):
     name = "mma:narrow_conv"
     kind = "convolution"
     archs = ARCHS
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
-
-    def init(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         a, b = [op.tensors()[name].dtype for name in op.factors]

@@ -3,14 +3,13 @@
 import math
 from typing import NamedTuple
 
-import numpy
-
 import prims
 from prims import codegen
-from prims.codegen.accessor import holds_vectors
+from prims.codegen.accessor import holds_vectors, longs
 
+from ..integers import ints, round_up
 from . import halo
-from .halo import INDEX_LIMIT, PIECE, PIECE_BYTES, Axis, Extents, on_axes, round_up
+from .halo import INDEX_LIMIT, PIECE, PIECE_BYTES, Axis, Extents, on_axes
 
 BANKS = 8  # the pieces that shared memory serves at once
 _ROW_BYTES = BANKS * PIECE_BYTES
@@ -85,7 +84,7 @@ class Image:
         words = [*steps, *on_axes(desc.dims, 1)[:3], desc.dims[1]]
         words += [axis.start for axis in axes] + [axis.step * axis.skip for axis in axes]
         place = prims.Arg(self.name, PIECE_BYTES if self.loader == "kCopy" else 2 * self.vector(tile_x))
-        return prims.Struct((place, numpy.array([strides[1], w_stride], numpy.int64), halo.ints(words)))
+        return prims.Struct((place, longs([strides[1], w_stride]), ints(words)))
 
 
 class Pitches(NamedTuple):

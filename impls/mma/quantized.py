@@ -13,6 +13,7 @@ from prims.dispatch.plan import Struct
 from prims.kinds.attr import Quantization
 from prims.memory import dtypes
 
+from ..instanced import Instanced
 from .quantized_operands import VECTOR_BYTES, Operands, Values, Window, packed_tag, streamed
 from .quantized_tiles import Choice, Form, all_tiles, ranked
 from .trials import is_proven
@@ -28,14 +29,11 @@ _SMALL = ("src", "weights_scale", "weights_zero_point")
 _ROUTES = {"": (), "unaligned": _SMALL, "repack": (*_SMALL, "weights")}
 
 
-class Quantized(prims.Impl):
+class Quantized(Instanced):
     name = "mma:quantized"
     kind = "matmul"
     archs = ("sm_8?", "sm_9?*", "sm_1??*")
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
-
-    def init(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         """Every tile on the operands as they are, then the best whole one on each route that needs less alignment."""

@@ -12,6 +12,8 @@ from prims.kinds.attr import Quantization
 from prims.memory import DType
 from prims.memory.tags import Block, Tag
 
+from ..integers import round_up
+
 VECTOR_BYTES = 16
 STEP = 32  # the least depth that has one scale and one zero point
 WHOLE_SUM = 2**30  # the group size of values that do not vary along K
@@ -112,7 +114,7 @@ class Operands:
 
     def reserve(self, nbytes: int) -> prims.Scratch:
         place = prims.Scratch(self.scratch_bytes)
-        self.scratch_bytes += -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        self.scratch_bytes += round_up(nbytes, SCRATCH_ALIGNMENT)
         return place
 
     def _copy(self, name: str, given: MemoryDesc, copy: MemoryDesc, nbytes: int = 0) -> prims.Scratch:

@@ -11,6 +11,7 @@ from prims.dispatch.registry import read_table
 from prims.memory import DType
 from prims.runtime.target import KIB
 
+from ..integers import round_up
 from .quantized_operands import STEP, VECTOR_BYTES, Values, piece_bytes, strip_columns
 
 _BANK_BYTES = 128
@@ -48,8 +49,7 @@ class Panel(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        used = self.lines * self.line_bytes + self.lines // self.gap_every * self.gap
-        return -(-used // _BANK_BYTES) * _BANK_BYTES
+        return round_up(self.lines * self.line_bytes + self.lines // self.gap_every * self.gap, _BANK_BYTES)
 
     def suits(self, threads: int) -> bool:
         """Whether each pass of the threads over it looks like the first."""

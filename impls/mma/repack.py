@@ -7,6 +7,7 @@ import numpy
 import prims
 from prims import codegen
 
+from ..integers import power_of_two, round_up
 from . import encoding
 from .contraction import VECTOR_BYTES, Access, View, widest_access
 from .modes import UNIT, Factor, chain, linear
@@ -25,8 +26,7 @@ class Repacked(NamedTuple):
 
 def padded_size(factor: Factor) -> int:
     """The size of the inner mode, rounded up to whole vectors."""
-    vector = VECTOR_BYTES // factor.dtype.itemsize
-    return -(-factor.modes[factor.inner].size // vector) * vector
+    return round_up(factor.modes[factor.inner].size, VECTOR_BYTES // factor.dtype.itemsize)
 
 
 def repack(factor: Factor, offset: int, vectors: bool = True) -> Repacked:
@@ -47,7 +47,7 @@ def repack(factor: Factor, offset: int, vectors: bool = True) -> Repacked:
     view = View(UNIT, chain([stored[name] for name in order]), chain([factor.modes[factor.inner]]))
     access, word = widest_access([view], itemsize), encoding.word_type([view])
     access = access if vectors else access._replace(vector=1)
-    line_bytes = min(_LINE_BYTES, 1 << (pitch * itemsize - 1).bit_length())
+    line_bytes = min(_LINE_BYTES, power_of_two(pitch * itemsize))
     lines, depth = _TILE_BYTES // line_bytes, line_bytes // itemsize
     parameters: dict[str, codegen.Parameter] = {
         "from": factor.place._replace(align=access.vector * itemsize),

@@ -4,11 +4,8 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy
-
 import prims
 from prims import codegen
-from prims.codegen import divisor
 from prims.codegen.accessor import holds_vectors
 from prims.dispatch.impl import Trial
 from prims.dispatch.plan import Value
@@ -17,6 +14,8 @@ from prims.kinds.sdpa import FACTORS
 from prims.memory import DType, dtypes
 
 from ..generic.attention import ATTRS, Attention, Pass
+from ..instanced import Instanced
+from ..integers import divisors, ints
 from . import trials
 from .atoms import ARCHS, Atom, family_of, type_sets
 
@@ -60,14 +59,11 @@ class Cores(NamedTuple):
         return 32 if self.family == "xdl" and self.dtype.bits == 16 else 16
 
 
-class Sdpa(prims.Impl):
+class Sdpa(Instanced):
     name = "mma:sdpa"
     kind = "sdpa"
     archs = ARCHS
     attrs = ATTRS
-
-    def init(self, op: prims.Sdpa, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Sdpa, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         cores = _cores(op.factor_dtype, attr, target)
@@ -192,7 +188,7 @@ class Planner(NamedTuple):
         splits, split_steps = attention.split_keys(batch * kv_heads * tiles, tile.step, places, 128 // tile.step)
 
         types, results, scratch_bytes = attention.results(self._run, splits)
-        work = [*divisor(tiles), *divisor(splits), *divisor(kv_heads), *divisor(group), split_steps]
+        work = [*divisors(tiles, splits, kv_heads, group), split_steps]
         constants = attention.constants() | types | {"kMaySplit": may_split}
         tensors = {name.title(): name for name in FACTORS}
         main = self._launch("sdpa", tile, batch * kv_heads * splits * tiles, tensors, constants, [results], work)
@@ -207,7 +203,7 @@ class Planner(NamedTuple):
         types, gradients = attention.gradients(which, self._run)
         tensors = dict(zip(("OwnFirst", "OwnSecond", "OtherFirst", "OtherSecond"), which.tensors, strict=True))
         constants, arguments = attention.constants() | types, [attention.statistics(), gradients]
-        work = [*divisor(tiles), *divisor(heads), *divisor(group)]
+        work = divisors(tiles, heads, group)
         return self._launch("sdpa_backward", tile, batch * heads * tiles, tensors, constants, arguments, work)
 
     def _launch(
@@ -232,7 +228,7 @@ class Planner(NamedTuple):
         declarations |= {"kWaves": tile.waves, "kStrips": tile.strips, "kStep": tile.step, "kStages": tile.stages}
         declarations |= {"kHoldsRuns": self._registers(tile) <= _MOST_SUMS_WITH_LOADS, "kSharedBytes": shared_bytes}
         source = codegen.source("\n".join([*lines, f'#include "mma/{entry}.cu"\n']), declarations)
-        values = [*inputs, attention.scoring(), *arguments, numpy.array(work, numpy.int32)]
+        values = [*inputs, attention.scoring(), *arguments, ints(work)]
         threads = tile.waves * self.target.lanes
         return prims.Launch(source, entry, blocks, threads, values, shared_bytes, early_start=self.target.starts_early)
 

@@ -9,6 +9,8 @@ from prims.dispatch.impl import Declined
 from prims.dispatch.plan import SCRATCH_ALIGNMENT
 from prims.kinds.operation import Product
 
+from ..instanced import Instanced
+from ..integers import round_up
 from .views import Outer, Stage, Temporary
 
 
@@ -22,7 +24,7 @@ class Route(NamedTuple):
 Way = Callable[[Outer, Any], Route]
 
 
-class Nesting(prims.Impl):
+class Nesting(Instanced):
     """An instance is named after what it nests, as in "nested:gemm/mma:matmul/NAME". Stages are joined by +."""
 
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
@@ -30,9 +32,6 @@ class Nesting(prims.Impl):
     def ways(self, op: Any) -> Sequence[Way]:
         """Functions that give a route or decline, the best first. One that needs no temporary is the last tried."""
         raise NotImplementedError(f"{type(self).__name__} must define ways")
-
-    def init(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         outer, ways, refusals = Outer(op, attr), self.ways(op), []
@@ -65,7 +64,7 @@ def plans(outer: Outer, route: Route, target: prims.Target) -> Iterator[prims.Pl
 
 def after(temporary: Temporary) -> int:
     """Where the next tensor in the scratchpad can start."""
-    return -(-(temporary.offset + temporary.desc.nbytes) // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+    return round_up(temporary.offset + temporary.desc.nbytes, SCRATCH_ALIGNMENT)
 
 
 def _dispatch(stage: Stage, target: prims.Target) -> prims.PrimitiveDesc:

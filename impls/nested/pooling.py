@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 import prims
 
+from ..instanced import Instanced
 
-class Pooling(prims.Impl):
+
+class Pooling(Instanced):
     name = "nested:pooling"
     kind = "pooling"
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
-
-    def init(self, op: prims.Pooling, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Pooling, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         prims.require(op.is_forward and op.workspace is None, "a reduction has neither a gradient nor a workspace")

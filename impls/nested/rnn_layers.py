@@ -14,6 +14,7 @@ from prims import codegen
 from prims.codegen.accessor import longs
 from prims.dispatch.impl import Declined
 
+from ..instanced import Instanced
 from .schedule import TUNED, Policy, Schedule, Window
 
 _HEADERS = ("generic/rnn_rows.cuh",)
@@ -74,7 +75,7 @@ TimeLoop = Callable[[Schedule, Layer], None]
 """Adds the steps that run one layer's recurrence, or declines."""
 
 
-class Recurrent(prims.Impl):
+class Recurrent(Instanced):
     """A subclass defines `loops`. An instance is a time loop, and a policy for the primitives around it."""
 
     kind = "rnn"
@@ -84,9 +85,6 @@ class Recurrent(prims.Impl):
     def loops(self, op: prims.Rnn, attr: prims.Attr, target: prims.Target) -> Mapping[str, TimeLoop]:
         """By name, the default first."""
         raise NotImplementedError(f"{type(self).__name__} must define loops")
-
-    def init(self, op: prims.Rnn, attr: prims.Attr, target: prims.Target) -> prims.Plan:
-        return next(self.instances(op, attr, target))
 
     def instances(self, op: prims.Rnn, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         """Every loop under the first policy, then the default loop under each other one that changes anything."""

@@ -10,6 +10,7 @@ from prims.dispatch import registry
 from prims.dispatch.impl import Declined
 from prims.dispatch.plan import SCRATCH_ALIGNMENT, Step
 
+from ..integers import round_up
 from .views import Outer, Temporary
 
 VECTOR_BYTES = 16
@@ -95,13 +96,12 @@ class Schedule:
         key = name, prims.MemoryDesc(dims, dtype)
         if key not in self._temporaries:
             self._temporaries[key] = Window(prims.Scratch(self._scratchpad_bytes), key[1])
-            self._scratchpad_bytes += max(1, -(-key[1].nbytes // SCRATCH_ALIGNMENT)) * SCRATCH_ALIGNMENT
+            self._scratchpad_bytes += round_up(max(1, key[1].nbytes), SCRATCH_ALIGNMENT)
         return self._temporaries[key]
 
     def rows(self, name: str, dims: Sequence[int], dtype: prims.DType) -> Window:
         """A temporary whose rows start on 16 bytes, as the fastest matmuls need."""
-        vector = VECTOR_BYTES // dtype.itemsize
-        padded = self.temporary(name, (*dims[:-1], -(-dims[-1] // vector) * vector), dtype)
+        padded = self.temporary(name, (*dims[:-1], round_up(dims[-1], VECTOR_BYTES // dtype.itemsize)), dtype)
         return padded[(slice(None),) * (len(dims) - 1) + (slice(dims[-1]),)]
 
     def aligned(self, name: str, matrices: Window) -> Window:
