@@ -8,6 +8,7 @@ import numpy
 import prims
 from prims import codegen
 from prims.codegen.accessor import ABSENT, holds_vectors
+from prims.memory import dtypes
 
 from ..instanced import Instanced
 
@@ -35,6 +36,9 @@ class Gemv(Instanced):
         for name, desc in (("src", op.src), ("weights", op.weights)):
             prims.require(desc.dtype.name in _TYPES, "{} is {}, needs f32, f16 or bf16", name, desc.dtype)
             prims.require(not op.scales_on_load(name, attr), "the scale of {} varies along the sum", name)
+        # Weights given as `any` have one layout for every M, and on CDNA that is `mma:preshuffled`'s.
+        is_packed = op.weights.is_any and target.lanes == 64 and op.src.dtype == op.weights.dtype != dtypes.f32
+        prims.require(not is_packed, "on {}, weights given as any are packed for the matrix cores", target.arch)
         problem, rank, run = codegen.Problem(op, attr), op.dst.ndim, 16 // op.weights.dtype.itemsize
         dst = problem.descs["dst"]
         prims.require(op.real_dtype().name == "f32", "needs sums in f32, not {}", op.real_dtype())

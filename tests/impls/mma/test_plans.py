@@ -84,7 +84,7 @@ def test_fp8_sums_are_promoted_unless_relaxed(accumulation, promotes):
 def test_weights_given_as_any_do_not_depend_on_m(arch, dtype, tag, k):
     for m in (1, 17, 300, 100_000):
         pd = plan(matmul(m, 200, k, dtype, weights="any"), arch)
-        assert pd.impl_name.startswith("mma:")
+        assert pd.impl_name.startswith("mma:") or (pd.impl_name == "generic:gemv" and tag == "ba")
         assert pd.desc("weights") == MemoryDesc((k, 200), dtype, tag)
 
 
