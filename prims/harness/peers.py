@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +11,8 @@ import torch
 from prims import ops
 from prims.dispatch.impl import Declined, require
 from prims.dispatch.primitive_desc import PrimitiveDesc
-from prims.harness.formulas import EAGER, Formula, Tensors, formulas
+from prims.harness.formulas import formulas
+from prims.harness.formulas.formula import EAGER, Formula, Function, Tensors
 from prims.memory import Memory, MemoryDesc
 from prims.runtime.engine import Engine
 from prims.tuning.timer import Contender, Replay
@@ -21,9 +22,7 @@ from prims.tuning.workload import Workload
 class Peer(Contender):
     """One way for PyTorch to compute a problem. Its result is the dense physical array of `result_desc`."""
 
-    def __init__(
-        self, name: str, function: Callable[[Tensors], Any], sets: Sequence[Tensors], result_desc: MemoryDesc
-    ) -> None:
+    def __init__(self, name: str, function: Function, sets: Sequence[Tensors], result_desc: MemoryDesc) -> None:
         # The allocator would hand out one buffer again and again, which would stay in L2 while our outputs rotate.
         self._results = results = collections.deque[Any](maxlen=len(sets) - 1)
 
@@ -94,7 +93,7 @@ def find_peers(
         for index in range(workload.set_count)
     ]
 
-    functions: dict[str, tuple[Callable[[Tensors], Any], Formula]] = {}
+    functions: dict[str, tuple[Function, Formula]] = {}
     for way in ways:
         function = _stored_as(result, way.function, copy=op.kind == "reorder")
         functions.setdefault(way.name if on_gpu else EAGER, (function, way))
@@ -140,7 +139,7 @@ def precision_of(pd: PrimitiveDesc) -> Iterator[None]:
         yield
 
 
-def _stored_as(desc: MemoryDesc, function: Callable[[Tensors], Any], copy: bool) -> Callable[[Tensors], Any]:
+def _stored_as(desc: MemoryDesc, function: Function, copy: bool) -> Function:
     """`function`, with its result in the type and physical order of `desc`. That is free where it is so already."""
     sizes = [(axis, size) for axis, size in enumerate(desc.outer_dims)] + list(desc.blocks)
     split = sorted(range(len(sizes)), key=lambda index: sizes[index][0])  # each axis, followed by its blocks

@@ -1,29 +1,42 @@
-"""Pooling, resampling and lrn as PyTorch computes them. Importing this loads PyTorch."""
+"""Pooling, resampling and lrn as PyTorch computes them."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from prims.dispatch.impl import require
+from prims.harness.formulas.formula import (
+    EAGER,
+    Descs,
+    Formula,
+    Function,
+    Prepare,
+    Tensors,
+    require_one_float_type,
+    with_post_ops,
+)
+from prims.kinds.attr import Attr
 from prims.memory import MemoryDesc
 
-Tensors = Mapping[str, Any]
-Steps = tuple[Callable[[Tensors], Any], Callable[[Tensors], Tensors]]
-"""The function to time, and what is done to its arguments beforehand."""
+_IMAGES = ("src", "diff_dst", "indices")
 
 
-def steps(op: Any, result: MemoryDesc) -> Steps:
-    """For a problem whose result has this layout."""
+def formulas(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    require_one_float_type(op)
+    has_one_output = op.kind != "pooling" or not op.is_forward or op.workspace is None
+    require(has_one_output or not attr.post_ops, "a compiler would drop the workspace from a fused formula")
     if op.kind == "pooling":
-        return _pooling(op, result)
-    return _resampling(op) if op.kind == "resampling" else _lrn(op), dict
+        function, prepare = _pooling(op, descs[op.result])
+    else:
+        function, prepare = _resampling(op) if op.kind == "resampling" else _lrn(op), dict
+    yield with_post_ops(Formula(EAGER, function, has_one_output, prepare), attr)
 
 
-def _pooling(op: Any, result: MemoryDesc) -> Steps:
+def _pooling(op: Any, result: MemoryDesc) -> tuple[Function, Prepare]:
     """PyTorch has no gradient function for one spatial axis, which it takes for two."""
     lows = [low for low, _ in op.padding]
     is_symmetric = all(low == high <= taps // 2 for (low, high), taps in zip(op.padding, op.kernel, strict=True))
@@ -70,7 +83,7 @@ def _indices(op: Any, workspace: Any) -> Any:
     return indices.masked_fill_(~exists, -1)
 
 
-def _resampling(op: Any) -> Callable[[Tensors], Any]:
+def _resampling(op: Any) -> Function:
     rank = len(op.sizes)
     linear = ("linear", "bilinear", "trilinear")[rank - 1]
     if op.is_forward:
@@ -82,7 +95,7 @@ def _resampling(op: Any) -> Callable[[Tensors], Any]:
     return lambda t: function(t["diff_dst"], sizes, dims, *options)
 
 
-def _lrn(op: Any) -> Callable[[Tensors], Any]:
+def _lrn(op: Any) -> Function:
     """The gradient is written out, since autograd would need the tensors that its forward pass had saved."""
     require(op.src.ndim > 2, "PyTorch's lrn needs a spatial axis")
     size, radius, coefficient, beta, k = op.local_size, op.radius, op.coefficient, op.beta, op.k
@@ -106,6 +119,3 @@ def _lrn(op: Any) -> Callable[[Tensors], Any]:
         return direct - 2 * coefficient * beta * x * window_sums(direct * x / base)
 
     return compute
-
-
-_IMAGES = ("src", "diff_dst", "indices")

@@ -1,18 +1,32 @@
-"""A recurrent network as PyTorch's module, which on a GPU is cuDNN. Importing this loads PyTorch."""
+"""A recurrent network as PyTorch's module, which on a GPU is cuDNN."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from prims.dispatch.impl import require
+from prims.harness.formulas.formula import (
+    Descs,
+    Formula,
+    Tensors,
+)
+from prims.kinds.attr import Attr
 from prims.kinds.rnn import Rnn
 from prims.ops.recurrent import as_torch_parameters
 
 _MODULES = {"vanilla_rnn": torch.nn.RNN, "vanilla_lstm": torch.nn.LSTM, "lbr_gru": torch.nn.GRU}
 
 
-def require_module(op: Rnn) -> None:
+def formulas(op: Rnn, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    require(op.is_forward, "none is written for this pass")
+    _require_module(op)
+    require(not attr.post_ops, "none takes post-ops")
+    yield Formula("cuDNN", _forward, worth_compiling=False, prepare=functools.partial(_prepared, op))
+
+
+def _require_module(op: Rnn) -> None:
     """Declines a problem that none of the modules computes."""
     size, types = op.sizes, {desc.dtype.name for name, desc in op.tensors().items() if name != "workspace"}
     require(op.cell in _MODULES, "PyTorch has no {}", op.cell)
@@ -25,7 +39,7 @@ def require_module(op: Rnn) -> None:
     require(len(types) == 1 and types <= {"f64", "f32", "f16", "bf16"}, "PyTorch has no rnn in {}", sorted(types))
 
 
-def prepared(op: Rnn, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def _prepared(op: Rnn, tensors: Tensors) -> dict[str, Any]:
     """Adds the module, with its weights flattened into cuDNN's one buffer, and its initial state."""
     size, src = op.sizes, tensors["src_layer"]
     settings: dict[str, Any] = {"nonlinearity": op.activation} if op.activation else {}
@@ -50,5 +64,5 @@ def prepared(op: Rnn, tensors: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def forward(tensors: Mapping[str, Any]) -> Any:
+def _forward(tensors: Tensors) -> Any:
     return tensors["module"](tensors["src_layer"], tensors["state"])[0]

@@ -1,7 +1,7 @@
-"""Attention through each of PyTorch's back ends. Importing this loads PyTorch."""
+"""Attention through each of PyTorch's back ends."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,14 +10,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from prims.dispatch.impl import require
+from prims.harness.formulas.formula import (
+    EAGER,
+    Descs,
+    Formula,
+    Tensors,
+)
+from prims.kinds.attr import Attr
 from prims.kinds.sdpa import FACTORS, Sdpa
 from prims.memory import dtypes
 
-Tensors = Mapping[str, Any]
 
-
-def ways(op: Sdpa) -> Iterator[tuple[str, Callable[[Tensors], Any], Callable[[Tensors], Tensors]]]:
-    """(name, function, preparation) for PyTorch's own choice, and then for each GPU back end that suits the problem."""
+def formulas(op: Sdpa, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    """PyTorch's own choice, and then each GPU back end that suits the problem."""
+    require(not attr.post_ops, "none takes post-ops on an sdpa")
     types = {desc.dtype for name, desc in op.tensors().items() if name not in ("mask", "workspace")}
     is_wide = all(dtype.is_float and dtype.bits >= 16 for dtype in types)
     require(len(types) == 1 and is_wide, "PyTorch has no sdpa in {}", " and ".join(sorted(map(str, types))))
@@ -25,7 +31,7 @@ def ways(op: Sdpa) -> Iterator[tuple[str, Callable[[Tensors], Any], Callable[[Te
     is_fusable = head_size % 8 == value_size % 8 == 0
     require(op.is_forward or is_fusable, "PyTorch's backward kernels need head sizes that are multiples of 8")
 
-    backends: dict[str, SDPBackend | None] = {"PyTorch eager": None}
+    backends: dict[str, SDPBackend | None] = {EAGER: None}
     if torch.cuda.is_available() and is_fusable and dtypes.f64 not in types:
         if dtypes.f32 not in types and max(head_size, value_size) <= 256:
             backends["cuDNN"] = SDPBackend.CUDNN_ATTENTION
@@ -35,7 +41,8 @@ def ways(op: Sdpa) -> Iterator[tuple[str, Callable[[Tensors], Any], Callable[[Te
             backends["memory-efficient attention"] = SDPBackend.EFFICIENT_ATTENTION
     for name, backend in backends.items():
         call = _Call(op, backend)
-        yield (name, call.forward, call.with_mask) if op.is_forward else (name, _backward, call.with_graph)
+        function, prepare = (call.forward, call.with_mask) if op.is_forward else (_backward, call.with_graph)
+        yield Formula(name, function, worth_compiling=False, prepare=prepare)
 
 
 class _Call:

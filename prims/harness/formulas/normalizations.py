@@ -1,22 +1,34 @@
-"""The normalizations as PyTorch computes them, forward and as autograd calls them. Importing this loads PyTorch."""
+"""The normalizations as PyTorch computes them, forward and as autograd calls them."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from prims.dispatch.impl import require
+from prims.harness.formulas.formula import (
+    EAGER,
+    Descs,
+    Formula,
+    Function,
+    Tensors,
+    with_post_ops,
+)
+from prims.kinds.attr import Attr
 from prims.memory import dtypes
-
-Tensors = Mapping[str, Any]
-Function = Callable[[Tensors], Any]
 
 aten = torch.ops.aten
 
 
-def functions(op: Any) -> Iterator[tuple[str | None, Function]]:
+def formulas(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    for library, function in _functions(op):
+        yield with_post_ops(Formula(library or EAGER, function, not library, functools.partial(_prepared, op)), attr)
+
+
+def _functions(op: Any) -> Iterator[tuple[str | None, Function]]:
     """Each way to the result, with the name of the fused kernel that it calls if a compiler should leave it alone."""
     types = {desc.dtype for name, desc in op.tensors().items() if desc.dims == op.src.dims and name != "workspace"}
     floats = {dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16}
@@ -32,7 +44,7 @@ def functions(op: Any) -> Iterator[tuple[str | None, Function]]:
         yield "cuDNN", _backward(op, _cudnn_gradients(op))
 
 
-def prepared(op: Any, t: Tensors) -> Tensors:
+def _prepared(op: Any, t: Tensors) -> Tensors:
     """Parameters and statistics in the types that PyTorch wants, and what its forward pass would have saved."""
     src, is_batch = t["src"], op.kind == "batch_normalization"
     wide = torch.promote_types(src.dtype, torch.float32)
