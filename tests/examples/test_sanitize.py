@@ -1,7 +1,7 @@
 """examples/sanitize.py: what its problems reach on an H100, and what it makes of a sanitizer's output."""
 
+import importlib
 import re
-import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,14 +12,17 @@ import prims
 from prims.dispatch.program import kernel_source
 from prims.runtime.source import kernel_directory
 
-script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sanitize.py")))
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    script, problems, tool = map(importlib.import_module, ("sanitize", "sanitizing.problems", "sanitizing.tool"))
+
 H100 = prims.Target.named("sm_90a")
 D = prims.MemoryDesc.parse
 
 # It prints what the case asks for. Once given enough barriers, it runs the command that follows its options.
 STAND_IN = """#!{python}
 import subprocess, sys, time
-case, tasks = {case!r}, open(sys.argv[sys.argv.index("--serve") + 1]).read()
+case, tasks = {case!r}, open(sys.argv[-3]).read()
 if "planted" in tasks:
     print("========= Race reported between Write access at racecheck+0x70" * (case != "blind"))
 elif case == "hangs":
@@ -27,7 +30,7 @@ elif case == "hangs":
 elif case == "always overflows" or (case == "overflows" and "8192" not in sys.argv):
     print("BEGIN 0 x\\n========= Warning: Detected overflow of tracked cuda::barrier structures.")
 elif case == "overflows":
-    subprocess.run(sys.argv[sys.argv.index("--serve") - 2 :])
+    subprocess.run(sys.argv[-5:])
 else:
     print("BEGIN 0 x\\nRIGHT 0 x")
 print("========= RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)" * (case != "absent"))
@@ -35,7 +38,7 @@ print("========= RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)" 
 
 
 def test_the_problems_reach_every_file_entry_point_and_variant():
-    pds, folder = script.choose(H100), kernel_directory()
+    pds, folder = problems.choose(H100), kernel_directory()
     launches = [launch for pd in pds for launch in pd.plan.launches()]
     sources = set(map(kernel_source, launches))
     assert len(sources) <= 320
@@ -44,17 +47,17 @@ def test_the_problems_reach_every_file_entry_point_and_variant():
     elsewhere = ("emulator/", "prelude/", "common/screening.cuh")  # for other compilers, and the checker's own
     reached = {name for source in sources for name in source.headers()}
     assert {name for name in files.keys() - reached if not name.startswith(elsewhere)} == set()
-    assert {script.file_of(launch) for launch in launches} == set(script.kernel_files(H100))
+    assert {problems.file_of(launch) for launch in launches} == set(problems.kernel_files(H100))
 
     entry = re.compile(r"(?:__global__ void|PRIMS_LINE_KERNEL)\s+(?:__launch_bounds__\(.*?\)\s|[A-Z_]+\s)?\s*(\w+)\(")
-    entries = {(name, found) for name in script.kernel_files(H100) for found in entry.findall(files[name])}
-    assert len(entries) > 60 and entries <= {(script.file_of(launch), launch.entry) for launch in launches}
+    entries = {(name, found) for name in problems.kernel_files(H100) for found in entry.findall(files[name])}
+    assert len(entries) > 60 and entries <= {(problems.file_of(launch), launch.entry) for launch in launches}
 
     names = " ".join(pd.instance_name for pd in pds if pd.impl_name.startswith(("hopper:", "generic:depthwise")))
     assert all(
         word in names for word in ("split", "sliced", "pingpong", "sliding", "sharem", "sharen", "decode", "strip")
     )
-    clustered = {script.file_of(launch) for launch in launches if launch.cluster > 1}
+    clustered = {problems.file_of(launch) for launch in launches if launch.cluster > 1}
     assert clustered >= {"hopper/matmul.cu", "hopper/conv.cu", "hopper/rnn.cu", "generic/softmax_lines.cu"}
 
 
@@ -79,7 +82,7 @@ CLEAN, ONE_ERROR = "========= ERROR SUMMARY: 0 errors\n", "========= ERROR SUMMA
     ids=["clean", "late report", "wrong", "failed launch", "warning", "only a count", "no summary", "nothing ran"],
 )
 def test_whom_an_output_blames(output, blamed):
-    assert [finding.pd for finding in script.read_output(output, [SOFTMAX, RELU])[0]] == blamed
+    assert [finding.pd for finding in tool.read_output(output, [SOFTMAX, RELU])[0]] == blamed
 
 
 @pytest.mark.parametrize(
@@ -102,3 +105,9 @@ def test_under_a_stand_in(case, words, tmp_path, capsys):
     pd, files = prims.PrimitiveDesc(RELU.op, "emulator"), ["generic/eltwise.cu", "generic/sum.cu"]
     assert script.sanitize([pd], files if case == "unreached" else files[:1], arguments) == (case == "overflows")
     assert words in capsys.readouterr().out and "BEGIN 0" in arguments.log.read_text()
+
+
+def test_a_log_that_cannot_be_written_stops_it_before_anything_compiles(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        script.main(["--engine", "cpu", "--log", str(tmp_path / "nowhere" / "log")])
+    assert "not a writable folder" in capsys.readouterr().err
