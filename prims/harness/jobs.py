@@ -46,7 +46,7 @@ class Job(NamedTuple):
     """`run` yields a result for each choice. A failure comes at once, before anything more runs on the device."""
 
     run: Callable[[Case, list[PrimitiveDesc], Options], Iterator[Result]]
-    entrants: Callable[[list[PrimitiveDesc], Options], list[PrimitiveDesc]]  # all whose kernels it needs
+    entrants: Callable[[list[PrimitiveDesc], Options], list[PrimitiveDesc]] | None = None  # all whose kernels it needs
     measures: bool = False
     has_peers: bool = False
 
@@ -135,7 +135,7 @@ def describe_error(error: BaseException) -> str:
 
 
 JOBS = {
-    "explain": Job(explain, lambda pds, options: []),
+    "explain": Job(explain),
     "check": Job(check, lambda pds, options: pds),
     "bench": Job(bench, lambda pds, options: pds, measures=True, has_peers=True),
     "tune": Job(tune, _field, measures=True),

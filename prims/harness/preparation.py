@@ -29,6 +29,9 @@ class _Started(NamedTuple):
 
 def prepared(job: Job, cases: Iterable[Case], options: Options) -> Generator[tuple[Case, Options], None, None]:
     """Each case once its kernels are in the disk cache, with options that may hold its reference's outputs."""
+    if (entrants := job.entrants) is None:  # it runs nothing, so it needs neither kernels nor references
+        yield from ((case, options) for case in cases)
+        return
     where = options.where
     target = where.target if isinstance(where, Engine) else where
     with Workers() as workers:
@@ -36,7 +39,7 @@ def prepared(job: Job, cases: Iterable[Case], options: Options) -> Generator[tup
         def start(case: Case) -> _Started:
             kernels, checker = [], None
             with contextlib.suppress(Exception):  # it comes up again as the case's result
-                kernels = workers.compile_plans(job.entrants(options.choices(case), options))
+                kernels = workers.compile_plans(entrants(options.choices(case), options))
                 if isinstance(where, Engine) and _runs_references_ahead(where):
                     checker = workers.submit(_pickled_checker, case, options._replace(where=target))
                     kernels.append(workers.compile(screening.SOURCE, target))

@@ -57,3 +57,11 @@ def test_references_run_in_the_workers(monkeypatch, capsys):
     problems = [f"{rows}x8:8x4" for rows in range(1, 6)]
     assert main(["check", "--matmul", *problems, "2x3:4x5", "--engine", "cpu"]) == 0
     assert "5 passed, 1 invalid" in capsys.readouterr().out
+
+
+def test_explain_gives_the_workers_nothing_to_do(monkeypatch):
+    tasks = []
+    monkeypatch.setattr(preparation, "_runs_references_ahead", lambda engine: True)  # as on a GPU
+    monkeypatch.setattr(workers.Workers, "_run", lambda self, task: tasks.append(task))
+    assert main(["explain", "--engine", "cpu", "--matmul", "4x8:8x4"]) == 0
+    assert not tasks
