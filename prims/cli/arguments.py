@@ -94,7 +94,7 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> list[str]:
     )
     option("--no-peer", "bench", action="store_true", help="time only prims")
     option("--tuned", "bench", action="store_true", default=False, help="let the tuning table decide")
-    option("--plot", "bench", type=Path, metavar="FILE", help="draw the times, as .png, .svg or .pdf")
+    option("--plot", "bench", type=Path, metavar="FILE", help="draw a chart, as .png, .svg or .pdf")
     for flag, text in (
         ("--impl", "admit only these implementations, such as 'hopper:*'"),
         ("--skip", "exclude these implementations"),

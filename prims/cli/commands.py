@@ -17,11 +17,12 @@ from prims.cli.display import SURVEYED, Display
 from prims.dispatch import registry, tuning_table
 from prims.dispatch.selection import patterns
 from prims.errors import InvalidArguments, Unimplemented, unknown
-from prims.harness import jobs, plot, results, runner, selection
+from prims.harness import jobs, plot, runner, selection
 from prims.harness.case import Case
 from prims.harness.compilation import covering_cases
 from prims.harness.preparation import prepared
 from prims.harness.problems import Problems
+from prims.harness.result_file import Journal
 from prims.harness.resumption import Earlier
 from prims.runtime.compilers import compile_kernel
 from prims.runtime.engine import Engine
@@ -101,7 +102,7 @@ def _journal(path: Path | None, header: dict[str, Any], earlier: Earlier) -> Ite
         yield lambda found: None
         return
     with tempfile.TemporaryFile() as spool:
-        journal = results.Journal(path, header, spool)
+        journal = Journal(path, header, spool)
         journal.add(earlier)
         try:
             yield journal.add

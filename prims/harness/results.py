@@ -1,23 +1,16 @@
-"""The result of a case, and the JSON file that holds a run's results."""
+"""The result of a case, and the means that sum up a run."""
 
 import dataclasses
 import json
-import shutil
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from prims.files import drafts
 from prims.harness.case import Case
 
-VERSION = 1
+VERSION = 1  # of the JSON
 STATUSES = ("passed", "failed", "invalid", "unsupported")
-
-# The whole file is rewritten, so many quick cases share a save, and saving takes a small share of a long run.
-_SAVE_SECONDS, _SAVE_SHARE = 1.0, 0.05
 
 
 @dataclasses.dataclass
@@ -111,30 +104,3 @@ def tuning_means(results: Iterable[Result]) -> dict[str, float]:
     ratios = [(result.suite, result.default_over_best) for result in results if result.default_over_best]
     found = {suite: statistics.geometric_mean(x for name, x in ratios if name == suite) for suite in dict(ratios)}
     return found | {"all": statistics.geometric_mean(x for _, x in ratios)} if ratios else {}
-
-
-class Journal:
-    """A run's JSON file. The results wait in a temporary file, so that their number costs no memory."""
-
-    def __init__(self, path: Path, header: Mapping[str, Any], spool: IO[bytes]) -> None:
-        self._path, self._header, self._spool = path, header, spool
-        self._tuned: list[Result] = []
-        self._next_save = time.monotonic() + _SAVE_SECONDS
-
-    def add(self, results: Iterable[Result]) -> None:
-        for result in results:
-            self._spool.write(b",\n  " if self._spool.tell() else b"\n  ")
-            self._spool.write(json.dumps(vars(result)).encode())
-            self._tuned += [result] if result.default_over_best else []
-        if (began := time.monotonic()) > self._next_save:
-            self.save()
-            self._next_save = time.monotonic() + max(_SAVE_SECONDS, (time.monotonic() - began) / _SAVE_SHARE)
-
-    def save(self) -> None:
-        ratios = {"default_over_best": tuning_means(self._tuned)} if self._tuned else {}
-        opening = json.dumps({"version": VERSION, **self._header, **ratios, "cases": []}).removesuffix("]}")
-        with drafts(self._path) as (file,):
-            file.write(opening.encode())
-            self._spool.seek(0)
-            shutil.copyfileobj(self._spool, file)
-            file.write(b"\n]}\n")
