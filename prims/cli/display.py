@@ -47,6 +47,7 @@ class Display:
             transient=True,
             redirect_stdout=False,
             refresh_per_second=4,
+            speed_estimate_period=0,  # no column shows one, so it need keep no samples
             disable=not sys.stderr.isatty(),
         )
         self._task = self._progress.add_task("dispatching", total=None)

@@ -41,6 +41,36 @@ def test_a_billion_cases_start_at_once_and_are_not_kept(monkeypatch, tmp_path):
     assert out.alive - before < 150 and len(json.loads(path.read_text())["cases"]) >= 299
 
 
+class Weighing:
+    """A stdout that counts Python's allocations at two results. `itertools.tee` frees 57 items at a time."""
+
+    FIRST, APART = 100, 8 * 57
+
+    def __init__(self):
+        self.lines, self.blocks = 0, []
+
+    def write(self, text):
+        self.lines += "passed" in text
+        if "passed" in text and self.lines in (self.FIRST, self.FIRST + self.APART):
+            sys._clear_type_cache()  # which holds up to 4,096 names
+            gc.collect()
+            self.blocks.append(sys.getallocatedblocks())
+
+    def flush(self):
+        pass
+
+
+@pytest.mark.parametrize("command", ["explain", "check"])
+def test_a_batch_files_length_costs_no_memory(monkeypatch, tmp_path, command):
+    """One object for each case that is done, or for each line that is still to come, would show."""
+    (batch := tmp_path / "batch").write_text("".join(f"3n{number}\n" for number in range(650)))
+    words = [command, "--engine", "cpu", "--eltwise", f"--batch={batch}", "--json", str(tmp_path / "out.json")]
+    for options in ([], ["--resume"]):
+        monkeypatch.setattr(sys, "stdout", out := Weighing())
+        assert main([*words, *options]) == 0
+        assert abs(out.blocks[1] - out.blocks[0]) < Weighing.APART / 2
+
+
 def test_a_case_too_large_for_the_machine_is_reported_and_the_run_goes_on(capsys):
     assert main(["check", "--engine", "cpu", "--eltwise", "1000000x1000000", "3"]) == 1
     out = capsys.readouterr().out
