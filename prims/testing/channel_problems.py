@@ -15,9 +15,8 @@ from prims.kinds.softmax import Softmax
 from prims.kinds.zero_pad import ZeroPad
 from prims.memory import MemoryDesc as Desc
 from prims.memory.tags import Block, Tag
-from prims.testing.generators import Dice, Problem, register_generator
+from prims.testing.generators import BEYOND_GRID, Dice, Problem, register_generator
 
-_BEYOND_GRID = 65537  # a grid's y and z stop at 65535
 _SPECIAL = [numpy.nan, -numpy.inf, numpy.inf, -0.0, 0.0, -(2.0**-126), 2.0**-140, -1]
 
 
@@ -52,7 +51,7 @@ def prelu(dtype: str) -> Iterator[Problem]:
         yield Problem(Prelu(Desc((0, 3, 2, 2), dtype), slopes, prop=prop))  # diff_weights is an empty sum
         yield Problem(Prelu(Desc((2, 3, 3, 3), dtype, "nChw16c"), slopes, prop=prop))
         yield Problem(Prelu(Desc((5, 3, 7, 7), dtype), Desc(slopes.dims, dtype, strides=(0, 0, 0)), prop=prop))
-        yield Problem(Prelu(Desc((2, _BEYOND_GRID), dtype), Desc((_BEYOND_GRID,), dtype), prop=prop))
+        yield Problem(Prelu(Desc((2, BEYOND_GRID), dtype), Desc((BEYOND_GRID,), dtype), prop=prop))
     # A sum kept in a 16-bit type would stop growing long before this one ends.
     op = Prelu(Desc((8192, 2), dtype), Desc((2,), dtype), prop="backward")
     yield Problem(op, inputs={"diff_dst": 1, "src": -1, "weights": 0.25})
@@ -63,14 +62,14 @@ def shuffle(dtype: str) -> Iterator[Problem]:
     for prop in ("forward_inference", "backward_data"):
         yield Problem(Shuffle(Desc((0, 6, 2, 2), dtype), 2, prop=prop))
         yield Problem(Shuffle(Desc((2, 6, 3, 3), dtype, "nChw16c"), 2, prop=prop))
-        yield Problem(Shuffle(Desc((_BEYOND_GRID, 6), dtype), 3, prop=prop))
+        yield Problem(Shuffle(Desc((BEYOND_GRID, 6), dtype), 3, prop=prop))
 
 
 def zero_pad(dtype: str) -> Iterator[Problem]:
     yield Problem(ZeroPad(Desc((1, 8), dtype, "aB16b")), inputs={"dst": _SPECIAL})
     for dims, tag in (((1, 3, 1, 1), "nChw16c"), ((5, 7, 3, 3), "ABcd4b16a4b"), ((2, 3), "ab"), ((0, 3), "aB4b")):
         yield Problem(ZeroPad(Desc(dims, dtype, tag)))
-    yield Problem(ZeroPad(Desc((_BEYOND_GRID, 1), dtype, "aB2b")))
+    yield Problem(ZeroPad(Desc((BEYOND_GRID, 1), dtype, "aB2b")))
     yield Problem(ZeroPad(Desc((4, 3, 5), dtype, "aBc8b").submemory((2, 3, 3), (1, 0, 1))))
 
 

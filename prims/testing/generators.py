@@ -35,6 +35,8 @@ from prims.memory.tags import Block, Tag, channels_last
 
 Q = TypeVar("Q", bound=Quantization)
 
+BEYOND_GRID = 65537  # a size for the hard cases: a grid's y and z stop at 65535
+
 _COMMON_TYPES = (dtypes.f32,) * 3 + (dtypes.f16, dtypes.bf16) * 2 + (dtypes.f64, dtypes.s8, dtypes.f8_e4m3)
 _ODD_SIZES = (1, 2, 3, 5, 7, 8, 13, 17, 31, 33, 64, 65, 127, 130, 257, 515, 1025, 4099)
 _ROUND_SIZES = (8, 16, 24, 32, 40, 64, 72, 128, 136, 256, 264, 512, 1024)

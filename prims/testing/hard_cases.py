@@ -22,12 +22,11 @@ from prims.kinds.softmax import Softmax
 from prims.kinds.sum import Sum
 from prims.memory import MemoryDesc as Desc
 from prims.testing import channel_problems, rnn_cases
-from prims.testing.generators import Problem
+from prims.testing.generators import BEYOND_GRID, Problem
 from prims.testing.normalization_problems import NORMALIZATION_CASES
 from prims.testing.sdpa_problems import sdpa_cases
 from prims.testing.window_problems import lrn_cases, pooling_cases, resampling_cases
 
-_BEYOND_GRID = 65537  # a grid's y and z stop at 65535
 _NOT_TF32 = 1 + 2.0**-12
 _SUBNORMAL = 2.0**-140
 _IGNORE_OLD = Attr([post_ops.Sum(scale=0)])  # the destination is poisoned, and must not be read
@@ -43,7 +42,7 @@ def hard_cases(kind: str) -> Iterator[Problem]:
 def _matmul(dtype: str) -> Iterator[Problem]:
     for k, a, b in ((1, "ab", "ab"), (3, "ba", "ab"), (133, "ab", "ba"), (4097, "ba", "ba"), (0, "ab", "ab")):
         yield Problem(Matmul(Desc((5, k), dtype, a), Desc((k, 7), dtype, b), Desc((7,), dtype)))
-    yield Problem(Matmul(*[Desc((_BEYOND_GRID, 1, 1), dtype)] * 2))
+    yield Problem(Matmul(*[Desc((BEYOND_GRID, 1, 1), dtype)] * 2))
     square = Desc((64, 64), dtype)
     yield Problem(Matmul(square, square, dst=Desc((72, 80), dtype).submemory((64, 64), (1, 8))))
     yield Problem(Matmul(Desc((2, 8192), dtype), Desc((8192, 8), dtype)), _IGNORE_OLD)
@@ -67,7 +66,7 @@ def _inner_product(dtype: str) -> Iterator[Problem]:
 
 
 def _gated_mlp(dtype: str) -> Iterator[Problem]:
-    for rows, hidden in ((_BEYOND_GRID, 1), (3, 0), (3, 133)):
+    for rows, hidden in ((BEYOND_GRID, 1), (3, 0), (3, 133)):
         gate, down = Desc((2, hidden), dtype), Desc((hidden, 2), dtype)
         yield Problem(GatedMlp(Desc((rows, 2), dtype), gate, gate, down), _IGNORE_OLD)
 
@@ -77,10 +76,10 @@ def _convolution(dtype: str, kind: type[Filtering] = Convolution) -> Iterator[Pr
         return Desc(dims, dtype, "nhwc")
 
     for prop in ("forward_inference", "backward_data", "backward_weights"):
-        yield Problem(kind(tensor(_BEYOND_GRID, 1, 1, 1), tensor(1, 1, 1, 1), prop=prop))
+        yield Problem(kind(tensor(BEYOND_GRID, 1, 1, 1), tensor(1, 1, 1, 1), prop=prop))
         yield Problem(kind(tensor(0, 8, 2, 2), tensor(8, 8, 1, 1), prop=prop))
         yield Problem(kind(tensor(2, 8, 5, 5), tensor(8, 8, 1, 1), stride=3, padding=2, prop=prop), _IGNORE_OLD)
-    yield Problem(kind(tensor(1, _BEYOND_GRID, 1, 1), tensor(_BEYOND_GRID, 1, 1, 1), groups=_BEYOND_GRID))
+    yield Problem(kind(tensor(1, BEYOND_GRID, 1, 1), tensor(BEYOND_GRID, 1, 1, 1), groups=BEYOND_GRID))
     yield Problem(kind(Desc((1, 3, 4, 4), dtype, "nChw16c"), tensor(3, 3, 1, 1), Desc((3,), dtype)))
     if dtype == "f32":
         op = kind(tensor(1, 64, 4, 4), tensor(64, 64, 1, 1))
@@ -102,9 +101,9 @@ def _eltwise(dtype: str) -> Iterator[Problem]:
 
 
 def _softmax(dtype: str) -> Iterator[Problem]:
-    for width in (1, 31, 33, 515, 769, 1023, 1025, _BEYOND_GRID + 2):
+    for width in (1, 31, 33, 515, 769, 1023, 1025, BEYOND_GRID + 2):
         yield Problem(Softmax(Desc((3, width), dtype)))
-    yield Problem(Softmax(Desc((_BEYOND_GRID, 2), dtype)))
+    yield Problem(Softmax(Desc((BEYOND_GRID, 2), dtype)))
     rows = numpy.full((3, 300), -numpy.inf)
     rows[1, -1], rows[2] = 1, 10_000
     for inf_as_zero in (False, True):
@@ -112,7 +111,7 @@ def _softmax(dtype: str) -> Iterator[Problem]:
 
 
 def _reduction(dtype: str) -> Iterator[Problem]:
-    for dims in ((2, 33), (2, 64), (2, 65), (2, 129), (2, 0), (_BEYOND_GRID, 2)):
+    for dims in ((2, 33), (2, 64), (2, 65), (2, 129), (2, 0), (BEYOND_GRID, 2)):
         yield Problem(Reduction(Desc(dims, dtype), "sum", 1))
     for alg, sign in (("max", -1), ("min", 1)):
         rows = sign * numpy.array([[numpy.nan, 1], [1, numpy.nan], [3, 4], [numpy.inf, numpy.inf]])
@@ -124,14 +123,14 @@ def _reorder(dtype: str) -> Iterator[Problem]:
     for to in ("s8", "u8", "s32", "f8_e4m3", "f8_e4m3fnuz", dtype):
         yield Problem(Reorder(Desc((len(edges),), dtype), dst_dtype=to), inputs={"src": edges})
     yield Problem(Reorder(Desc((2, 3, 5, 5), dtype), "nChw16c"))
-    yield Problem(Reorder(Desc((_BEYOND_GRID, 2, 2), dtype), "acb"))
+    yield Problem(Reorder(Desc((BEYOND_GRID, 2, 2), dtype), "acb"))
     yield Problem(Reorder(Desc((4,), "s32")), inputs={"src": 2**24 + 1})
 
 
 def _concat(dtype: str) -> Iterator[Problem]:
     yield Problem(Concat([Desc((2, 0), dtype), Desc((2, 1), dtype)], 1))
     yield Problem(Concat([Desc((2, channels, 3, 3), dtype, "nChw8c") for channels in (3, 7, 1)], 1))
-    yield Problem(Concat([Desc((_BEYOND_GRID, 1), dtype)] * 2, 1))
+    yield Problem(Concat([Desc((BEYOND_GRID, 1), dtype)] * 2, 1))
 
 
 def _sum(dtype: str) -> Iterator[Problem]:
@@ -146,7 +145,7 @@ def _binary(dtype: str) -> Iterator[Problem]:
         if dtype == "f32" and alg != "select":
             yield Problem(Binary(square, square, alg), inputs={"src0": values[:, None], "src1": values})
     yield Problem(Binary(square, square, "add"), _IGNORE_OLD)
-    yield Problem(Binary(Desc((_BEYOND_GRID, 2), dtype), Desc((2,), dtype), "add"))
+    yield Problem(Binary(Desc((BEYOND_GRID, 2), dtype), Desc((2,), dtype), "add"))
 
 
 _PRODUCTS = (_matmul, _gemm, _inner_product, _gated_mlp, _convolution, _deconvolution)

@@ -12,10 +12,9 @@ from prims.kinds.layer_normalization import LayerNormalization
 from prims.kinds.normalization import Normalization
 from prims.memory import MemoryDesc as Desc
 from prims.memory import dtypes
-from prims.testing.generators import Dice, Problem, register_generator
+from prims.testing.generators import BEYOND_GRID, Dice, Problem, register_generator
 
 _PROPS = ("forward_inference", "forward_training", "forward_training", "backward_data", "backward", "backward")
-_BEYOND_GRID = 65537
 
 
 @register_generator("batch_normalization")
@@ -53,7 +52,7 @@ def _completed(dice: Dice, op: Normalization) -> Normalization:
 def _cases(describe: Callable[..., Normalization], dtype: str) -> Iterator[Problem]:
     """`describe(statistics, length, dtype, tag)` has that many statistics, each of that many elements."""
     for prop in ("forward_training", "backward"):
-        for statistics, length, tag in ((_BEYOND_GRID, 2, "abc"), (2, _BEYOND_GRID, "abc"), (3, 33, "acb")):
+        for statistics, length, tag in ((BEYOND_GRID, 2, "abc"), (2, BEYOND_GRID, "abc"), (3, 33, "acb")):
             yield _with_parameters(describe(statistics, length, dtype, tag), prop)
         for statistics, length, tag in ((0, 4, "abc"), (3, 0, "abc"), (3, 1, "abc"), (3, 5, "aBc16b")):
             yield _with_parameters(describe(statistics, length, dtype, tag), prop)

@@ -8,7 +8,7 @@ import numpy
 
 from prims.kinds.rnn import CELLS, Rnn
 from prims.memory import MemoryDesc as Desc
-from prims.testing.generators import Problem
+from prims.testing.generators import BEYOND_GRID, Problem
 
 
 def network(cell: str, dtype: str, steps: int, batch: int, inputs: int, hidden: int, **fields: Any) -> Rnn:
@@ -38,7 +38,7 @@ def rnn(dtype: str) -> Iterator[Problem]:
     for prop in ("forward_training", "backward"):
         for steps, batch, inputs in ((0, 2, 3), (2, 0, 3), (2, 2, 0)):
             yield Problem(network("vanilla_lstm", dtype, steps, batch, inputs, 5, prop=prop))
-    yield Problem(network("vanilla_rnn", dtype, 1, 65537, 1, 1))  # a grid's y and z stop at 65535
+    yield Problem(network("vanilla_rnn", dtype, 1, BEYOND_GRID, 1, 1))
     yield Problem(network("lbr_gru", dtype, 200, 1, 2, 3))
 
     # Saturated gates must not overflow, and a NaN must stay in its own sequence.

@@ -9,9 +9,7 @@ from prims.kinds.attr import Attr
 from prims.kinds.sdpa import CORNERS, Sdpa
 from prims.memory import MemoryDesc as Desc
 from prims.memory import dtypes
-from prims.testing.generators import Dice, Problem, register_generator
-
-_BEYOND_GRID = 65537  # a grid's y and z stop at 65535
+from prims.testing.generators import BEYOND_GRID, Dice, Problem, register_generator
 
 
 @register_generator("sdpa")
@@ -46,7 +44,7 @@ def sdpa_cases(dtype: str) -> Iterator[Problem]:
     def rows(*values: float) -> numpy.ndarray:
         return numpy.array(values)[:, None]
 
-    for heads in ((_BEYOND_GRID, 1), (1, _BEYOND_GRID)):
+    for heads in ((BEYOND_GRID, 1), (1, BEYOND_GRID)):
         yield Problem(problem(2, 2, heads))
     for prop in ("forward_training", "backward"):
         yield Problem(problem(3, 0, prop=prop))

@@ -11,9 +11,8 @@ from prims.kinds.operation import FORWARD, Operation
 from prims.kinds.pooling import Pooling
 from prims.kinds.resampling import Resampling
 from prims.memory import MemoryDesc as Desc
-from prims.testing.generators import Dice, Problem, register_generator
+from prims.testing.generators import BEYOND_GRID, Dice, Problem, register_generator
 
-_BEYOND_GRID = 65537  # a grid's y and z stop at 65535
 _PROPS = (*FORWARD, "backward_data", "backward_data")
 
 
@@ -104,7 +103,7 @@ def pooling_cases(dtype: str) -> Iterator[Problem]:
         yield Problem(Pooling(Desc((2, 8, 7, 7), dtype, "nhwc"), "avg_exclude_padding", 7, prop=prop))
         yield Problem(Pooling(Desc((1, 3, 4, 4), dtype, "nChw16c"), "avg_include_padding", 2, prop=prop))
     for prop in ("forward_training", "backward_data"):
-        for dims in ((_BEYOND_GRID, 1, 2), (1, _BEYOND_GRID, 2), (0, 3, 2)):
+        for dims in ((BEYOND_GRID, 1, 2), (1, BEYOND_GRID, 2), (0, 3, 2)):
             yield Problem(Pooling(Desc(dims, dtype), "max", 2, prop=prop))
     if dtype == "f32":
         yield Problem(Pooling(Desc((1, 1, 4), "s32"), "max", 2), inputs={"src": 2**24 + 1})
@@ -117,7 +116,7 @@ def resampling_cases(dtype: str) -> Iterator[Problem]:
         for prop in ("forward_inference", "backward_data"):
             for before, after in ((4, 2), (1, 4), (7, 1), (3, 9), (4099, 4100)):  # ties, lone elements, exact centres
                 yield Problem(Resampling(Desc((1, 2, before), dtype), alg, after, prop=prop))
-            yield Problem(Resampling(Desc((_BEYOND_GRID, 1, 1), dtype), alg, 2, prop=prop))
+            yield Problem(Resampling(Desc((BEYOND_GRID, 1, 1), dtype), alg, 2, prop=prop))
             yield Problem(Resampling(Desc((1, 3, 2, 2), dtype, "nChw16c"), alg, 4, prop=prop))
         for after in (4, 12):  # a neighbour with no weight is not read
             op = Resampling(Desc((1, 1, 4), dtype), alg, after)
@@ -129,7 +128,7 @@ def lrn_cases(dtype: str) -> Iterator[Problem]:
         for alg in lrn.ALGORITHMS:
             for size in (4, 101):  # an even window covers one element fewer; this one is larger than the tensor
                 yield Problem(Lrn(Desc((2, 3, 3, 3), dtype), alg, size, alpha=1, prop=prop))
-        yield Problem(Lrn(Desc((_BEYOND_GRID, 2), dtype), alpha=1, prop=prop))
+        yield Problem(Lrn(Desc((BEYOND_GRID, 2), dtype), alpha=1, prop=prop))
         yield Problem(Lrn(Desc((1, 3, 2, 2), dtype, "nChw16c"), alpha=1, prop=prop))
     spike = numpy.array([1, 3e4, 1, 1, 1, 1, 1, 1, numpy.nan, 1, 1, 1, 1, 1, 1, 1])  # a running sum would not recover
     yield Problem(Lrn(Desc((1, 16), dtype), alpha=1), inputs={"src": spike})

@@ -2,13 +2,11 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
-
 import prims
 from prims.harness import read_problems
 
 example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "conv_sample.py")))
-ORIGINAL = Path(__file__).parents[3] / "shared" / "conv_sample_tests.txt"
+ORIGINAL = Path(__file__).with_name("conv_sample_lines.txt")  # how NVIDIA runs the sample's tests
 
 
 def test_all_22_pass_when_reduced(capsys):
@@ -40,7 +38,6 @@ def test_one_wrong_sum_fails_it(capsys):
     assert "FAILED on t:off_by_one: dst[0, 3, 1, 2]" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not ORIGINAL.exists(), reason="the sample's command lines are not beside this checkout")
 def test_they_are_the_samples_own():
     def fields(lines):
         return [[case.fields for case in read_problems([line])] for line in lines]

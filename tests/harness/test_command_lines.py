@@ -10,7 +10,6 @@ from prims.cli import main
 from prims.harness import read_problems
 
 D = prims.MemoryDesc.parse
-DRIVERS = Path(__file__).parents[3] / "shared" / "drivers.md"
 FLAGS = "-n 2 -c 4 -H 9 -W 8 -k 6 -y 3 -x 2 -p 1 -F 1"
 
 
@@ -131,10 +130,9 @@ def test_a_line_needs_no_quotes(capsys):
     assert main(line.split()) == 0 and capsys.readouterr().out.endswith("3 passed\n")
 
 
-@pytest.mark.skipif(not DRIVERS.exists(), reason="the lines from bug reports are not beside this checkout")
 def test_lines_from_bug_reports():
-    lines = [line for line in DRIVERS.read_text().splitlines() if line.startswith("MIOpenDriver")]
-    assert [operations(line)[0].dst.dims for line in lines[:-1]] == [
+    lines = Path(__file__).with_name("reported_lines.txt").read_text().splitlines()
+    assert [operations(line)[0].dst.dims for line in lines] == [
         *((2, 3, 12, 12), (8, 64, 30, 24), (1, 2, 2, 2), (1, 256, 1216, 832), (8, 64, 128, 128), (1, 256, 17, 144, 256))
     ]
 

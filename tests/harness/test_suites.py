@@ -12,7 +12,7 @@ from prims.harness.floor import KNOWN_GPUS, copy_us, floor_us
 from prims.harness.selection import filtered, sample
 from prims.kinds.catalog import kind_names
 
-PEERS = Path(__file__).parents[3] / "shared" / "peers_h100.csv"
+FLOORS = Path(__file__).with_name("benchmark_floors.csv")  # the 155 cases of the benchmark, on an H100
 H100 = KNOWN_GPUS["NVIDIA H100 80GB HBM3"]
 CASES = read_problems(suites.BUILT_IN)
 RUNNABLE = [case for case in CASES if case.fields["kind"] in kind_names()]
@@ -29,9 +29,8 @@ cases:
 """
 
 
-@pytest.mark.skipif(not PEERS.exists(), reason="the table of the peers' times on an H100 is not beside this checkout")
 def test_cases_and_floors_are_those_of_the_reference_table():
-    rows = {(row["suite"], row["case"]): row for row in csv.DictReader(PEERS.read_text().splitlines())}
+    rows = {(row["suite"], row["case"]): row for row in csv.DictReader(FLOORS.read_text().splitlines())}
     listed = {suite for suite, _ in rows}
     assert [(case.suite, case.name) for case in CASES if case.suite in listed] == list(rows)
     for case in [case for case in RUNNABLE if case.suite in listed]:
