@@ -69,7 +69,7 @@ _WORKSPACE = Argument("workspace")
 
 class Rnn(Operation):
     """Runs `cell` over src_layer [T, N, SLC], with weights_layer [L, D, SLC, G, DHC] and weights_iter
-    [L, D, SIC, G, DHC]. docs/rnn.md has every tensor and each cell's formulas.
+    [L, D, SIC, G, DHC]. docs/kinds/rnn.md has every tensor and each cell's formulas.
 
     Absent initial states are zero. `final_state` asks for dst_iter, and an LSTM's dst_iter_c, without describing them.
     Two directions are separate stacks that merge after the last layer, or with `merge_each_layer` after every one.
