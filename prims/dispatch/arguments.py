@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -10,8 +10,8 @@ import numpy
 from prims.errors import InvalidArguments
 from prims.kinds.frozen import real
 from prims.kinds.signature import Parameter
-from prims.memory import Memory, MemoryDesc
-from prims.memory.libraries import HOST, device_name
+from prims.memory import Memory, MemoryDesc, foreign
+from prims.memory.libraries import HOST, device_name, library_of
 from prims.memory.memory import PROBES
 from prims.runtime.engine import Engine
 
@@ -57,6 +57,25 @@ def as_argument(name: str, value: Any, stream: int | None = None, likely: Memory
         raise InvalidArguments(f"{name}: {error}") from None
 
 
+def adopt_foreign(
+    arguments: Mapping[str, Any], first: Any, stream: int | None, device: int | None = None
+) -> tuple[dict[str, Any], int | None]:
+    """The arguments with every array as a `Memory`, and the stream that was made to wait for their producers.
+
+    With a `device`, the stream is one of that device's. An array that lives elsewhere will be copied on the current
+    stream of its own device, so that is the one that waits for it.
+    """
+    if stream is None and _is_native(first):
+        memory = as_argument("the first input", first)
+        stream = memory.library.current_stream(memory.device) if device in (None, memory.device) else None
+    adopted = dict(arguments)
+    for name, value in arguments.items():
+        if value is not None and not is_number(value):
+            is_elsewhere = device is not None and not _is_native(value) and foreign.device_of(value) != device
+            adopted[name] = as_argument(name, value, None if is_elsewhere else stream)
+    return adopted, stream
+
+
 def check_array(name: str, memory: Memory, parameter: Parameter, engine: Engine) -> None:
     """Raises unless `memory` is what the primitive takes as `name`, saying what was expected, what came and the fix."""
     wanted, given = parameter.desc, memory.desc
@@ -64,8 +83,8 @@ def check_array(name: str, memory: Memory, parameter: Parameter, engine: Engine)
         fix = "cupy.asarray(x) or x.cuda()" if memory.device == HOST else "a copy, or an engine for that device"
         where = device_name(memory.device)
         raise InvalidArguments(f"{name} is on {where}, but the primitive runs on {engine}: use {fix}")
-    if parameter.is_output and not memory.writable:
-        raise InvalidArguments(f"{name} is an output, but the array is read-only: pass a writable one")
+    if parameter.is_output:
+        check_writable(name, memory)
     if parameter.is_quantization and _squeezed(given.dims) == _squeezed(wanted.dims) and given.is_plain:
         given = given.reshape(wanted.dims)
     if given == wanted:
@@ -81,6 +100,11 @@ def check_array(name: str, memory: Memory, parameter: Parameter, engine: Engine)
         raise InvalidArguments(f"{name} must be {wanted.dtype}, but is {given.dtype}: {_reorder(name)}")
     if not same_layout(given, wanted):
         raise InvalidArguments(f"{name} must have the layout {wanted}, but has {given}: {_reorder(name)}")
+
+
+def check_writable(name: str, memory: Memory) -> None:
+    if not memory.writable:
+        raise InvalidArguments(f"{name} is an output, but the array is read-only: pass a writable one")
 
 
 def check_number(name: str, value: Any, parameter: Parameter) -> numpy.ndarray:
@@ -112,6 +136,10 @@ def same_layout(a: MemoryDesc, b: MemoryDesc) -> bool:
 
 
 _NEW_PRIMITIVE = "descriptors are static, so other sizes need another PrimitiveDesc"
+
+
+def _is_native(value: Any) -> bool:
+    return isinstance(value, Memory) or library_of(value) is not None
 
 
 def _reorder(name: str) -> str:

@@ -8,15 +8,15 @@ from typing import Any
 
 from prims import log
 from prims.dispatch import registry, self_test
-from prims.dispatch.arguments import as_argument, is_number, probe_all
+from prims.dispatch.arguments import adopt_foreign, probe_all
 from prims.dispatch.cache import primitive_cache
 from prims.dispatch.fingerprint import Fingerprinter, fingerprinter
 from prims.dispatch.invocation import Invocation, Replay, remember
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.dispatch.program import SCRATCHPAD, Program
 from prims.errors import InvalidArguments, PerformanceWarning
-from prims.memory import Memory, foreign
-from prims.memory.libraries import library_of, stream_handle
+from prims.memory import foreign
+from prims.memory.libraries import stream_handle
 from prims.runtime.engine import Engine
 
 _LARGE_PROBLEM = 2**26  # operations
@@ -134,15 +134,6 @@ class Programs:
 
 def _no_fingerprint(arguments: Mapping[str, Any]) -> tuple:
     return ()
-
-
-def adopt_foreign(arguments: Mapping[str, Any], first: Any, stream: int | None) -> tuple[dict[str, Any], int | None]:
-    """The arguments with every array as a `Memory`, and the stream that was made to wait for their producers."""
-    if stream is None and (isinstance(first, Memory) or library_of(first)):
-        memory = as_argument("the first input", first)
-        stream = memory.library.current_stream(memory.device)
-    adopted = {n: v if v is None or is_number(v) else as_argument(n, v, stream) for n, v in arguments.items()}
-    return adopted, stream
 
 
 def _program(pd: PrimitiveDesc, engine: Engine) -> Program:

@@ -75,6 +75,15 @@ def import_array(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
     )
 
 
+def device_of(array: Any) -> int | None:
+    """Where `import_array` will find `array`, or None if it is no array."""
+    if hasattr(array, "__dlpack__"):
+        return _dlpack_device(array)[1]
+    if hasattr(array, "__cuda_array_interface__"):
+        return _device_at(array.__cuda_array_interface__["data"][0])
+    return None
+
+
 def export_like(result: Any, example: Any) -> Any:
     """`result` as the kind of array that `example` is, if that library has the array API's `from_dlpack`."""
     if not library_of(example) and hasattr(example, "__array_namespace__") and hasattr(result, "__dlpack__"):
@@ -82,16 +91,27 @@ def export_like(result: Any, example: Any) -> Any:
     return result
 
 
-def _from_dlpack(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
+def _dlpack_device(array: Any) -> tuple[int, int]:
+    """DLPack's type for the device, and our number."""
     device_type, device = array.__dlpack_device__()
+    if device_type in (_DL_CPU, _DL_CUDA_HOST, _DL_ROCM_HOST):
+        return device_type, HOST
+    if device_type not in (_DL_CUDA, _DL_CUDA_MANAGED, _DL_ROCM):
+        raise InvalidArguments(f"the array is on DLPack device type {int(device_type)}, not on a CPU, CUDA or ROCm")
+    return device_type, device
+
+
+def _device_at(address: int) -> int:
+    runtime = import_cupy().cuda.runtime
+    return runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
+
+
+def _from_dlpack(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
+    device_type, device = _dlpack_device(array)
     options: dict[str, int] = {}
-    if device_type in (_DL_CUDA, _DL_CUDA_MANAGED, _DL_ROCM):
+    if device != HOST:
         stream = default_library(device).current_stream(device) if stream is None else stream
         options["stream"] = stream if device_type == _DL_ROCM else stream or _LEGACY_STREAM
-    elif device_type in (_DL_CPU, _DL_CUDA_HOST, _DL_ROCM_HOST):
-        device = HOST
-    else:
-        raise InvalidArguments(f"the array is on DLPack device type {int(device_type)}, not on a CPU, CUDA or ROCm")
     with default_library(device).on_stream(device, None):  # a producer waits for the current device's stream
         try:
             capsule = array.__dlpack__(**options, max_version=(1, 1))
@@ -120,7 +140,7 @@ def _from_cuda_interface(interface: dict[str, Any], stream: int | None) -> Array
         raise InvalidArguments("the array has a mask, which prims would ignore")
     cuda = import_cupy().cuda
     address, read_only = interface["data"]
-    device = cuda.runtime.pointerGetAttributes(address).device if address else cuda.runtime.getDevice()
+    device = _device_at(address)
     stream = default_library(device).current_stream(device) if stream is None else stream
     if (producer := interface.get("stream")) not in (None, stream or _LEGACY_STREAM):
         with cuda.Device(device):

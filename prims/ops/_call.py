@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy
 
-from prims.dispatch.arguments import as_argument, is_number, probe_all
+from prims.dispatch.arguments import adopt_foreign, as_argument, check_writable, is_number, probe_all
 from prims.dispatch.cache import primitive_cache
 from prims.dispatch.invocation import Invocation
-from prims.dispatch.primitive import Primitive, adopt_foreign
+from prims.dispatch.primitive import Primitive
 from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.errors import InvalidArguments
 from prims.kinds.attr import Attr
@@ -53,9 +53,9 @@ def call(
         stream = stream_handle(stream)
     values = tuple(arrays.values())
     if (probed := probe_all(values)) is None:
-        adopted, stream = adopt_foreign(arrays, values[0], stream)
-        results = _run_elsewhere(describe, constants, adopted, attr, engine, impl, stream)
-        return _returned(results, arrays)
+        adopted, stream = adopt_foreign(arrays, values[0], stream, None if engine is None else Engine(engine).device)
+        results = call(describe, constants, adopted, attr=attr, engine=engine, impl=impl, stream=stream)
+        return _exported(results, adopted, arrays)
 
     addresses, tokens = probed
     key = (describe, tokens, attr, engine, exact_key((impl, *constants)), *arrays)
@@ -66,10 +66,10 @@ def call(
     if invocation is None:
         memories = {n: as_argument(n, v) for n, v in arrays.items() if not (v is None or is_number(v))}
         chosen = _engine(engine, arrays, memories)
+        primitive = _primitive(describe, constants, memories, chosen, attr, impl)
         if engine is not None and any(memory.device != chosen.device for memory in memories.values()):
-            results = _run_elsewhere(describe, constants, arrays | memories, attr, chosen, impl, stream)
-            return _returned(results, arrays)
-        invocation = Invocation(_primitive(describe, constants, memories, chosen, attr, impl).programs, arrays)
+            return _pack(_run_elsewhere(primitive, arrays, memories, stream))
+        invocation = Invocation(primitive.programs, arrays)
         primitive_cache.put(key, invocation)
     if _calls is not None:
         _calls.append((invocation, arrays))
@@ -149,47 +149,40 @@ def _primitive(
 
 
 def _run_elsewhere(
-    describe: Describe,
-    constants: tuple,
-    arrays: dict[str, Any],
-    attr: Attr | None,
-    engine: Engine | str | None,
-    impl: Any,
-    stream: int | None,
+    primitive: Primitive, arrays: dict[str, Any], memories: dict[str, Memory], stream: int | None
 ) -> dict[str, Any]:
-    """Runs on `Memory` arguments. With an engine named, those that live elsewhere travel there and back."""
-    memories = {name: value for name, value in arrays.items() if isinstance(value, Memory)}
-    chosen, home = _engine(engine, arrays, memories), next(iter(memories.values()))
-    primitive = _primitive(describe, constants, memories, chosen, attr, impl)
-    if engine is None or all(memory.device == chosen.device for memory in memories.values()):
-        return primitive.execute(stream=stream, **arrays)
+    """Copies the arrays that are not on the primitive's device there, and the results back.
 
+    An output that the caller passed comes back as it is. A new one is an array of the first input's library.
+    """
+    device, home = primitive.engine.device, next(iter(memories.values()))
     for name, parameter in primitive.pd.parameters.items():
-        if parameter.is_output and name in memories and not memories[name].writable:
-            raise InvalidArguments(f"{name} is an output, but the array is read-only: pass a writable one")
-    if home.device == chosen.device and stream is None:
-        stream = home.library.current_stream(home.device)
-    with default_library(chosen.device).on_stream(chosen.device, stream or None):
-        moved = {name: memory.to(chosen.device) for name, memory in memories.items()}
-        results = primitive.execute(stream=stream or None, **arrays | moved)
+        if parameter.is_output and name in memories:
+            check_writable(name, memories[name])
+    if home.device == device and stream is None:
+        stream = home.library.current_stream(device)
+    with default_library(device).on_stream(device, stream):
+        moved = {name: memory.to(device) for name, memory in memories.items()}
+        results = primitive.execute(stream=stream, **arrays | moved)
         for name, result in results.items():
-            result = Memory.of(result)
-            if name not in memories and home.device != chosen.device:
-                memories[name] = Memory.allocate(result.desc, home.library, home.device)
-                results[name] = memories[name].to_array()
-            if name in memories and memories[name] is not result:
-                memories[name].assign(result.to_numpy())
+            if name in memories:
+                results[name] = arrays[name]
+                if memories[name].device != device:
+                    memories[name].assign(result.to_numpy())
+            elif home.device != device:
+                result = Memory.of(result)
+                copy = Memory.allocate(result.desc, home.library, home.device)
+                copy.assign(result.to_numpy())
+                results[name] = copy.to_array()
     return results
 
 
-def _returned(results: Mapping[str, Any], arrays: Mapping[str, Any]) -> Any:
-    """An output that the caller passed comes back as it is. A new one is an array of the first input's library."""
-    first = next(iter(arrays.values()))
-    returned = {}
-    for name, result in results.items():
-        given = arrays.get(name)
-        returned[name] = foreign.export_like(result, first) if given is None else given
-    return _pack(returned)
+def _exported(results: Any, adopted: Mapping[str, Any], arrays: Mapping[str, Any]) -> Any:
+    """The `results` of a call on `adopted`, as the caller's own arrays, or new ones of the first input's library."""
+    if isinstance(results, tuple):
+        return type(results)(*[_exported(result, adopted, arrays) for result in results])
+    given = next((arrays[name] for name, memory in adopted.items() if memory is results), None)
+    return foreign.export_like(results, next(iter(arrays.values()))) if given is None else given
 
 
 def _pack(results: dict[str, Any]) -> Any:
@@ -201,4 +194,10 @@ def _pack(results: dict[str, Any]) -> Any:
 
 @functools.cache
 def _result_type(names: tuple[str, ...]) -> type:
-    return namedtuple("Result", names)  # type: ignore[misc]
+    class Result(namedtuple("Result", names)):  # type: ignore[misc]
+        __slots__ = ()
+
+        def __reduce__(self) -> tuple:
+            return _pack, (self._asdict(),)  # pickle could not find this class by its name
+
+    return Result

@@ -12,6 +12,7 @@ from prims.kinds.variadic import by_name
 from prims.memory import DTypeLike, Memory, MemoryDesc
 from prims.memory.libraries import stream_handle
 from prims.ops._call import Descs, call, sources
+from prims.runtime.engine import Engine
 
 
 def reorder(
@@ -25,7 +26,9 @@ def reorder(
         return call(_reorder, (dtype, to), {"src": src, "dst": out}, **options)
     if out is None and not _reads_output(options.get("attr")):
         home, stream = as_argument("src", src), options.get("stream")
-        out = Memory.allocate(to, home.library, home.device, None if stream is None else stream_handle(stream))
+        is_home = (engine := options.get("engine")) is None or Engine(engine).device == home.device
+        handle = stream_handle(stream) if is_home and stream is not None else None  # a stream serves one device
+        out = Memory.allocate(to, home.library, home.device, handle)
     return Memory.of(call(_reorder, (dtype, to), {"src": src, "dst": out}, **options))
 
 

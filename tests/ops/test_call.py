@@ -1,5 +1,7 @@
 """What every one-call function does with its arrays and keywords."""
 
+import pickle
+
 import numpy
 import pytest
 import torch
@@ -82,6 +84,20 @@ def test_several_outputs_are_a_named_tuple():
     result = ops.convolution_backward_weights(IMAGE, ones, (1, 2, 1, 1), bias=True, out={"diff_bias": bias})
     assert result._fields == ("diff_weights", "diff_bias") and result.diff_bias is bias
     assert (result.diff_weights.ravel().tolist(), bias.tolist()) == ([36, 117], [9])
+
+
+def test_a_named_tuple_pickles():
+    result = pickle.loads(pickle.dumps(ops.layer_normalization(A, training=True)))
+    assert result._fields == ("dst", "mean", "variance") and result.mean.tolist() == [1.5, 3.5]
+
+
+def test_foreign_arrays_go_through_the_cache(monkeypatch):
+    mean = Foreign(numpy.zeros(2, "f4"))
+    for _ in range(2):
+        result = ops.layer_normalization(Foreign(A), training=True, out={"mean": mean})
+        assert result.mean is mean and mean.array.tolist() == [1.5, 3.5]
+        assert result.variance.array.tolist() == [0.25, 0.25]
+        monkeypatch.setattr(prims.PrimitiveDesc, "__init__", None)  # the second call must not dispatch
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import numpy
 import pytest
 
 import prims
-from prims.files import load_yaml
 from prims.kinds.cases import from_case
 from prims.kinds.catalog import kind_class, kind_names
+from prims.plain_yaml import load_yaml
 
 # The sizes lead an H100 to split sums, scratchpads, clusters and the rnn that keeps its weights on chip.
 CASES = load_yaml("""

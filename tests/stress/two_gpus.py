@@ -22,7 +22,7 @@ from prims.tuning import timer
 from prims.tuning.workload import Workload
 
 H100 = {"name": b"H100", "major": 9, "minor": 0, "multiProcessorCount": 132, "sharedMemPerBlockOptin": 232448}
-machine = SimpleNamespace(current=0, events=[], allocations=[], streams={}, stream_owners={})
+machine = SimpleNamespace(current=0, events=[], allocations=[], streams={}, stream_owners={}, entered=[])
 
 
 def record(action, *devices):
@@ -61,6 +61,7 @@ class Stream(contextlib.AbstractContextManager):
     def __enter__(self):
         self._stack.append((machine.current, current_stream()))
         machine.streams[machine.current] = self
+        machine.entered.append((machine.current, self))
         return self
 
     def __exit__(self, *error):
@@ -219,6 +220,25 @@ def foreign_arrays():
     ops.softmax(SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 1)))
 
 
+def mixed_devices():
+    """The first input is on gpu:0, and comes through DLPack or not. Its copies rightly use that device."""
+
+    def foreign(x):
+        def export(stream, max_version):
+            assert owner_of_stream(stream) == x.device.id
+            return x.host.__dlpack__()
+
+        return SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, x.device.id))
+
+    here, there = prims.Memory.of(numpy.ones(8, "f2")).to(0).to_array(), ones(8)
+    for stream in (None, current_stream(1)):
+        for first in (here, foreign(here)):
+            ops.binary(first, foreign(there), "add", engine="gpu:1", stream=stream)
+        ops.reorder(here, MemoryDesc((8,), "f32"), engine="gpu:1", stream=stream)
+    assert all(owner_of_stream(stream.ptr) == device for device, stream in machine.entered if stream.ptr)
+    machine.events[:] = [event for event in machine.events if event[1] != [0] or event[0] == "launch"]
+
+
 def checker():
     for size in (8, 2**19):  # the larger is screened on the device
         testing.check(prims.PrimitiveDesc(prims.Eltwise(MemoryDesc((size,), "f32"), "abs"), "gpu:1"))
@@ -239,7 +259,8 @@ if __name__ == "__main__":
     for index in (1, 0):
         with Device(index):
             streams[index] = Stream().__enter__()
-    for scenario in (functions, replays, numbers, host_arrays, foreign_arrays, checker, self_tests, timing):
+    scenarios = (functions, replays, numbers, host_arrays, foreign_arrays, mixed_devices, checker, self_tests, timing)
+    for scenario in scenarios:
         machine.events.clear()
         scenario()
         assert machine.current == 0 and machine.streams == {index: streams[index] for index in (0, 1)}
