@@ -9,7 +9,16 @@ from numpy.typing import ArrayLike, NDArray
 from prims.errors import InvalidArguments
 from prims.memory import dtypes, foreign, host
 from prims.memory.desc import MemoryDesc
-from prims.memory.libraries import HOST, ArrayInfo, Library, as_bits, default_library, device_name, library_of
+from prims.memory.libraries import (
+    HOST,
+    ArrayInfo,
+    Library,
+    as_bits,
+    default_library,
+    device_name,
+    library_of,
+    stream_handle,
+)
 
 
 class _HasDevice(Protocol):
@@ -44,11 +53,11 @@ class Memory:
             raise InvalidArguments(f"{desc} needs {desc.nbytes} bytes, but the buffer has {available}")
         if desc.offset + desc.reach[0] < 0:
             raise InvalidArguments(f"{desc} reaches before its buffer: it needs an offset of {-desc.reach[0]}")
-        address = whole.address + desc.offset * desc.dtype.bits // 8
-        self._assign(ArrayInfo(desc, address, whole.device, whole.writable), buffer, whole.library, whole._owner)
+        address = whole.address + _start(desc)
+        self._hold(ArrayInfo(desc, address, whole.device, whole.writable), buffer, whole.library, whole._owner)
 
     @staticmethod
-    def of(array: Any, stream: int | None = None, likely: MemoryDesc | None = None) -> "Memory":
+    def of(array: Any, stream: Any = None, likely: MemoryDesc | None = None) -> "Memory":
         """`array` with its own shape as dims and its own strides as layout.
 
         `stream` is the one that will use it, and `likely` a guess at its descriptor.
@@ -57,17 +66,16 @@ class Memory:
             return array
         if library := library_of(array):
             return Memory._make(library.inspect(array, likely), array, library, array)
-        info, owner = foreign.import_array(array, stream)
+        info, owner = foreign.import_array(array, None if stream is None else stream_handle(stream))
         return Memory._make(info, array, default_library(info.device), owner)
 
     @staticmethod
     def empty(desc: MemoryDesc, engine: _HasDevice) -> "Memory":
         """Allocates on `engine`. The values are arbitrary, and any padding is zero."""
-        if not isinstance(getattr(engine, "device", None), int):
-            raise InvalidArguments(f"engine must be a prims.Engine, such as prims.Engine('cpu'), not {engine!r}")
-        memory = Memory.allocate(desc, default_library(engine.device), engine.device)
+        device = _device_of(engine)
+        memory = Memory.allocate(desc, default_library(device), device)
         if desc.padded_dims != desc.dims:
-            with memory.library.on_stream(engine.device, None):
+            with memory.library.on_stream(device, None):
                 memory.buffer.fill(0)
         return memory
 
@@ -77,18 +85,38 @@ class Memory:
         _require_concrete(desc)
         lead = max(0, -(desc.offset + desc.reach[0]) * desc.dtype.bits + 7) // 8  # negative strides reach back
         buffer = library.empty((lead + desc.nbytes,), (1,), dtypes.u8, device, stream)
-        address = library.probe(buffer)[0] + lead + desc.offset * desc.dtype.bits // 8
+        address = library.probe(buffer)[0] + lead + _start(desc)
         return Memory._make(ArrayInfo(desc, address, device), buffer, library, buffer)
+
+    def view(self, desc: MemoryDesc) -> "Memory":
+        """The same memory under another descriptor, such as `self.desc` permuted, reshaped or cut to a submemory.
+
+        Both descriptors count their offsets from the same byte. The new one must not reach beyond this one.
+        """
+        _require_concrete(desc)
+        shift = _start(desc) - _start(self.desc)
+        (low, high), (own_low, own_high) = desc.byte_reach, self.desc.byte_reach
+        if desc.size and not own_low <= shift + low < shift + high <= own_high:
+            raise InvalidArguments(
+                f"{desc} is no view of {self.desc}: it reaches the bytes from {_start(desc) + low} to "
+                f"{_start(desc) + high}, outside {_start(self.desc) + own_low} to {_start(self.desc) + own_high}"
+            )
+        return self.reinterpret(desc, shift)
 
     def reinterpret(self, desc: MemoryDesc, byte_offset: int = 0) -> "Memory":
         """Another descriptor for the same memory, with its index 0 at `byte_offset` from this one's. Unchecked."""
         info = ArrayInfo(desc, self.address + byte_offset, self.device, self.writable)
         return Memory._make(info, self.buffer, self.library, self._owner)
 
-    def to(self, device: int, stream: int | None = None) -> "Memory":
-        """This memory if it is on `device` (an engine's `device`), or else a byte-for-byte copy there."""
+    def to(self, device: _HasDevice | int, stream: Any = None) -> "Memory":
+        """This memory if it is on `device`, which is an engine or its `device`, or else a byte-for-byte copy there.
+
+        `stream` is the one that will use the copy.
+        """
+        device = device if isinstance(device, int) else _device_of(device)
         if device == self.device:
             return self
+        stream = None if stream is None else stream_handle(stream)
         copy = Memory.allocate(self.desc, default_library(device), device, stream)
         raw = self.host_bytes()
         if device == HOST:
@@ -108,7 +136,7 @@ class Memory:
         """A view in logical order as its library's array, or this `Memory` if no such array can express it."""
         if not self.library.can_express(self.desc):
             return self
-        return self._view(self.address, self.desc.dims, self.desc.strides, self.desc.dtype)
+        return self._array(self.address, self.desc.dims, self.desc.strides, self.desc.dtype)
 
     def physical(self) -> Any:
         """A view whose axes are in physical order, blocks last. A type that the library lacks shows as u8, and a
@@ -121,12 +149,12 @@ class Memory:
                 return self.raw()
             shape, strides = [*shape[:-1], shape[-1] // 2], [*(stride // 2 for stride in strides[:-1]), 1]
         dtype = desc.dtype if self.library.can_express(MemoryDesc((), desc.dtype)) else dtypes.u8
-        return self._view(self.address, tuple(shape), tuple(strides), dtype)
+        return self._array(self.address, tuple(shape), tuple(strides), dtype)
 
     def raw(self) -> Any:
         """A 1-D u8 view from the lowest byte that it touches to the highest, gaps included."""
         low, high = self.desc.byte_reach
-        return self._view(self.address + low, (high - low,), (1,), dtypes.u8)
+        return self._array(self.address + low, (high - low,), (1,), dtypes.u8)
 
     def host_bytes(self) -> NDArray[numpy.uint8]:
         """`raw()` as a NumPy array: a view of host memory, or a copy of a GPU's."""
@@ -161,7 +189,7 @@ class Memory:
     def __reduce__(self) -> tuple:
         return _restore, (self.desc, self.host_bytes().tobytes(), self.device)
 
-    def _view(self, address: int, dims: tuple[int, ...], strides: tuple[int, ...], dtype: dtypes.DType) -> Any:
+    def _array(self, address: int, dims: tuple[int, ...], strides: tuple[int, ...], dtype: dtypes.DType) -> Any:
         if 0 in dims:
             return self.library.empty(dims, MemoryDesc(dims, dtype).strides, dtype, self.device)
         view = self.library.view(self._owner, address, dims, strides, dtype, self.device)
@@ -172,10 +200,10 @@ class Memory:
     @staticmethod
     def _make(info: ArrayInfo, buffer: Any, library: Library, owner: Any) -> "Memory":
         memory = object.__new__(Memory)
-        memory._assign(info, buffer, library, owner)
+        memory._hold(info, buffer, library, owner)
         return memory
 
-    def _assign(self, info: ArrayInfo, buffer: Any, library: Library, owner: Any) -> None:
+    def _hold(self, info: ArrayInfo, buffer: Any, library: Library, owner: Any) -> None:
         self.desc, self.address, self.device, self.writable = info
         self.buffer, self.library, self._owner = buffer, library, owner
 
@@ -201,6 +229,17 @@ def _require_concrete(desc: object) -> None:
         raise InvalidArguments(f"desc must be a prims.MemoryDesc, not {desc!r}")
     if desc.is_any:
         raise InvalidArguments(f"memory cannot have the layout {desc}: ask the PrimitiveDesc with pd.desc(name)")
+
+
+def _start(desc: MemoryDesc) -> int:
+    """The byte of its buffer that holds the element at index 0."""
+    return desc.offset * desc.dtype.bits // 8
+
+
+def _device_of(engine: _HasDevice) -> int:
+    if not isinstance(getattr(engine, "device", None), int):
+        raise InvalidArguments(f"engine must be a prims.Engine, such as prims.Engine('cpu'), not {engine!r}")
+    return engine.device
 
 
 def _restore(desc: MemoryDesc, data: bytes, device: int) -> Memory:

@@ -153,3 +153,35 @@ def test_buffer_may_be_of_a_type_that_prims_lacks():
 def test_out_of_memory_is_an_engine_error(engine):
     with pytest.raises(EngineError, match="out of memory"):
         Memory.empty(MemoryDesc((2**60,), "u8"), engine)
+
+
+def test_views_follow_their_descriptors():
+    values = counting((4, 6))
+    whole = Memory.of(values)
+    box = whole.view(whole.desc.submemory((2, 4), (1, 2)))
+    inner = box.view(box.desc.submemory((1, 2), (1, 1)).permute())
+    assert (box.to_numpy() == values[1:3, 2:]).all() and inner.to_numpy().tolist() == [[15], [16]]
+    inner.assign(numpy.zeros((2, 1), "f4"))
+    assert values[2].tolist() == [12, 13, 14, 0, 0, 17]
+    assert Memory.of(values[::-1]).view(MemoryDesc((4,), "f32", strides=(-6,))).to_numpy().tolist() == [18, 12, 6, 0]
+
+    nibbles = Memory(MemoryDesc((4,), "u4"), bytes([0x21, 0x43]))
+    assert nibbles.view(nibbles.desc.submemory((2,), (1,))).to_numpy().tolist() == [2, 3]
+    assert nibbles.view(MemoryDesc((1,), "u8", offset=1)).to_numpy().tolist() == [0x43]
+    assert not nibbles.view(nibbles.desc).writable
+
+
+@pytest.mark.parametrize(
+    "text", ["5:f32:offset=2", "4:f32:offset=3", "4:f32:offset=1", "4:f64:offset=1", "2:f32:strides=-1:offset=2"]
+)
+def test_a_view_cannot_reach_beyond_its_memory(text):
+    with pytest.raises(InvalidArguments, match=r"is no view of 4:f32:a:offset=2: .* outside 8 to 24"):
+        Memory(MemoryDesc((4,), "f32", offset=2), bytearray(64)).view(MemoryDesc.parse(text))
+
+
+def test_memory_goes_to_an_engine_or_its_device(engine):
+    memory = Memory.of(counting((2, 3)))
+    for place in (engine, engine.device):
+        assert memory.to(place).device == engine.device and (memory.to(place).to_numpy() == counting((2, 3))).all()
+    with pytest.raises(InvalidArguments, match=r"must be a prims\.Engine"):
+        memory.to("cpu")
