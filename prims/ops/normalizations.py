@@ -5,8 +5,6 @@ A forward function that is given a mean and a variance uses them. Otherwise it f
 they had not come from src.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from prims.kinds.batch_normalization import BatchNormalization
@@ -93,8 +91,28 @@ def batch_normalization_backward(
     A workspace implies `relu`.
     """
     arrays = _saved(diff_dst, src, mean, variance, scale) | {"workspace": workspace}
-    fields = {"eps": eps, "global_stats": global_stats, "relu": flag("relu", relu) or workspace is not None}
-    return _backward(BatchNormalization, fields, arrays, {"shift": shift, "src1": src1}, **options)
+    fields = {"prop": "backward", "eps": eps, "global_stats": global_stats, "relu": _has_relu(relu, workspace)}
+    return _backward(BatchNormalization, fields, arrays, shift, src1, **options)
+
+
+def batch_normalization_backward_data(
+    diff_dst: Any,
+    src: Any,
+    mean: Any,
+    variance: Any,
+    scale: Any = None,
+    *,
+    eps: float = 1e-5,
+    global_stats: bool = False,
+    relu: bool = False,
+    workspace: Any = None,
+    src1: bool = False,
+    **options: Any,
+) -> Any:
+    """diff_src, and diff_src1 if `src1`. A workspace implies `relu`."""
+    arrays = _saved(diff_dst, src, mean, variance, scale) | {"workspace": workspace}
+    fields = {"prop": "backward_data", "eps": eps, "global_stats": global_stats, "relu": _has_relu(relu, workspace)}
+    return _backward(BatchNormalization, fields, arrays, False, src1, **options)
 
 
 def group_normalization_backward(
@@ -111,11 +129,25 @@ def group_normalization_backward(
     **options: Any,
 ) -> Any:
     """diff_src, then diff_scale if there is a scale, and diff_shift if `shift`."""
-    fields, arrays = (
-        {"eps": eps, "global_stats": global_stats, "groups": groups},
-        _saved(diff_dst, src, mean, variance, scale),
-    )
-    return _backward(GroupNormalization, fields, arrays, {"shift": shift}, **options)
+    fields = {"prop": "backward", "eps": eps, "global_stats": global_stats, "groups": groups}
+    return _backward(GroupNormalization, fields, _saved(diff_dst, src, mean, variance, scale), shift, **options)
+
+
+def group_normalization_backward_data(
+    diff_dst: Any,
+    src: Any,
+    mean: Any,
+    variance: Any,
+    scale: Any = None,
+    *,
+    groups: int,
+    eps: float = 1e-5,
+    global_stats: bool = False,
+    **options: Any,
+) -> Any:
+    """diff_src alone."""
+    fields = {"prop": "backward_data", "eps": eps, "global_stats": global_stats, "groups": groups}
+    return _backward(GroupNormalization, fields, _saved(diff_dst, src, mean, variance, scale), **options)
 
 
 def layer_normalization_backward(
@@ -132,28 +164,29 @@ def layer_normalization_backward(
     **options: Any,
 ) -> Any:
     """diff_src, then diff_scale if there is a scale, and diff_shift if `shift`. With `rms`, the mean is None."""
-    fields, arrays = (
-        {"eps": eps, "global_stats": global_stats, "rms": rms},
-        _saved(diff_dst, src, mean, variance, scale),
-    )
-    return _backward(LayerNormalization, fields, arrays, {"shift": shift}, **options)
+    fields = {"prop": "backward", "eps": eps, "global_stats": global_stats, "rms": rms}
+    return _backward(LayerNormalization, fields, _saved(diff_dst, src, mean, variance, scale), shift, **options)
 
 
-def _data_only(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """The `_backward_data` twin of a backward function, with its signature."""
+def layer_normalization_backward_data(
+    diff_dst: Any,
+    src: Any,
+    mean: Any,
+    variance: Any,
+    scale: Any = None,
+    *,
+    eps: float = 1e-5,
+    rms: bool = False,
+    global_stats: bool = False,
+    **options: Any,
+) -> Any:
+    """diff_src alone. With `rms`, the mean is None."""
+    fields = {"prop": "backward_data", "eps": eps, "global_stats": global_stats, "rms": rms}
+    return _backward(LayerNormalization, fields, _saved(diff_dst, src, mean, variance, scale), **options)
 
-    @functools.wraps(backward)
-    def twin(*arrays: Any, **keywords: Any) -> Any:
-        return backward(*arrays, **keywords, _prop="backward_data")
 
-    twin.__name__ = twin.__qualname__ = f"{backward.__name__}_data"
-    twin.__doc__ = f"`{backward.__name__}` without diff_scale and diff_shift."
-    return twin
-
-
-batch_normalization_backward_data = _data_only(batch_normalization_backward)
-group_normalization_backward_data = _data_only(group_normalization_backward)
-layer_normalization_backward_data = _data_only(layer_normalization_backward)
+def _has_relu(relu: bool, workspace: Any) -> bool:
+    return flag("relu", relu) or workspace is not None
 
 
 def _saved(*arrays: Any) -> dict[str, Any]:
@@ -186,18 +219,17 @@ def _backward(
     cls: type[Normalization],
     fields: dict[str, Any],
     arrays: dict[str, Any],
-    wanted: dict[str, Any],
+    shift: bool = False,
+    src1: bool = False,
     /,
-    _prop: str = "backward",
     out: Any = None,
     dtype: DTypeLike = None,
     **options: Any,
 ) -> Any:
-    wanted = {name: wants_gradient(name, value) for name, value in wanted.items()}
-    wanted = {"src": True, "scale": arrays["scale"] is not None, **wanted}
-    wanted |= {} if _prop == "backward" else {"scale": False, "shift": False}
-    arrays |= outputs(out, *[f"diff_{name}" for name, value in wanted.items() if value])
-    constants = (cls, dtype, wanted["shift"], wanted.get("src1", False), ("prop", _prop), *fields.items())
+    shift, src1 = wants_gradient("shift", shift), wants_gradient("src1", src1)
+    scale = fields["prop"] == "backward" and arrays["scale"] is not None
+    arrays |= outputs(out, "diff_src", *["diff_scale"] * scale, *["diff_shift"] * shift, *["diff_src1"] * src1)
+    constants = (cls, dtype, shift, src1, *fields.items())
     return call(_describe_backward, constants, arrays, **options)
 
 

@@ -145,7 +145,7 @@ def _backward(gradients: Triple, diff_dst: Tensor, *args: Any, **options: Any) -
         out["diff_scale"] = gradients[1]
     if for_parameters and shift is not None:
         out["diff_shift"] = gradients[2]
-    keywords = {"shift": "diff_shift" in out, "eps": eps, "out": out, **options}
+    keywords = {"eps": eps, "out": out, **options} | ({"shift": True} if "diff_shift" in out else {})
     function: Any
     if groups is None:
         function = ops.layer_normalization_backward if for_parameters else ops.layer_normalization_backward_data

@@ -1,7 +1,5 @@
 """Batch, group and layer normalization through `prims.ops`: against PyTorch, on known values, and on bad input."""
 
-import inspect
-
 import numpy
 import pytest
 import torch
@@ -158,6 +156,6 @@ def test_a_gradient_can_be_asked_for_with_numpys_bool():
     assert found._fields == ("diff_src", "diff_shift")
 
 
-def test_a_data_only_function_shows_its_parameters():
-    twin = ops.group_normalization_backward_data
-    assert twin.__name__ == "group_normalization_backward_data" and "groups" in inspect.signature(twin).parameters
+def test_a_data_only_function_refuses_to_be_asked_for_diff_shift():
+    with pytest.raises(prims.InvalidArguments, match="'shift' is not a keyword"):
+        ops.batch_normalization_backward_data(X, X, PER_CHANNEL, PER_CHANNEL, shift=True)
