@@ -45,8 +45,9 @@ if TYPE_CHECKING:
         deconvolution_backward_weights,
         matmul,
     )
-    from prims.ops.recurrent import rnn, rnn_backward, rnn_from_torch, rnn_gradients_to_torch
+    from prims.ops.recurrent import rnn, rnn_backward
     from prims.ops.rows import reduction, softmax, softmax_backward
+    from prims.ops.torch_weights import rnn_from_torch, rnn_gradients_to_torch
     from prims.ops.windows import lrn, lrn_backward, pooling, pooling_backward, resampling, resampling_backward
 
 __all__ = [
@@ -110,6 +111,7 @@ _MODULES = (
     "windows",
     "attention",
     "recurrent",
+    "torch_weights",
 )
 
 
