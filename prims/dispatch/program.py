@@ -10,12 +10,11 @@ from prims.dispatch.primitive_desc import PrimitiveDesc
 from prims.errors import InvalidArguments
 from prims.memory import Memory, MemoryDesc, dtypes
 from prims.runtime import tensor_map
-from prims.runtime.backend import LaunchShape
+from prims.runtime.backend import MAX_GRID, LaunchShape
 from prims.runtime.engine import Engine
 from prims.runtime.source import KernelSource
 
 SCRATCHPAD = "scratchpad"
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _ALIGNMENTS = {Arg: 8, Scratch: 8, Number: 8, TensorMap: tensor_map.ALIGNMENT}
 _ZEROS = [bytes(count) for count in range(tensor_map.BYTES + 1)]
 _pack_address, _pack_number = struct.Struct("=Q").pack_into, struct.Struct("=d").pack_into
@@ -68,8 +67,8 @@ class BoundLaunch:
         offsets = tuple(self._append(launch.args))
 
         grid, block = _three(launch.grid), _three(launch.block)
-        if any(map(operator.gt, grid, _GRID_LIMITS)):
-            raise InvalidArguments(f"the grid {grid} of kernel {launch.entry!r} exceeds the limits {_GRID_LIMITS}")
+        if any(map(operator.gt, grid, MAX_GRID)):
+            raise InvalidArguments(f"the grid {grid} of kernel {launch.entry!r} exceeds the limits {MAX_GRID}")
         shape = LaunchShape(
             grid, block, launch.shared_bytes, offsets, len(self._image), launch.cluster, launch.early_start
         )

@@ -12,6 +12,8 @@ from prims.memory.derived import derived
 from prims.memory.desc import integers
 
 MAX_POST_OPS = 32
+FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
+ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 
 
 class Quantization(Frozen):
@@ -19,7 +21,7 @@ class Quantization(Frozen):
     `groups` indices (one size for each listed axis). With no axes there is a single value."""
 
     SUFFIX: ClassVar[str]
-    DEFAULT_DTYPE: ClassVar[str]
+    _DEFAULT_DTYPE: ClassVar[str]
 
     axes: tuple[int, ...]
     groups: tuple[int, ...]
@@ -31,7 +33,7 @@ class Quantization(Frozen):
         groups = integers("groups", groups if isinstance(groups, Iterable) else (groups,))
         if len(groups) != len(axes) or min(groups, default=1) < 1:
             raise InvalidArguments(f"groups {groups} must give one positive block size for each of axes {axes}")
-        default = as_dtype(self.DEFAULT_DTYPE)
+        default = as_dtype(self._DEFAULT_DTYPE)
         dtype = default if dtype is None else as_dtype(dtype)
         if dtype.kind != default.kind:
             raise InvalidArguments(f"a {type(self).__name__} needs a type of kind {default.kind}, not {dtype}")
@@ -64,13 +66,13 @@ class Quantization(Frozen):
 class Scale(Quantization):
     """An input's scale multiplies it, and an output's divides it. Values are passed as `{name}_scale`."""
 
-    SUFFIX, DEFAULT_DTYPE = "_scale", "f32"
+    SUFFIX, _DEFAULT_DTYPE = "_scale", "f32"
 
 
 class ZeroPoint(Quantization):
     """An input's zero point is subtracted first, and an output's is added last. Passed as `{name}_zero_point`."""
 
-    SUFFIX, DEFAULT_DTYPE = "_zero_point", "s32"
+    SUFFIX, _DEFAULT_DTYPE = "_zero_point", "s32"
 
 
 class Attr(Frozen):
@@ -104,8 +106,8 @@ class Attr(Frozen):
             post_ops=_named_post_ops(() if post_ops is None else post_ops),
             scales=_forms("scales", scales, Scale),
             zero_points=_forms("zero_points", zero_points, ZeroPoint),
-            fpmath=choice("fpmath mode", fpmath, ("strict", "bf16", "f16", "tf32", "any")),
-            accumulation=choice("accumulation mode", accumulation, ("strict", "relaxed", "any", "f32", "f16", "s32")),
+            fpmath=choice("fpmath mode", fpmath, FPMATH_MODES),
+            accumulation=choice("accumulation mode", accumulation, ACCUMULATION_MODES),
             deterministic=flag("deterministic", deterministic),
             dropout=_dropout(dropout),
             max_scratchpad=None if max_scratchpad is None else integer("max_scratchpad", max_scratchpad, least=0),

@@ -7,7 +7,7 @@ from prims.errors import InvalidArguments
 from prims.kinds import post_ops
 from prims.kinds.algorithms import choice, eltwise_name
 from prims.kinds.matmul import k_major
-from prims.kinds.operation import Argument, Operation, forward_table, given_or, product_dtype, tensor
+from prims.kinds.operation import Argument, Operation, forward_table, given_or, product_dtype, real_dtype_for, tensor
 from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
 
 ACTIVATIONS = ("swish", "gelu_erf", "gelu_tanh")
@@ -91,8 +91,7 @@ class GatedMlp(Operation):
 
     def real_dtype(self) -> DType:
         """That of the down product and its post-ops."""
-        wide = {self.intermediate_dtype, self.weights_down.dtype, self.dst.dtype} & {dtypes.f64, dtypes.s32}
-        return dtypes.f64 if wide else dtypes.f32
+        return real_dtype_for((self.intermediate_dtype, self.weights_down.dtype, self.dst.dtype))
 
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
         desc = self.tensors()[name]

@@ -1,7 +1,7 @@
 """What the products with trained weights have in common: convolution, deconvolution and inner product."""
 
 from prims.errors import InvalidArguments
-from prims.kinds.operation import Argument, Product, forward_table, given_or, product_dtype, tensor
+from prims.kinds.operation import Argument, Product, forward_table, given_or, not_in_pass, product_dtype, tensor
 from prims.memory import DTypeLike, MemoryDesc, dtypes
 
 
@@ -45,7 +45,7 @@ class Layer(Product):
         used = [row.name for row in self.ARGUMENTS[self.prop]]
         for name, given in gradients.items():
             if given is not None and name not in used:
-                raise InvalidArguments(f"{name} is given, but prop {self.prop!r} has no such argument")
+                raise not_in_pass(name, self.prop)
             model = getattr(self, name.removeprefix("diff_"))
             if model is None and given is not None:  # diff_bias needs no bias
                 model = MemoryDesc(self.dst.dims[1:2], self.weights.dtype)

@@ -1,6 +1,6 @@
 """What every operation descriptor has in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from prims.kinds.attr import Attr
 
 FORWARD = ("forward_inference", "forward_training")
+
+_WIDE = frozenset({dtypes.f64, dtypes.s32})
 
 
 class Argument(NamedTuple):
@@ -99,11 +101,11 @@ class Operation(Frozen):
 
     def real_dtype(self) -> DType:
         """The type of the floating-point arithmetic: f32, or f64 where f32 could not hold a tensor's values."""
-        return dtypes.f64 if self._has_wide_tensor else dtypes.f32
+        return self._real_dtype
 
     @derived
-    def _has_wide_tensor(self) -> bool:
-        return any(desc.dtype in (dtypes.f64, dtypes.s32) for name, desc in self.tensors().items() if name != "bias")
+    def _real_dtype(self) -> DType:
+        return real_dtype_for([desc.dtype for name, desc in self.tensors().items() if name != "bias"])
 
     def constant(self, value: float) -> numpy.floating:
         """`value` as the arithmetic sees it: rounded to `real_dtype()`."""
@@ -201,6 +203,16 @@ def product_dtype(src: DType, weights: DType) -> DType:
     if not dtype.is_float:
         return dtypes.s32
     return dtypes.bf16 if dtype.bits == 8 else dtype
+
+
+def real_dtype_for(types: Iterable[DType]) -> DType:
+    """f32, or f64 if f32 could not hold the values of one of `types`."""
+    return dtypes.f32 if _WIDE.isdisjoint(types) else dtypes.f64
+
+
+def not_in_pass(name: str, prop: str) -> InvalidArguments:
+    """The error for a tensor that belongs to another pass."""
+    return InvalidArguments(f"{name} is given, but prop {prop!r} has no such argument")
 
 
 def broadcast_dims(**dims: tuple[int, ...]) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice
 from prims.kinds.frozen import flag
-from prims.kinds.operation import Argument, given_or
+from prims.kinds.operation import Argument, given_or, real_dtype_for
 from prims.kinds.spatial import Spatial
 from prims.kinds.window import Padding, PerAxis, output_sizes, padding_pairs, per_axis
 from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
@@ -84,8 +84,7 @@ class Pooling(Spatial):
         return [range(-low, size + max(high, 0)) for size, (low, high) in zip(self.src.dims[2:], margins, strict=True)]
 
     def real_dtype(self) -> DType:
-        descs = [desc for name, desc in self.tensors().items() if name != "workspace"]
-        return dtypes.f64 if any(desc.dtype in (dtypes.f64, dtypes.s32) for desc in descs) else dtypes.f32
+        return real_dtype_for(desc.dtype for name, desc in self.tensors().items() if name != "workspace")
 
     def operation_count(self) -> int:
         return self.dst.size * math.prod(self.kernel)

@@ -3,7 +3,7 @@
 import math
 
 from prims.errors import InvalidArguments
-from prims.kinds.operation import Argument, forward_table, given_or, require_broadcasts, tensor
+from prims.kinds.operation import Argument, forward_table, given_or, not_in_pass, require_broadcasts, tensor
 from prims.kinds.unary import Unary
 from prims.memory import DTypeLike, MemoryDesc
 
@@ -52,7 +52,7 @@ class Prelu(Unary):
                 raise InvalidArguments(f"{error}: for a slope for each channel, give it dims {per_channel}") from None
             raise
         if self.is_forward and diff_weights is not None:
-            raise InvalidArguments(f"diff_weights is given, but prop {self.prop!r} has no such argument")
+            raise not_in_pass("diff_weights", self.prop)
         gradient = None if self.is_forward else given_or("diff_weights", diff_weights, weights.like())
         self._set(weights=weights, diff_weights=gradient)
 

@@ -7,7 +7,7 @@ from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice, eltwise_name
 from prims.kinds.attr import Attr
 from prims.kinds.frozen import flag, real
-from prims.kinds.operation import Argument, Operation, given_or, product_dtype, tensor
+from prims.kinds.operation import Argument, Operation, given_or, not_in_pass, product_dtype, real_dtype_for, tensor
 from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
 from prims.memory.derived import derived
 
@@ -69,7 +69,7 @@ _WORKSPACE = Argument("workspace")
 
 class Rnn(Operation):
     """Runs `cell` over src_layer [T, N, SLC], with weights_layer [L, D, SLC, G, DHC] and weights_iter
-    [L, D, SIC, G, DHC]. docs/rnn.md has every tensor and each cell's formulas.
+    [L, D, SIC, G, DHC]. docs/kinds/rnn.md has every tensor and each cell's formulas.
 
     Absent initial states are zero. `final_state` asks for dst_iter, and an LSTM's dst_iter_c, without describing them.
     Two directions are separate stacks that merge after the last layer, or with `merge_each_layer` after every one.
@@ -207,7 +207,7 @@ class Rnn(Operation):
         return types.pop() if is_half else self.real_dtype()
 
     def real_dtype(self) -> DType:
-        return _real_dtype(self.tensors())
+        return real_dtype_for(desc.dtype for desc in self.tensors().values())
 
     def with_tensors(self, descs: Mapping[str, MemoryDesc]) -> Self:
         changes = {name: descs[name] for name in self.tensors() if name in descs}
@@ -248,7 +248,7 @@ class Rnn(Operation):
         for name in [name for name in _TENSORS if getattr(self, name) is not None]:
             source = name.removeprefix("diff_")
             if name not in arguments:
-                raise InvalidArguments(f"{name} is given, but prop {self.prop!r} has no such argument")
+                raise not_in_pass(name, self.prop)
             if name.endswith(("_c", "peephole", "projection")) and self.cell != "vanilla_lstm":
                 raise InvalidArguments(f"{name} is given, but only vanilla_lstm has it, not {self.cell}")
             if source in INPUTS and getattr(self, source) is None:
@@ -318,7 +318,8 @@ class Rnn(Operation):
                 self._set(**{f"diff_{name}": given_or(f"diff_{name}", getattr(self, f"diff_{name}"), gradient)})
 
         if self.prop != "forward_inference":
-            saved = MemoryDesc(self.workspace_dims, _real_dtype({r.name: getattr(self, r.name) for r in self.table()}))
+            types = [getattr(self, row.name).dtype for row in self.table()]
+            saved = MemoryDesc(self.workspace_dims, real_dtype_for(types))
             self._set(workspace=given_or("workspace", self.workspace, saved))
 
 
@@ -338,7 +339,3 @@ _AXES = {
 
 def _spelled(name: str) -> str:
     return f"[{', '.join(_AXES[name].split())}]"
-
-
-def _real_dtype(tensors: Mapping[str, MemoryDesc]) -> DType:
-    return dtypes.f64 if any(desc.dtype in (dtypes.f64, dtypes.s32) for desc in tensors.values()) else dtypes.f32

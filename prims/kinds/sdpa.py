@@ -1,13 +1,22 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice
 from prims.kinds.frozen import real
-from prims.kinds.operation import Argument, Operation, given_or, product_dtype, require_broadcasts, tensor
+from prims.kinds.operation import (
+    Argument,
+    Operation,
+    given_or,
+    not_in_pass,
+    product_dtype,
+    real_dtype_for,
+    require_broadcasts,
+    tensor,
+)
 from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
 from prims.memory.derived import derived
 
@@ -105,11 +114,12 @@ class Sdpa(Operation):
             f"diff_{name}": _like(desc, desc.dims, desc.dtype if _is_wide_float(desc.dtype) else inferred.dtype)
             for name, desc in factors.items()
         }
-        models["workspace"] = MemoryDesc(queries.dims[:3], _real_dtype([dst, *factors.values()]))
+        real_dtype = real_dtype_for([dst.dtype, queries.dtype, keys.dtype, values.dtype])
+        models["workspace"] = MemoryDesc(queries.dims[:3], real_dtype)
         used = {row.name for row in self.ARGUMENTS[self.prop]}
         for name, given in zip(models, (diff_dst, diff_queries, diff_keys, diff_values, workspace), strict=True):
             if given is not None and name not in used:
-                raise InvalidArguments(f"{name} is given, but prop is {self.prop!r}")
+                raise not_in_pass(name, self.prop)
             self._set(**{name: given_or(name, given, models[name]) if name in used else None})
         if workspace is not None and (workspace.dtype not in (dtypes.f32, dtypes.f64) or workspace.blocks):
             raise InvalidArguments(f"workspace is {workspace}, but must be f32 or f64, without blocks")
@@ -147,7 +157,7 @@ class Sdpa(Operation):
 
     def real_dtype(self) -> DType:
         """The mask and the workspace have no say."""
-        return _real_dtype(desc for name, desc in self.tensors().items() if name not in ("mask", "workspace"))
+        return real_dtype_for(desc.dtype for name, desc in self.tensors().items() if name not in ("mask", "workspace"))
 
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
         desc = self.tensors()[name]
@@ -193,10 +203,6 @@ def _like(model: MemoryDesc, dims: tuple[int, ...], dtype: DType) -> MemoryDesc:
     """A gapless tensor in `model`'s axis order. Where a stride of 0 leaves that open, it is row-major."""
     is_broadcast = model.is_plain and model.may_overlap_itself
     return MemoryDesc(dims, dtype) if is_broadcast else model.like(dims, dtype)
-
-
-def _real_dtype(descs: Iterable[MemoryDesc]) -> DType:
-    return dtypes.f64 if any(desc.dtype in (dtypes.f64, dtypes.s32) for desc in descs) else dtypes.f32
 
 
 def _is_wide_float(dtype: DType) -> bool:

@@ -1,7 +1,6 @@
 """The base of the kinds that turn one tensor into another, by default of the same dims, and have a gradient."""
 
-from prims.errors import InvalidArguments
-from prims.kinds.operation import FORWARD, Argument, Operation, forward_table, given_or, tensor
+from prims.kinds.operation import FORWARD, Argument, Operation, forward_table, given_or, not_in_pass, tensor
 from prims.memory import DType, DTypeLike, MemoryDesc
 
 FORWARD_ARGUMENTS = forward_table(Argument("src", may_alias="dst"), Argument("dst", is_output=True))
@@ -33,5 +32,5 @@ class Unary(Operation):
         self._set(prop=prop, src=src, dst=dst, dst_dtype=dst.dtype)
         for name, given, model in (("diff_dst", diff_dst, dst), ("diff_src", diff_src, src)):
             if prop in FORWARD and given is not None:
-                raise InvalidArguments(f"{name} is given, but prop {prop!r} has no such argument")
+                raise not_in_pass(name, prop)
             self._set(**{name: None if prop in FORWARD else given_or(name, given, model.like())})

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from prims.runtime.source import KernelSource
 from prims.runtime.target import Target
 
+MAX_GRID = (2**31 - 1, 65535, 65535)
+
 
 class LaunchShape(NamedTuple):
     """Everything about a launch but the values of its parameters."""
@@ -17,6 +19,12 @@ class LaunchShape(NamedTuple):
     image_bytes: int  # the size of that image
     cluster: int = 1  # blocks in a cluster, along x
     early_start: bool = False  # programmatic dependent launch: the kernel itself waits for its predecessor
+
+    def why_too_long_for_amd(self) -> str | None:
+        """The hardware's dispatch packet counts threads, in 32 bits."""
+        if self.grid[0] * self.block[0] < 2**32:
+            return None
+        return f"{self.grid[0]} blocks of {self.block[0]} threads make 2^32 or more along x, which HIP cannot launch"
 
 
 class Region(NamedTuple):

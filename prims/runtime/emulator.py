@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from prims.errors import EngineError, KernelFault, unknown
 from prims.memory import HOST
-from prims.runtime.backend import Launcher, LaunchShape, Region
+from prims.runtime.backend import MAX_GRID, Launcher, LaunchShape, Region
 from prims.runtime.compilers import Binary, compile_kernel, host
 from prims.runtime.compilers.driver import compile_with
 from prims.runtime.source import KernelSource
@@ -24,7 +24,6 @@ EMULATED = {
 }
 _DEFAULT = "sm_80"
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
 
@@ -132,13 +131,13 @@ class EmulatedKernel:
 
     def _refusal(self, shape: LaunchShape) -> str | None:
         """Why a GPU would refuse this launch, or hand the kernel garbage."""
-        for what, sizes, limits in (("grid", shape.grid, _MAX_GRID), ("block", shape.block, _MAX_BLOCK)):
+        for what, sizes, limits in (("grid", shape.grid, MAX_GRID), ("block", shape.block, _MAX_BLOCK)):
             if not all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
                 return f"the {what} is {sizes}, and must lie between (1, 1, 1) and {limits}"
         if math.prod(shape.block) > _MAX_THREADS:
             return f"the block {shape.block} has more than {_MAX_THREADS} threads"
-        if self._target.vendor == "amd" and shape.grid[0] * shape.block[0] >= 2**32:
-            return f"{shape.grid[0]} blocks of {shape.block[0]} threads make 2^32 or more along x"
+        if self._target.vendor == "amd" and (excess := shape.why_too_long_for_amd()):
+            return excess
         if not 0 <= shape.shared_bytes <= self._target.shared_bytes:
             return f"it asks for {shape.shared_bytes} bytes of shared memory, of {self._target.shared_bytes}"
         if shape.cluster != 1:

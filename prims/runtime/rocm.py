@@ -43,7 +43,8 @@ class RocmKernel:
 
     def launcher(self, shape: LaunchShape) -> Launcher:
         """Builds the parameter table once. `early_start` is only a permission, and HIP makes no use of it."""
-        if problem := _refusal(shape):
+        problem = "AMD GPUs have no clusters" if shape.cluster > 1 else shape.why_too_long_for_amd()
+        if problem:
             raise EngineError(f"cannot launch {self._entry!r} on {self._backend.name}: {problem}")
         parameters, table = parameter_block(shape)
         geometry = (self._function, *shape.grid, *shape.block, shape.shared_bytes)
@@ -63,14 +64,6 @@ class RocmKernel:
                 raise EngineError(f"launching {self._entry!r} failed with {error}") from error
 
         return launch
-
-
-def _refusal(shape: LaunchShape) -> str | None:
-    if shape.cluster > 1:
-        return "AMD GPUs have no clusters"
-    if shape.grid[0] * shape.block[0] >= 2**32:  # the hardware's dispatch packet counts threads, in 32 bits
-        return f"{shape.grid[0]} blocks of {shape.block[0]} threads make 2^32 or more along x, which HIP cannot launch"
-    return None
 
 
 def open_device(index: int, device_count: int) -> Backend:

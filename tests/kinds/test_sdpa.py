@@ -46,8 +46,8 @@ def test_only_visible_scores_are_counted(causal, queries, keys):
         ({"scale": float("nan")}, r"scale must be finite"),
         ({"dst": D("2x8x5x16:f16")}, r"dst has dims \(2, 8, 5, 16\), but the operation needs \(2, 8, 5, 24\)"),
         ({"prop": "backward", "workspace": D("2x8x5:f16")}, r"workspace is 2x8x5:f16:abc, but must be f32 or f64"),
-        ({"diff_dst": D("2x8x5x24:f16")}, r"diff_dst is given, but prop is 'forward_inference'"),
-        ({"workspace": D("2x8x5:f32")}, r"workspace is given, but prop is 'forward_inference'"),
+        ({"diff_dst": D("2x8x5x24:f16")}, r"diff_dst is given, but prop 'forward_inference' has no"),
+        ({"workspace": D("2x8x5:f32")}, r"workspace is given, but prop 'forward_inference' has no"),
     ],
 )
 def test_bad_input_is_named(changes, message):
