@@ -1,7 +1,8 @@
 """`Problem`: an operation and its attributes, from which the accessors and the epilogue follow."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from types import MappingProxyType
 from typing import Self
 
 from prims.codegen import accessor
@@ -26,7 +27,7 @@ class Problem:
     """
 
     _offsets: Callable[[Runs | None], Piece] | None = None
-    _replaced: tuple[str, Piece] | None = None
+    _replaced: Mapping[Hashable, Piece] = MappingProxyType({})  # by argument
 
     def __init__(self, op: Operation, attr: Attr, preferred: Mapping[str, MemoryDesc] | None = None) -> None:
         self.op, self.attr = op, attr
@@ -40,9 +41,9 @@ class Problem:
         return other
 
     def with_accessor(self, name: str, accessor: Piece) -> Self:
-        """With `accessor` wherever the argument `name` is read: for a kernel that fetches that one itself."""
+        """A copy with `accessor` wherever the argument `name` is read: for a kernel that fetches that one itself."""
         other = copy.copy(self)
-        other._replaced = name, accessor
+        other._replaced = {**self._replaced, name: accessor}
         return other
 
     def tensor(
@@ -54,8 +55,8 @@ class Problem:
         is_output: bool = False,
     ) -> Piece:
         """Makes every accessor. A subclass that indexes in another way overrides this and `logical_indices`."""
-        if self._replaced and self._replaced[0] == place and not is_output:
-            return self._replaced[1]
+        if self._replaced and place in self._replaced and not is_output:
+            return self._replaced[place]
         return accessor.tensor(place, desc, runs, groups, is_output)
 
     def logical_indices(self, runs: Runs | None) -> Piece:
