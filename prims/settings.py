@@ -10,7 +10,7 @@ _OFF = ("0", "false", "no", "off")
 def verbose_topics() -> frozenset[str]:
     """PRIMS_VERBOSE: a comma list of `dispatch`, `create` and `exec`; `1` and `all` mean all three."""
     known = frozenset({"dispatch", "create", "exec"})
-    words = {word.strip().lower() for word in os.environ.get("PRIMS_VERBOSE", "").split(",")} - {"", "0"}
+    words = {word.strip().lower() for word in os.environ.get("PRIMS_VERBOSE", "").split(",")} - {"", *_OFF}
     if words & {"1", "all"}:
         return known
     if words - known:
@@ -26,7 +26,7 @@ def plugins_enabled() -> bool:
 def cache_directory() -> str:
     """PRIMS_CACHE_DIR: where compiled kernels are kept. The default is the user's cache folder."""
     if chosen := os.environ.get("PRIMS_CACHE_DIR"):
-        return chosen
+        return os.path.expanduser(chosen)
     import platformdirs
 
     return platformdirs.user_cache_dir("prims")

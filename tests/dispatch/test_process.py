@@ -11,6 +11,7 @@ import numpy
 import pytest
 
 import prims
+from prims import settings
 from prims.dispatch import primitive
 from prims.harness import read_problems
 
@@ -47,6 +48,13 @@ def test_a_forked_child_can_compute(name):
 def test_with_no_gpu_visible_the_default_is_the_cpu():
     script = "import prims; print(prims.Engine(), bool(prims.Engine.why_no_gpu()))"
     assert python(script, CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="-1").stdout == "cpu True\n"
+
+
+def test_settings_are_read_as_a_shell_user_means_them(monkeypatch, tmp_path, recwarn):
+    for name, value in {"HOME": str(tmp_path), "PRIMS_CACHE_DIR": "~/cache", "PRIMS_VERBOSE": "off"}.items():
+        monkeypatch.setenv(name, value)
+    assert settings.cache_directory() == str(tmp_path / "cache")
+    assert not settings.verbose_topics() and not recwarn
 
 
 def test_a_verbose_log_replays(tmp_path):
