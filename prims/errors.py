@@ -18,6 +18,9 @@ class Unimplemented(Error):
 class CompileError(Error):
     """A kernel did not compile. `log` is the compiler's output and `source_path` a saved copy of its input."""
 
+    log: str
+    source_path: str | None
+
     def __init__(self, message: str, log: str = "", source_path: str | None = None) -> None:
         super().__init__(message)
         self.log = log

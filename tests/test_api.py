@@ -17,8 +17,11 @@ import prims
 from prims import settings
 from prims.cli import arguments
 from prims.harness import results, suites
+from prims.kinds import attr
 from prims.kinds.frozen import Frozen
 from prims.memory import dtypes
+from prims.ops import _call
+from prims.runtime import engine
 from prims.runtime.target import TARGETS
 
 STORED = Path(__file__).parents[1] / "docs" / "api.txt"
@@ -54,16 +57,16 @@ INTERNAL = {
     "Dice": "start",
     "Engine": "backend load",
     "Impl": "why_not_on",
-    "Memory": "address allocate host_bytes library",
+    "Memory": "allocate host_bytes library reinterpret",
     "MemoryDesc": "byte_reach may_overlap_itself outer_dims reach tile_size",
     "Operation": "has_late_scale scales_on_load",
     "Plan": "alignments nested_scratch_offset",
-    "PrimitiveCache": "get put",
+    "PrimitiveCache": "get offer put",
     "PrimitiveDesc": "for_addresses pinned refusals replacement rivals tuning verdicts",
     "Problem": "logical_indices scales_on_load with_offsets",
     "Rule": "capacity fit is_plain_integer resized",
-    "Scale": "DEFAULT_DTYPE SUFFIX groups_by_axis varying_axes",
-    "ZeroPoint": "DEFAULT_DTYPE SUFFIX groups_by_axis varying_axes",
+    "Scale": "SUFFIX groups_by_axis varying_axes",
+    "ZeroPoint": "SUFFIX groups_by_axis varying_axes",
 }
 INTERNAL_KEYWORDS = ("self", "likely")
 # The only members that these add to their bases. A kind's others serve its implementations.
@@ -83,7 +86,7 @@ def describe(name, value):
 def describe_class(name, cls):
     if issubclass(cls, Exception):
         line = f"{name}: {', '.join(base.__name__ for base in cls.__bases__)}"
-        return [line, *(["    __init__" + HOOKS.bare_signature(cls)] if "__init__" in vars(cls) else [])]
+        return [line, *(["    __init__" + HOOKS.bare_signature(cls)] if "__init__" in vars(cls) else []), *members(cls)]
     lines = [name + HOOKS.bare_signature(cls)]
     if fields := field_names(cls):
         lines.append(f"    fields: {' '.join(fields)}")
@@ -147,9 +150,14 @@ def public_api():
         module = prims.post_ops if path == "prims.post_ops" else importlib.import_module(path)
         names = sorted(ELSEWHERE.get(path) or module.__all__)
         sections[path] = [line for name in names for line in describe(name, getattr(module, name))]
+    shared = HOOKS.bare_signature(_call.call, ("describe", "constants", "arrays", "_calls"))
+    sections["prims.ops"].append(f"**options: {shared}, and out and dtype where a function does not list them")
     sections["The command"] = list(command_lines())
     sections["Names"] = [
         "types: " + " ".join(value.name for value in vars(dtypes).values() if isinstance(value, prims.DType)),
+        "engines: " + " ".join(engine.KINDS),
+        "fpmath: " + " ".join(attr.FPMATH_MODES),
+        "accumulation: " + " ".join(attr.ACCUMULATION_MODES),
         "targets: " + " ".join(TARGETS),
         "suites: " + " ".join(suites.BUILT_IN),
         "keys of a result: " + " ".join(field.name for field in dataclasses.fields(results.Result)),

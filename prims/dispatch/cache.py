@@ -8,13 +8,15 @@ from typing import Any
 from prims import settings
 from prims.kinds.frozen import integer
 
-_ON_TRIAL, _MARKS = 32, 2**16
+_ON_TRIAL = 32  # the most entries that have been offered once, and not found since
+_MARKS = 2**16  # slots that remember which keys have been offered
 
 
 class PrimitiveCache:
     """Keeps prepared primitives by their whole description. Available as `prims.primitive_cache`.
 
     Compiled kernels are kept by their engine and on disk, so an eviction never causes a compile.
+    `capacity`, `clear` and `len` are for users. `get`, `put` and `offer` are dispatch's own.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -71,6 +73,7 @@ class PrimitiveCache:
         with self._lock:
             self._entries.clear()
             self._keys.clear()
+            self._trials.clear()
             self._forget_offers()
 
     def __len__(self) -> int:
