@@ -150,7 +150,7 @@ class Pass:
         """One part of an array [tokens, parts * width], viewed as [1, heads, tokens, head size]."""
         width, heads = self.model.config.n_embd, self.model.config.n_head
         memory = Memory.of(rows[:, part * width : (part + 1) * width])
-        return memory.reinterpret(memory.desc.reshape((1, len(rows), heads, width // heads)).permute((0, 2, 1, 3)))
+        return memory.view(memory.desc.reshape((1, len(rows), heads, width // heads)).permute((0, 2, 1, 3)))
 
 
 def load_tokenizer(model: str) -> Tokenizer:

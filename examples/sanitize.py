@@ -30,10 +30,11 @@ import numpy
 import prims
 from prims import settings, testing
 from prims.dispatch.program import kernel_source
-from prims.files import load_yaml, read_text
+from prims.files import read_text
 from prims.kinds.cases import from_case
 from prims.kinds.catalog import kind_class, kind_names
 from prims.memory.libraries import HOST, default_library, import_cupy
+from prims.plain_yaml import load_yaml
 from prims.runtime.backend import LaunchShape
 from prims.runtime.source import KernelSource, kernel_directory
 from prims.tuning.workers import Workers, core_count

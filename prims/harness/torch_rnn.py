@@ -7,7 +7,7 @@ import torch
 
 from prims.dispatch.impl import require
 from prims.kinds.rnn import Rnn
-from prims.ops.recurrent import as_torch_parameters
+from prims.ops.torch_weights import as_torch_parameters
 
 _MODULES = {"vanilla_rnn": torch.nn.RNN, "vanilla_lstm": torch.nn.LSTM, "lbr_gru": torch.nn.GRU}
 
