@@ -14,7 +14,7 @@ from prims.harness.formulas.formula import (
 )
 from prims.kinds.attr import Attr
 from prims.kinds.rnn import Rnn
-from prims.ops.recurrent import as_torch_parameters
+from prims.ops.torch_weights import as_torch_parameters
 
 _MODULES = {"vanilla_rnn": torch.nn.RNN, "vanilla_lstm": torch.nn.LSTM, "lbr_gru": torch.nn.GRU}
 
