@@ -74,7 +74,6 @@ def test_the_cache_keeps_its_old_entry_and_only_recent_drafts(folder):
     assert disk_cache.load(key) == b"old" and disk_cache.usage().entries == 1
 
 
-@pytest.mark.zig
 def test_the_next_process_compiles_the_kernel_again(folder, kernel_engine):
     kill_during(RELU.format(kernel_engine), "os.replace")
     age(*(left := drafts(folder)))
