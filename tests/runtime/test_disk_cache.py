@@ -121,10 +121,10 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
 def test_processes_on_a_gpu_share_a_cache_that_is_then_damaged_and_read_only():
     assert compiles_in_new_processes(8, RELU_ON_A_GPU) >= 1
     assert compiles_in_new_processes(1, RELU_ON_A_GPU) == 0
-    (file,) = files()
-    os.truncate(file, 100)
-    file.parent.chmod(0o555)
+    for file in files():  # the kernel, and the parsed lists of implementations
+        os.truncate(file, 100)
+    os.chmod(disk_cache.folder(), 0o555)
     try:
         assert compiles_in_new_processes(1, RELU_ON_A_GPU) == 1
     finally:
-        file.parent.chmod(0o755)
+        os.chmod(disk_cache.folder(), 0o755)
