@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from concurrent.futures import wait
 from typing import NamedTuple
 
 from prims.dispatch import tuning_table
@@ -13,7 +12,7 @@ from prims.kinds.operation import Operation
 from prims.runtime.engine import Engine
 from prims.testing import Checker
 from prims.tuning.timer import Contender, heats, race
-from prims.tuning.workers import Workers
+from prims.tuning.workers import precompile
 from prims.tuning.workload import Workload
 
 _FINALISTS = 4  # beside the default
@@ -55,8 +54,7 @@ def tune(
         raise InvalidArguments(f"tuning runs kernels, so it needs an Engine and not the target {default.target}")
     field = entrants(default, impl, skip)
     tuning_table.require_recordable()
-    with Workers() as workers:
-        wait(workers.compile_plans(field))
+    precompile(field)
     return contest(field, Checker(default))
 
 

@@ -1,14 +1,13 @@
 """Every pass of every kind inside a graph, and from many threads at once."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 
 import prims
 from prims import Memory, Primitive, PrimitiveDesc, testing
 from prims.memory.rounding import convert
-from prims.tuning.workers import Workers
 
 THREADS = 8
 
@@ -54,8 +53,7 @@ def test_threads_on_their_own_streams_get_the_bits_of_a_lone_run(any_library, pr
     ops = [op for op in problems.values() if op.kind != "zero_pad" and op.kind != "gemm"]  # these update an argument
     pds = [PrimitiveDesc(op, any_library.engine, attr) for op in (ops if is_gpu else ops[::8])]
     if is_gpu:
-        with Workers() as workers:
-            wait(workers.compile_plans(pds))
+        prims.precompile(pds)
     primitives, start = [Primitive(pd) for pd in pds], threading.Barrier(THREADS, timeout=60)
 
     def inputs(pd, seed):

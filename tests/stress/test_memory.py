@@ -5,7 +5,6 @@ import itertools
 import mmap
 import random
 import sys
-from concurrent.futures import wait
 from pathlib import Path
 
 import numpy
@@ -13,7 +12,6 @@ import pytest
 
 import prims
 from prims import Arg, Memory, MemoryDesc, Nested, Plan, Primitive, PrimitiveDesc, ops
-from prims.tuning.workers import Workers
 
 D = MemoryDesc.parse
 STATM = Path("/proc/self/statm")
@@ -94,8 +92,7 @@ def test_ten_thousand_shapes(any_library):
     random.Random(0).shuffle(shapes)
     if is_gpu:
         samples = [describe(*[Memory.of(x).desc for x in arrays(n)]) for (_, describe, arrays, _), n in shapes[:400]]
-        with Workers() as workers:
-            wait(workers.compile_plans([PrimitiveDesc(op, engine) for op in samples]))
+        prims.precompile([PrimitiveDesc(op, engine) for op in samples])
 
     def run(shapes):
         for index, ((function, _, arrays, expected), size) in enumerate(shapes):
