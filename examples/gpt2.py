@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
-from network import BadInput, Constant, Network, Weights, default_dtype, model_file
+from network import BadInput, Constant, Network, Weights, add_model_options, default_dtype, model_file
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
@@ -165,9 +165,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=32, help="how many to generate (%(default)s)")
-    parser.add_argument("--model", default=MODEL, help="a folder, or a repository on Hugging Face (%(default)s)")
-    parser.add_argument("--engine", help="the default is the first GPU, else the CPU")
-    parser.add_argument("--dtype", choices=["f16", "f32"], help="the default is f16 on a GPU, else f32")
+    add_model_options(parser, MODEL)
     options = parser.parse_args(arguments)
     try:
         engine = prims.Engine(options.engine)

@@ -1,5 +1,6 @@
 """What resnet50.py and gpt2.py share: weights that are packed once, a recorded list of layers, and model files."""
 
+import argparse
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ class Network:
         return bound["dst"]
 
     def release(self, *results: Memory) -> None:
-        """Lets later layers overwrite these. Memory that is reused stays in the cache, and is never written back."""
+        """Lets later layers overwrite these. Memory that is reused may still be in the cache."""
         self._unused += results
 
     def run(self) -> None:
@@ -101,6 +102,12 @@ class Network:
                 graph.launch()
 
         return replay
+
+
+def add_model_options(parser: argparse.ArgumentParser, model: str) -> None:
+    parser.add_argument("--model", default=model, help="a folder, or a repository on Hugging Face (%(default)s)")
+    parser.add_argument("--engine", help="the default is the first GPU, else the CPU")
+    parser.add_argument("--dtype", choices=["f16", "f32"], help="the default is f16 on a GPU, else f32")
 
 
 def default_dtype(engine: prims.Engine) -> str:

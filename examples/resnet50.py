@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy
-from network import BadInput, Constant, Network, Weights, default_dtype
+from network import BadInput, Constant, Network, Weights, add_model_options, default_dtype
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
@@ -108,10 +108,8 @@ def read_labels(path: Path | None, classes: int) -> list[str]:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", nargs="+", type=Path, help="they run as one batch")
-    parser.add_argument("--model", default=MODEL, help="a folder, or a repository on Hugging Face (%(default)s)")
     parser.add_argument("--labels", type=Path, help="a text file with a line for each class")
-    parser.add_argument("--engine", help="the default is the first GPU, else the CPU")
-    parser.add_argument("--dtype", choices=["f16", "f32"], help="the default is f16 on a GPU, else f32")
+    add_model_options(parser, MODEL)
     options = parser.parse_args(arguments)
     try:
         engine = prims.Engine(options.engine)
