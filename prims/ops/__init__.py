@@ -18,6 +18,14 @@ from prims.kinds.catalog import BUILT_IN, kind_class, kind_names
 if TYPE_CHECKING:
     from prims.ops.attention import sdpa, sdpa_backward
     from prims.ops.channels import prelu, prelu_backward, shuffle, shuffle_backward, zero_pad
+    from prims.ops.convolutions import (
+        convolution,
+        convolution_backward_data,
+        convolution_backward_weights,
+        deconvolution,
+        deconvolution_backward_data,
+        deconvolution_backward_weights,
+    )
     from prims.ops.copies import concat, gather, gather_backward, pad, reorder, scatter
     from prims.ops.normalizations import (
         batch_normalization,
@@ -32,12 +40,6 @@ if TYPE_CHECKING:
     )
     from prims.ops.pointwise import binary, eltwise, eltwise_backward, sum, where
     from prims.ops.products import (
-        convolution,
-        convolution_backward_data,
-        convolution_backward_weights,
-        deconvolution,
-        deconvolution_backward_data,
-        deconvolution_backward_weights,
         gated_mlp,
         gemm,
         inner_product,
@@ -107,6 +109,7 @@ __all__ = [
 
 _MODULES = (
     "products",
+    "convolutions",
     "pointwise",
     "reduce",
     "copies",
