@@ -174,11 +174,9 @@ def _takes(op: prims.Operation, attr: prims.Attr) -> bool:
 def _implementations(cls: type[prims.Operation]) -> str:
     listed = {entry.name: entry for prop in cls.ARGUMENTS for entry in registry.candidates(cls.kind, prop)}
     impls = [entry.load() for entry in listed.values() if not entry.is_plugin]
-    rows = [
-        (f"`{impl.name}`", ", ".join(impl.engines), "any" if "*" in impl.archs else _code(impl.archs)) for impl in impls
-    ]
+    rows = [(f"`{impl.name}`", ", ".join(impl.engines), _code(impl.needs) or "nothing") for impl in impls]
     note = "In the order in which they are offered a problem. `pd.explain()` says why one declines."
-    return f"{note}\n\n" + _table(("Name", "Engines", "Architectures"), rows)
+    return f"{note}\n\n" + _table(("Name", "Engines", "Needs"), rows)
 
 
 def _code(words: Iterable[str]) -> str:

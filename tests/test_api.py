@@ -57,6 +57,7 @@ ELSEWHERE = {
     "prims.kinds.stencil.spatial": ["Spatial"],
     "prims.memory.dtypes": [name for name, value in vars(dtypes).items() if isinstance(value, prims.DType)],
     "prims.memory.host": ["physical_axes", "shares_bytes"],
+    "prims.runtime.features": ["Features"],
     "prims.memory.rounding": ["as_float", "convert", "limits", "nearest"],
     "prims.memory.tags": ["MAX_RANK", "Block", "Tag", "channels_last"],
     "prims.symbolic": ["is_symbolic", "is_tracing", "pure"],

@@ -26,7 +26,7 @@ def files_of(pd: prims.PrimitiveDesc) -> set[str]:
 def kernel_files(target: prims.Target) -> list[str]:
     """Every file that can run on the target."""
     names = sorted(path.relative_to(kernel_directory()).as_posix() for path in kernel_directory().rglob("*.cu"))
-    return [name for name in names if target.arch == "sm_90a" or "sm90" not in name]
+    return [name for name in names if target.features.wgmma or "sm90" not in name]
 
 
 def problems() -> Iterator[tuple[prims.Operation, prims.Attr]]:

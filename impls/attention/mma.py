@@ -1,6 +1,5 @@
 """FlashAttention-2 and flash-decoding on MMA atoms, forward and backward."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +14,10 @@ from prims.kinds.attr import Quantization
 from prims.kinds.sdpa import FACTORS
 from prims.memory import DType, dtypes
 
-from ..common.hardware import blocks_per_sm
+from ..common.hardware import KIB
 from ..common.instanced import Instanced
 from ..common.integers import ceil_div, divisors, ints
-from ..common.mma_atoms import ARCHS, Atom, family_of, type_sets
+from ..common.mma_atoms import Atom
 from ..gemm.mma import self_test as trials
 from .flash import ATTRS, MAX_NARROW_HEAD, Attention, Pass, Slices
 
@@ -69,7 +68,7 @@ class Cores(NamedTuple):
 class Sdpa(Instanced):
     name = "mma:sdpa"
     kind = "sdpa"
-    archs = ARCHS
+    needs = ("matrix_cores",)
     attrs = ATTRS
 
     def instances(self, op: prims.Sdpa, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
@@ -102,9 +101,9 @@ def trial(dtype: DType, fpmath: str) -> Trial:
 
 
 def _cores(dtype: DType, attr: prims.Attr, target: prims.Target) -> Cores:
-    sets = type_sets(target)
-    has_atom = [dtype.name] in sets or (dtype == dtypes.f32 and ["tf32"] in sets and attr.fpmath != "strict")
-    return Cores(family_of(target) if has_atom else "fma", dtype)
+    sets = target.features.mma_types
+    has_atom = (dtype.name,) in sets or (dtype == dtypes.f32 and ("tf32",) in sets and attr.fpmath != "strict")
+    return Cores(target.features.matrix_cores if has_atom else "fma", dtype)
 
 
 class Planner(NamedTuple):
@@ -169,7 +168,7 @@ class Planner(NamedTuple):
     @property
     def _stages(self) -> tuple[int, ...]:
         """Only cp.async gains much from a second."""
-        return (2, 1) if self.target.vendor == "nvidia" and self._reader("keys")[0] == "Copied" else (1,)
+        return (2, 1) if self.target.features.async_copies and self._reader("keys")[0] == "Copied" else (1,)
 
     def _slices(self, tile: AttentionTile, which: Pass | None) -> Slices:
         width = self.attention.width(which)
@@ -177,7 +176,7 @@ class Planner(NamedTuple):
 
     def _blocks_per_sm(self, tile: AttentionTile) -> int:
         """With NVIDIA's reserve for each block as a margin on every GPU."""
-        return blocks_per_sm(dataclasses.replace(self.target, vendor="nvidia"), shared_bytes=self._shared_bytes(tile))
+        return (self.target.shared_bytes + KIB) // (self._shared_bytes(tile) + KIB)
 
     def _fits(self, tile: AttentionTile) -> bool:
         limit = _MAX_ACC if self._is_lean or tile.step == 16 else _MAX_ACC_IF_HEAVY
@@ -185,7 +184,7 @@ class Planner(NamedTuple):
             limit = min(limit, _MAX_ACC_ON_WMMA)
         elif self.cores.family == "fma" and tile.slice:
             limit = _MAX_ACC_IF_STREAMED_ON_FMA[self.target.vendor]
-        limit -= 16 * self.target.arch.startswith("sm_10")  # its code takes a few more registers, and would spill
+        limit -= self.target.features.extra_registers
         return self._registers(tile) <= limit and self._shared_bytes(tile) <= self.target.shared_bytes
 
     def _registers(self, tile: AttentionTile) -> int:
@@ -224,7 +223,7 @@ class Planner(NamedTuple):
     @property
     def _vector(self) -> int:
         """How many columns of an output a lane writes at a time. RDNA3 gives it no neighbours."""
-        return 1 if self.cores.family == "wmma" and self.target.arch.startswith("gfx11") else 2
+        return 1 if self.cores.family == "wmma" and self.target.features.interleaved_columns else 2
 
     def _forward(self, tile: AttentionTile) -> tuple[list[prims.Launch], int]:
         attention, target = self.attention, self.target

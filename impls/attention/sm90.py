@@ -55,7 +55,7 @@ class AttentionTile(NamedTuple):
 class Sdpa(Instanced):
     name = "hopper:sdpa"
     kind = "sdpa"
-    archs = ("sm_90a",)
+    needs = ("wgmma",)
     attrs = ATTRS
 
     def instances(self, op: prims.Sdpa, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:

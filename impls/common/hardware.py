@@ -11,23 +11,18 @@ CACHE_LINE_BYTES = 128
 SCHEDULERS = 4  # of an SM. Each has a quarter of the register file
 
 
-def registers_per_sm(target: prims.Target) -> int:
-    """Of 32 bits. On AMD: CDNA's vector and accumulation registers together, or half a workgroup processor of RDNA."""
-    if target.vendor == "nvidia":
-        return 64 * KIB
-    return 128 * KIB if target.lanes == 64 else 96 * KIB
-
-
 def blocks_per_sm(target: prims.Target, *, shared_bytes: int = 0, warps: int = 1, registers: int = 0) -> int:
     """Occupancy as shared memory and a thread's registers limit it, which may be 0. What is left out sets no limit."""
-    by_memory = (target.shared_bytes + _reserved_bytes(target)) // max(shared_bytes + _reserved_bytes(target), 1)
-    per_scheduler = registers_per_sm(target) // SCHEDULERS // max(round_up(registers, 8) * target.lanes, 1)
+    reserved = target.features.reserved_shared_bytes
+    by_memory = (target.shared_bytes + reserved) // max(shared_bytes + reserved, 1)
+    per_scheduler = target.features.registers_per_sm // SCHEDULERS // max(round_up(registers, 8) * target.lanes, 1)
     return min(by_memory, SCHEDULERS * per_scheduler // warps)
 
 
 def shared_bytes_per_block(target: prims.Target, blocks: int) -> int:
     """The most shared memory with which this many blocks still fit on an SM."""
-    return (target.shared_bytes + _reserved_bytes(target)) // blocks - _reserved_bytes(target)
+    reserved = target.features.reserved_shared_bytes
+    return (target.shared_bytes + reserved) // blocks - reserved
 
 
 def max_active_clusters(size: int, sm_count: int) -> int:
@@ -38,8 +33,3 @@ def max_active_clusters(size: int, sm_count: int) -> int:
     if size <= 2 or size > sm_count:
         return sm_count // size
     return max(1, sm_count * 10 // 11 * (16 // size) // 16)
-
-
-def _reserved_bytes(target: prims.Target) -> int:
-    """The shared memory that the driver keeps for each block. `Target.shared_bytes` has one block's taken off."""
-    return KIB if target.vendor == "nvidia" else 0

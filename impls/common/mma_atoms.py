@@ -1,17 +1,12 @@
 """MMA atoms: which of mma.sync, MFMA and WMMA a target has for a pair of types."""
 
-import functools
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import prims
-from prims.dispatch.registry import read_table
 from prims.memory import DType, dtypes
 
 _INSTRUCTIONS = {"sync": "mma.sync", "xdl": "MFMA", "wmma": "WMMA"}
 _LARGEST = {"s8": 128, "u8": 255}
-
-ARCHS = tuple(pattern for row in read_table("common/mma_atoms.yaml") for pattern in row["archs"])
 
 
 class Atom(NamedTuple):
@@ -32,20 +27,6 @@ class Atom(NamedTuple):
         return f"mma::Mfma<{a}, {b}, {size}>" if self.family == "xdl" else f"mma::Wmma<{a}, {b}>"
 
 
-@functools.cache
-def _row(arch: str) -> dict[str, Any]:
-    return next(row for row in read_table("common/mma_atoms.yaml") if any(fnmatchcase(arch, p) for p in row["archs"]))
-
-
-def family_of(target: prims.Target) -> str:
-    return _row(target.arch)["family"]
-
-
-def type_sets(target: prims.Target) -> list[list[str]]:
-    """The sets of types within which the target multiplies any two."""
-    return _row(target.arch)["types"]
-
-
 def require_s32_holds(a: DType, b: DType, k: int) -> None:
     most = (2**31 - 1) // (_LARGEST[a.name] * _LARGEST[b.name])
     prims.require(k <= most, "{} products of {} x {} could overflow s32, which holds {}", k, a, b, most)
@@ -53,8 +34,8 @@ def require_s32_holds(a: DType, b: DType, k: int) -> None:
 
 def atom_for(a: DType, b: DType, k: int, attr: prims.Attr, target: prims.Target) -> Atom:
     """The atom that accumulates `k` products of these types as exactly as `attr` demands, or declines."""
-    family, sets = family_of(target), type_sets(target)
-    if a == b == dtypes.f32 and ["tf32"] in sets:
+    family, sets = target.features.matrix_cores, target.features.mma_types
+    if a == b == dtypes.f32 and ("tf32",) in sets:
         prims.require(attr.fpmath != "strict", "mma.sync would round f32 to tf32, which fpmath='strict' forbids")
         return Atom(family)
     if not any(a.name in names and b.name in names for names in sets):

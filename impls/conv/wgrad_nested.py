@@ -21,7 +21,7 @@ _MIN_OPERATIONS = 2**32  # below them, the transposed stores of the result cost 
 class Convolution(Nesting):
     name = "nested:conv_wgrad"
     kind = "convolution"
-    archs = ("sm_90a",)
+    needs = ("wgmma",)
 
     def decompositions(self, op: prims.Convolution) -> Sequence[Decomposition]:
         prims.require(op.prop == "backward_weights" and op.groups == 1, "needs wgrad without groups")

@@ -13,7 +13,7 @@ from ..common import split_k
 from ..common.hardware import VECTOR_BYTES
 from ..common.instanced import Instanced
 from ..common.integers import ceil_div, ints, round_up
-from ..common.mma_atoms import ARCHS, Atom, family_of, type_sets
+from ..common.mma_atoms import Atom
 from .mma.self_test import is_proven
 from .zero_points import K_AXES, sum_type
 
@@ -46,7 +46,7 @@ _TILES = (MixedTile(16, 64, 128, 1, 4), MixedTile(64, 64, 64, 2, 2), MixedTile(1
 class MixedInput(Instanced):
     name = "mma:mixed_input"
     kind = "matmul"
-    archs = ARCHS
+    needs = ("matrix_cores",)
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
@@ -146,7 +146,7 @@ class _Gemm:
             "kRank": len(dims),
             "kRowAxes": sum([1 << axis for axis in self._row_axes]),
             "kVectorSize": vector,
-            "Atom": codegen.Type(Atom(family_of(self._target)).spelling(a, b, _ATOM)),
+            "Atom": codegen.Type(Atom(self._target.features.matrix_cores).spelling(a, b, _ATOM)),
         }
         parameters: dict[str, codegen.Parameter] = {
             "Src": self._factor("src", is_aligned),
@@ -177,8 +177,8 @@ class _Gemm:
 
     def _is_native(self, types: list[DType]) -> bool:
         """Whether one instruction multiplies the stored values. MFMA takes several for u8."""
-        has_atom = any(all(dtype.name in names for dtype in types) for names in type_sets(self._target))
-        is_emulated = family_of(self._target) == "xdl" and dtypes.u8 in types
+        has_atom = any(all(dtype.name in names for dtype in types) for names in self._target.features.mma_types)
+        is_emulated = self._target.features.matrix_cores == "xdl" and dtypes.u8 in types
         has_zero_point = any(name in self._problem.attr.zero_points for name in K_AXES)
         fills_steps = all(group % _LEAST_NATIVE_GROUP == 0 for group in self._groups)
         return has_atom and fills_steps and not (is_emulated or has_zero_point)

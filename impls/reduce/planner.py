@@ -272,7 +272,7 @@ class RowReduction(Instanced):
 class ClusterRowReduction(RowReduction):
     """The same for rows that take a single pass only if a cluster shares them, through distributed shared memory."""
 
-    archs = ("sm_90a",)
+    needs = ("wgmma",)
     clusters = True
 
 

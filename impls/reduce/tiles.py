@@ -11,7 +11,7 @@ from typing import NamedTuple
 import prims
 from prims import symbolic
 
-from ..common.hardware import CACHE_LINE_BYTES, SECTOR_BYTES, blocks_per_sm, max_active_clusters, registers_per_sm
+from ..common.hardware import CACHE_LINE_BYTES, SECTOR_BYTES, blocks_per_sm, max_active_clusters
 from ..common.integers import ceil_div, power_of_two, round_up
 from .view import View
 
@@ -236,7 +236,7 @@ def _single_pass(extents: Extents, words: int, footprint: Footprint, clusters: b
     if footprint == Footprint.AFFINE and (width * group > _BLOCK or not is_fixed):
         registers = _BUDGETS[Footprint.PLAIN][1]  # a few spills cost less than a whole block
     min_threads = _BLOCK if footprint == Footprint.PERSISTENT else _SINGLE_PASS_BLOCK
-    max_threads, cluster = registers_per_sm(_H100) // power_of_two(registers), 1
+    max_threads, cluster = _H100.features.registers_per_sm // power_of_two(registers), 1
     # Outer reductions narrow to two sectors to leave room for a second block, and to one to fit at all.
     for threads, min_bytes in ((max_threads // 2, 2 * SECTOR_BYTES), (max_threads, SECTOR_BYTES)):
         while width > 1 and width * group > threads and width * vector_bytes > min_bytes:
@@ -255,7 +255,7 @@ def _single_pass(extents: Extents, words: int, footprint: Footprint, clusters: b
         variant = Variant(Pass.SINGLE, extents.vector, vectors, threads, registers, cluster, width, group)
         return variant, width, group, threads, cluster
     vectors, max_cluster = limit, max_cluster if cluster > 1 else 1
-    resident = registers_per_sm(_H100) // registers // _BLOCK * _BLOCK
+    resident = _H100.features.registers_per_sm // registers // _BLOCK * _BLOCK
     if cluster > 1:
         group = _cluster_group(needed, max_cluster, resident, extents.lanes)
         cluster = ceil_div(needed, group)

@@ -44,7 +44,7 @@ class ClusterConfig(NamedTuple):
 
 class Rnn(Recurrent):
     name = "hopper:rnn"
-    archs = ("sm_90a",)
+    needs = ("wgmma",)
 
     def loops(self, op: prims.Rnn, attr: prims.Attr, target: prims.Target) -> Mapping[str, TimeLoop]:
         prims.require(op.real_dtype().bits == 32, "it has an f64 or s32 tensor, which needs f64 arithmetic")

@@ -36,6 +36,7 @@ class Impl:
     kind: ClassVar[str]
     engines: ClassVar[Sequence[str]] = ("gpu", "emulator")  # "cpu" is the third
     archs: ClassVar[Sequence[str]] = ("*",)  # patterns for the target's architecture
+    needs: ClassVar[Sequence[str]] = ()  # fields of `Target.features`, such as "matrix_cores"
     attrs: ClassVar[Sequence[str]] = ()  # those of `Attr.demands` that it meets
     catch_all: ClassVar[bool] = False  # it accepts every problem. Only such a one is offered empty tensors
     symbolic: ClassVar[bool] = False  # a plugin whose `init` may run on symbolic sizes, as the built-in ones do
@@ -59,9 +60,12 @@ class Impl:
         return None
 
     def why_not_on(self, target: Target) -> str | None:
-        """Why `engines` or `archs` rule the target out, or None if they admit it."""
+        """Why `engines`, `archs` or `needs` rule the target out, or None if they admit it."""
         if target.engine not in self.engines:
             return f"runs on {' and '.join(self.engines)} engines, not on {target.engine}"
         if target.arch not in self.archs and not any(fnmatchcase(target.arch, pattern) for pattern in self.archs):
             return f"runs on {', '.join(self.archs)}, not on {target.arch}"
+        for feature in self.needs:
+            if not getattr(target.features, feature):
+                return f"needs {feature}, which {target.arch} lacks"
         return None

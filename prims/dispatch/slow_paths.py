@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from prims.dispatch import registry
@@ -70,7 +69,4 @@ def _has_matrix_instruction(pd: PrimitiveDesc) -> bool:
     assert isinstance(pd.op, Product)
     narrow, wide = sorted((pd.desc(name).dtype for name in pd.op.factors), key=lambda dtype: dtype.bits)
     needed = {dtype.name for dtype in (narrow, wide) if dtype.is_float and dtype.bits == wide.bits}
-    for row in registry.read_table("common/mma_atoms.yaml") if wide.bits <= 16 else ():
-        if any(fnmatchcase(pd.target.arch, pattern) for pattern in row["archs"]):
-            return any(needed <= set(names) for names in row["types"])
-    return False
+    return wide.bits <= 16 and any(needed <= set(names) for names in pd.target.features.mma_types)

@@ -122,7 +122,7 @@ class EmulatedKernel:
                 lanes=self._target.lanes,
                 dynamic_shared_bytes=shape.shared_bytes,
                 shared_limit=self._target.shared_bytes,
-                has_clusters=_has_clusters(self._target),
+                has_clusters=self._target.features.clusters,
             )
             with _runtime_lock:
                 finished = self._run(ctypes.byref(request))
@@ -142,7 +142,7 @@ class EmulatedKernel:
             return excess
         if not 0 <= shape.shared_bytes <= self._target.shared_bytes:
             return f"it asks for {shape.shared_bytes} bytes of shared memory, of {self._target.shared_bytes}"
-        if shape.cluster != 1 and not _has_clusters(self._target):
+        if shape.cluster != 1 and not self._target.features.clusters:
             return "clusters need sm_90a or later"
         if not 1 <= shape.cluster <= _MAX_CLUSTER or shape.grid[0] % shape.cluster:
             return f"a cluster has {shape.cluster} blocks: it must have 1 to {_MAX_CLUSTER}, and divide {shape.grid[0]}"
@@ -155,11 +155,6 @@ class EmulatedKernel:
             if (needed := self._entry.parameter_bytes[index]) > room:
                 return f"its parameter {index} has {needed} bytes, and the launch's argument at most {room}"
         return None
-
-
-def _has_clusters(target: Target) -> bool:
-    """And with them mbarriers and TMA."""
-    return target.vendor == "nvidia" and int(target.arch.removeprefix("sm_").removesuffix("a")) >= 90
 
 
 def _describe(fault: _Fault, regions: Sequence[Region]) -> str:

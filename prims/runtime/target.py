@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from prims.errors import unknown
-
-KIB = 1024
+from prims.runtime.features import KIB, Features, features_of
 
 
 @dataclass(frozen=True)
@@ -28,17 +27,21 @@ class Target:
         return target
 
     @property
-    def starts_early(self) -> bool:
-        """Whether to use programmatic dependent launch (PDL): `Launch.early_start`, with `wait_for_previous_kernel`.
+    def features(self) -> Features:
+        """What its architecture can do. Implementations ask this, and never test `arch`."""
+        return features_of(self.arch)
 
-        Later cards have PDL too, but it is used only where it has been seen to work and to pay.
-        """
-        return self.arch == "sm_90a"
+    @property
+    def starts_early(self) -> bool:
+        """Whether to use programmatic dependent launch: `Launch.early_start`, with `wait_for_previous_kernel`."""
+        return self.features.pdl
 
     @property
     def cooperative_blocks(self) -> int:
         """How many blocks with an SM each a `Launch.cooperative` may have. The emulator runs 8 together at most."""
-        return 0 if self.vendor != "nvidia" else min(self.sm_count, 8) if self.engine == "emulator" else self.sm_count
+        if not self.features.cooperative_launch:
+            return 0
+        return min(self.sm_count, 8) if self.engine == "emulator" else self.sm_count
 
     def __str__(self) -> str:
         return f"emulator:{self.arch}" if self.engine == "emulator" else self.arch

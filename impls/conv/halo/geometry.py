@@ -14,7 +14,6 @@ import prims
 from prims import codegen
 
 from ...common.integers import ceil_div, ints, round_up
-from ...common.mma_atoms import family_of
 from ...gemm.mma.params import shape_words
 from ..geometry import AxisWindow
 
@@ -36,9 +35,9 @@ class NarrowAtom(NamedTuple):
 
     @staticmethod
     def of(target: prims.Target) -> "NarrowAtom":
-        if (family := family_of(target)) == "sync":
+        if (family := target.features.matrix_cores) == "sync":
             return NarrowAtom(8, 2, 2, True)
-        return NarrowAtom(16, 4 if family == "xdl" else 2, 1 if target.arch.startswith("gfx11") else 4, False)
+        return NarrowAtom(16, 4 if family == "xdl" else 2, 1 if target.features.interleaved_columns else 4, False)
 
 
 class Taps(NamedTuple):

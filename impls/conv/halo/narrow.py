@@ -11,7 +11,6 @@ from prims.memory import dtypes
 from prims.memory.rounding import limits
 
 from ...common.instanced import Instanced
-from ...common.mma_atoms import ARCHS, family_of
 from ...gemm.mma import self_test as trials
 from ...gemm.mma.examples import Example
 from ...gemm.mma.planner import require_plain_operands
@@ -30,7 +29,7 @@ _EXACT_SUM = 2**24  # up to which f32 holds every integer
 class NarrowConvolution(Instanced):
     name = "mma:narrow_conv"
     kind = "convolution"
-    archs = ARCHS
+    needs = ("matrix_cores",)
     attrs = ("post_ops", "scales", "zero_points", "deterministic")
 
     def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
@@ -64,7 +63,7 @@ class NarrowConvolution(Instanced):
             groups, padding = src.dims[1] // dims[1], dims[2] // 2
             op = prims.Convolution(src, weights, bias, stride=stride, padding=padding, groups=groups, prop=prop)
             yield op, prims.Attr()
-        for src, dims, stride in layers if family_of(target) != "wmma" else ():
+        for src, dims, stride in layers if target.features.matrix_cores != "wmma" else ():
             src, weights, groups = src.with_dtype("u8"), MemoryDesc(dims, "s8"), src.dims[1] // dims[1]
             yield prims.Convolution(src, weights, stride=stride, groups=groups, dst_dtype="u8"), prims.Attr()
 
@@ -84,7 +83,7 @@ class NarrowConvolution(Instanced):
 def _require_types(op: prims.Convolution, target: prims.Target) -> None:
     a, b = [op.tensors()[name].dtype for name in op.factors]
     if {a, b} <= {dtypes.s8, dtypes.u8} and op.prop != "backward_weights":
-        prims.require(family_of(target) != "wmma", "WMMA does not promise exact sums of integers in f16")
+        prims.require(target.features.matrix_cores != "wmma", "WMMA does not promise exact sums of integers in f16")
         largest = op.sum_length * math.prod([max(-limits(dtype).lowest, limits(dtype).highest) for dtype in (a, b)])
         prims.require(largest <= _EXACT_SUM, "f32 cannot sum {} products of {} x {} exactly", op.sum_length, a, b)
     else:

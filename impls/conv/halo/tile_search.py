@@ -14,7 +14,7 @@ from prims.memory import dtypes
 
 from ...common.cost import Named
 from ...common.integers import ceil_div, round_up
-from ...common.mma_atoms import Atom, family_of
+from ...common.mma_atoms import Atom
 from ..wgrad_split_k import SPARE_BYTES
 from . import cost, geometry
 from .cost import Costs, Footprint, Grid, Work
@@ -151,7 +151,7 @@ class HaloPlanner(Generic[Tile]):
         image, dtype = self.image, self.image.desc.dtype if self.image.desc.dtype.is_float else dtypes.f16
         return {
             "T": dtype,
-            "Atom": codegen.Type(Atom(family_of(self.target)).spelling(dtype, dtype, geometry.ATOM_ROWS)),
+            "Atom": codegen.Type(Atom(self.target.features.matrix_cores).spelling(dtype, dtype, geometry.ATOM_ROWS)),
             "Filter": geometry.filter_piece(self.op),
             **geometry.per_axis("kTile", tile.extents),
             "kStepY": image.axes[1].step,

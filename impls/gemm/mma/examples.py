@@ -7,7 +7,6 @@ import prims
 from prims import MemoryDesc
 from prims.kinds.operation import Operation
 
-from ...common.mma_atoms import type_sets
 from .preshuffle_layouts import SIZES, packed_tag
 
 Example = tuple[Operation, prims.Attr]
@@ -17,7 +16,7 @@ _ORDERS = (("ab", "ba"), ("ba", "ab"), ("ab", "ab"), ("ba", "ba"))
 
 def operand_types(target: prims.Target) -> Iterator[tuple[str, str, prims.Attr]]:
     """One pair of operand types from each set that the target has."""
-    for names in type_sets(target):
+    for names in target.features.mma_types:
         yield ("f32", "f32", prims.Attr(fpmath="tf32")) if names == ["tf32"] else (names[-1], names[0], prims.Attr())
 
 
@@ -35,7 +34,7 @@ def matmuls(target: prims.Target) -> Iterator[Example]:
 def preshuffled(target: prims.Target) -> Iterator[Example]:
     """Whole and ragged tiles for both widths of MFMA, with a scale for each row and each column."""
     attr = prims.Attr(scales={"src": prims.Scale(axes=(0,)), "weights": prims.Scale(axes=(1,))})
-    for name in [names[0] for names in type_sets(target) if names[0] not in ("f32", "f64", "s8")]:
+    for name in [names[0] for names in target.features.mma_types if names[0] not in ("f32", "f64", "s8")]:
         for size, (n, k) in itertools.product(SIZES, [(256, 512), (264, 528)]):
             src = MemoryDesc((2**17, k), name)
             yield prims.Matmul(src, MemoryDesc((k, n), name, packed_tag(src.dtype, size))), attr

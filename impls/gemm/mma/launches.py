@@ -22,7 +22,6 @@ _RASTER_GROUP_COLUMNS = 2048
 _REDUCE_THREADS = 128
 _MAX_LOADS = 24  # of a thread, in flight or for each k-tile
 _NVIDIA_REGISTERS = 255
-_CONVERTS_FP8 = ("sm_9", "sm_10", "sm_11")  # there, ptxas turns an fp8 mma.sync into conversions and f16 ones
 
 
 class LoadedOperand(NamedTuple):
@@ -131,10 +130,10 @@ def _more_registers(
     count = 24 if dtype.bits == 32 else 0  # to round to tf32
     if atom.promotes:
         count = tile.m * tile.n // (tile.warps * target.lanes)
-    if dtype.is_float and dtype.bits == 8 and target.arch.startswith(_CONVERTS_FP8):
+    if dtype.is_float and dtype.bits == 8 and target.features.converts_fp8:
         count = 100
-    if dtype.is_integer and target.arch.startswith("sm_10"):  # its 64 x 64 warp tiles spill a few words
-        count = 16
+    if dtype.is_integer:  # where its 64 x 64 warp tiles would spill a few words
+        count = target.features.extra_registers
     for side, loads in _loads(contraction, path, tile, target):
         nbytes = side.access.vector * dtype.itemsize
         if nbytes < 4 or not (side.access.is_k_major or dtype.bits >= 16):  # it passes through registers

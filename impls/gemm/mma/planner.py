@@ -14,7 +14,7 @@ from ...common import split_k
 from ...common.hardware import VECTOR_BYTES
 from ...common.instanced import Instanced
 from ...common.integers import round_up
-from ...common.mma_atoms import ARCHS, Atom, atom_for
+from ...common.mma_atoms import Atom, atom_for
 from . import cost
 from .contraction import Access, Contraction, Phase, widest_access
 from .launches import LoadedOperand, OperandPath, fits, launches
@@ -31,7 +31,7 @@ _MAX_GROWTH_BYTES = 2**28  # a huge image of one or three channels is not worth 
 class ContractionImpl(Instanced):
     """An implementation that runs "gemm/mma/contraction.cu". A subclass says what the contraction is."""
 
-    archs = ARCHS
+    needs = ("matrix_cores",)
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
     def contraction(self, op: Any, attr: prims.Attr, target: prims.Target) -> Contraction:

@@ -17,7 +17,7 @@ from .tiles import MmaTile
 class Preshuffled(ContractionImpl):
     name = "mma:preshuffled"
     kind = "matmul"
-    archs = ("gfx90a", "gfx942", "gfx950")
+    needs = ("mfma",)
 
     def contraction(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Contraction:
         dtype = op.weights.dtype

@@ -10,14 +10,12 @@ from prims.kinds.operation import Product
 from .preshuffle_layouts import packed_tag
 from .tiles import MmaTile, all_tiles, tiles_for
 
-PROVEN = ("sm_90a",)  # the kernels have run on this hardware
-
 _K_BYTES = 784  # several turns of the pipeline's stages, and a ragged end
 
 
 def is_proven(target: prims.Target) -> bool:
     """The emulator checks every access itself, and needs no guard against hardware."""
-    return target.engine == "emulator" or target.arch in PROVEN
+    return target.engine == "emulator" or target.features.proven
 
 
 def trial_for(pd: prims.PrimitiveDesc) -> Trial | None:

@@ -77,7 +77,7 @@ class Instance(NamedTuple):
 class HopperImpl(Instanced):
     """What the Hopper GEMMs run on, and the attributes that they take."""
 
-    archs = ("sm_90a",)
+    needs = ("wgmma",)
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
 

@@ -37,7 +37,7 @@ _PATHS = {"": (), "unaligned": _SMALL, "repack": (*_SMALL, "weights")}
 class Quantized(Instanced):
     name = "mma:quantized"
     kind = "matmul"
-    archs = ("sm_8?", "sm_9?*", "sm_1??*")
+    needs = ("mma_sync", "async_copies")
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:

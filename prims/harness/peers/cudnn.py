@@ -66,7 +66,7 @@ def find_peers(pd: PrimitiveDesc, workload: Workload, engine: Engine) -> list["I
     require(op.spatial_rank == 2 and op.dst.size and op.src.size, "cuDNN's int8 peer takes 2-D images with pixels")
     require(pd.parameters.keys() == {"src", "weights", "dst"}, "cuDNN's int8 peer takes no bias and no operands")
     require(op.beta == 0 and not pd.attr.post_ops, "cuDNN's int8 peer takes no beta and no post-ops")
-    require(engine.kind == "gpu" and engine.target.arch.startswith("sm_"), "cuDNN needs an NVIDIA GPU")
+    require(engine.kind == "gpu" and engine.target.vendor == "nvidia", "cuDNN needs an NVIDIA GPU")
 
     peers, reasons = list[Int8Peer](), []
     with import_cupy().cuda.Device(engine.device):

@@ -22,13 +22,12 @@ from prims.runtime.compilers.compiler import (
 )
 from prims.runtime.target import Target
 
-_FIRST_RELEASE = {"gfx950": 7}  # of ROCm for an architecture; an older hiprtc crashes on it
 _OPTIONS = ("-O3", "-std=c++17", "-fno-gpu-flush-denormals-to-zero")
 
 
 def compiler_for(target: Target) -> Compiler:
     library = find_hiprtc()
-    if library and (target.arch not in _FIRST_RELEASE or _release(library) >= _FIRST_RELEASE[target.arch]):
+    if library and (not target.features.first_rocm or _release(library) >= target.features.first_rocm):
         return Hiprtc(target, library)
     return ZigHip(target)
 

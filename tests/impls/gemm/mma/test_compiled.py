@@ -7,7 +7,6 @@ import pytest
 
 import prims
 from prims.dispatch.program import kernel_source
-from prims.impls.common.mma_atoms import family_of
 from prims.impls.conv.implicit_gemm.mma import Convolution
 from prims.impls.gemm.mma.matmul import Matmul
 from prims.impls.gemm.mma.preshuffled import Preshuffled
@@ -48,7 +47,7 @@ def expected_instruction(pd):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_examples_reach_every_tile_and_every_form(arch):
     target, names = prims.Target.named(arch), {pd.plan.name for pd in instances(arch)}
-    for tile in [tile for size in (None, 16, 32) for tile in tiles_for(family_of(target), target, size)]:
+    for tile in [tile for size in (None, 16, 32) for tile in tiles_for(target.features.matrix_cores, target, size)]:
         assert any(name.startswith(tile.name(2)) for name in names), tile
     for form in ("split", "repack", "scalar_transpose", "vec_transpose", "unaligned", "1x1s1p0"):
         assert any(form in name for name in names), form

@@ -5,7 +5,6 @@ import pytest
 
 import prims
 from prims import Attr, Convolution, Matmul, MemoryDesc
-from prims.impls.common.mma_atoms import family_of
 from prims.impls.gemm.mma.params import divisor
 from prims.impls.gemm.mma.tiles import tiles_for
 from prims.runtime.target import TARGETS
@@ -140,7 +139,7 @@ def test_a_huge_image_of_few_channels_is_read_in_place():
 
 def test_a_tile_needs_no_more_shared_memory_when_a_and_b_are_swapped():
     for target in [target for target in TARGETS.values() if target.engine == "gpu"]:
-        for tile in tiles_for(family_of(target), target):
+        for tile in tiles_for(target.features.matrix_cores, target):
             assert tile.transposed().shared_bytes <= target.shared_bytes, (target, tile)
 
 

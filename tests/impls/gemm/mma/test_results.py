@@ -7,7 +7,6 @@ import pytest
 
 import prims
 from prims import Attr, Convolution, Matmul, MemoryDesc, post_ops
-from prims.impls.common.mma_atoms import family_of
 from prims.impls.gemm.mma.tiles import all_tiles, tiles_for
 from prims.testing import check, run
 from prims.testing.generators import problems
@@ -79,7 +78,7 @@ def test_each_nvidia_tile_on_the_gpu(tile, kind):
 @pytest.mark.parametrize("arch", ["sm_80", *ARCHS[1:]])
 def test_tiles_in_the_emulator(arch, sample):
     target = prims.Target.named(arch)
-    tiles = [tile for size in (None, 16, 32) for tile in tiles_for(family_of(target), target, size)]
+    tiles = [tile for size in (None, 16, 32) for tile in tiles_for(target.features.matrix_cores, target, size)]
     cases = [(tile, "matmul") for tile in tiles] + [(tile, "convolution") for tile in tiles if not tile.packed]
     for tile, kind in sample(cases, 2):
         check_tile(tile, kind, f"emulator:{arch}")

@@ -44,7 +44,7 @@ def layer(batch, channels, size, taps):
 @pytest.mark.parametrize("op", [gemm(512, 512, 512), layer(8, 64, 28, 3)])
 def test_it_comes_first_on_hopper_and_nowhere_else(op):
     assert PrimitiveDesc(op, H100).impl_name.startswith("hopper:")
-    assert "runs on sm_90a, not on sm_100" in PrimitiveDesc(op, prims.Target.named("sm_100")).explain()
+    assert "needs wgmma, which sm_100 lacks" in PrimitiveDesc(op, prims.Target.named("sm_100")).explain()
 
 
 @pytest.mark.parametrize(
