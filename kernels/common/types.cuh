@@ -4,6 +4,8 @@
 //   to an integer  rounds half to even and saturates; NaN gives 0
 //   to f16, bf16   rounds half to even, once, whatever the source; overflow gives infinity
 //   to fp8         the same, but saturates, infinities too; NaN stays NaN
+//   to f4_e2m1     as to fp8, but NaN gives 0, since it has none
+//   to e8m0        the nearest power of two, ties upward, saturating at both ends; NaN stays NaN
 //   to boolean     x != 0
 //   to WideInt     as to s64, but what is not 0 stays so, since the only floats loaded that way are conditions
 //
@@ -29,10 +31,12 @@ struct f8_e4m3fnuz { u8 bits; };
 struct f8_e5m2fnuz { u8 bits; };
 struct s4 { u8 bits; };  // one value in the low four bits; memory holds two to a byte
 struct u4 { u8 bits; };
+struct f4_e2m1 { u8 bits; };
+struct e8m0 { u8 bits; };  // 2^(bits - 127), and 255 is NaN
 struct boolean { u8 bits; };  // any value but 0 is true
 
 // The bits that one element takes in memory.
-template <class T> constexpr int kBits = is_same<T, s4> || is_same<T, u4> ? 4 : 8 * sizeof(T);
+template <class T> constexpr int kBits = is_same<T, s4> || is_same<T, u4> || is_same<T, f4_e2m1> ? 4 : 8 * sizeof(T);
 
 namespace detail {
 
@@ -49,10 +53,12 @@ template <> struct Format<f8_e4m3> : Encoding<3, 7, 0x7e, 0, 0x7f> {};
 template <> struct Format<f8_e5m2> : Encoding<2, 15, 0x7b, 0x7c, 0x7f> {};
 template <> struct Format<f8_e4m3fnuz> : Encoding<3, 8, 0x7f, 0, 0x80> {};
 template <> struct Format<f8_e5m2fnuz> : Encoding<2, 16, 0x7f, 0, 0x80> {};
+template <> struct Format<f4_e2m1> : Encoding<1, 1, 7, 0, 0> {};
 
 template <class T>
 constexpr bool kIsNarrowFloat = is_same<T, f16> || is_same<T, bf16> || is_same<T, f8_e4m3> || is_same<T, f8_e5m2> ||
-                                is_same<T, f8_e4m3fnuz> || is_same<T, f8_e5m2fnuz>;
+                                is_same<T, f8_e4m3fnuz> || is_same<T, f8_e5m2fnuz> || is_same<T, f4_e2m1> ||
+                                is_same<T, e8m0>;
 
 template <class T>
 constexpr bool kIsSigned = is_same<T, s4> || is_same<T, s8> || is_same<T, s16> || is_same<T, s32> || is_same<T, i64>;
@@ -89,7 +95,7 @@ PRIMS_INLINE T encode(f32 x) {
         const f32 anchor = power_of_two(24 - F::kBias - F::kMantissa);
         code = bit_cast<u32>(bit_cast<f32>(magnitude) + anchor) - bit_cast<u32>(anchor);
     }
-    code = minimum(code, kBits<T> == 8 ? F::kLargest : F::kInfinity);
+    code = minimum(code, kBits<T> <= 8 ? F::kLargest : F::kInfinity);
     if (!F::kUnsignedZero || code != 0) code |= bit_cast<u32>(x) >> 31 << (kBits<T> - 1);
     return {decltype(T::bits)(magnitude > 0x7f800000 ? F::kNan : code)};
 }
@@ -106,6 +112,12 @@ PRIMS_INLINE s32 widen(boolean x) { return x.bits != 0; }
 PRIMS_INLINE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
 PRIMS_INLINE f32 widen(f8_e4m3fnuz x) { return decode(x); }
 PRIMS_INLINE f32 widen(f8_e5m2fnuz x) { return decode(x); }
+
+// At the bottom of f32's exponent the code is 2^-126 times its value, and its subnormal is f32's.
+PRIMS_INLINE f32 widen(f4_e2m1 x) { return bit_cast<f32>(u32(x.bits & 8) << 28 | u32(x.bits & 7) << 22) * 0x1p126f; }
+
+// The two codes that are no normal f32 both need the top bit of the fraction: it makes 2^-127 of 0, and NaN of 255.
+PRIMS_INLINE f32 widen(e8m0 x) { return bit_cast<f32>(u32(x.bits) << 23 | (u8(x.bits + 1) < 2 ? 1u << 22 : 0)); }
 
 PRIMS_INLINE f32 widen(f16 x) {
 #if PRIMS_CUDA
@@ -176,6 +188,9 @@ PRIMS_INLINE To narrow(f32 x) {
 #endif
     if constexpr (is_same<To, bf16>) {
         return {u16(x != x ? 0x7fff : shift_rounding<16>(bit_cast<u32>(x)))};
+    } else if constexpr (is_same<To, e8m0>) {
+        const u32 code = x < 0x1.8p-127f ? 0 : minimum((bit_cast<u32>(x) + (1u << 22)) >> 23, 254u);
+        return {u8(x != x ? 255 : code)};
     } else {
         return encode<To>(x);
     }

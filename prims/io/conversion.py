@@ -84,8 +84,12 @@ def _plan(selected: Sequence[Entry], request: Request) -> dict[str, tuple[Entry,
     is_named = bool(request.select or request.from_dtype) or len(selected) == 1
 
     def change(entry: Entry, src: MemoryDesc, tag: Tag | None) -> None:
-        # A checkpoint's integers are indices, masks or packed bits, which a float type is not meant for.
-        applies = request.dtype and (is_named or src.dtype.is_float or not request.dtype.is_float)
+        # A checkpoint's integers are indices, masks or packed bits, which a float type is not meant for. Nor is
+        # any type meant for the elements or scales of a block format.
+        is_block_format = src.dtype.name in ("f4_e2m1", "e8m0")
+        applies = request.dtype and (
+            is_named or (not is_block_format and (src.dtype.is_float or not request.dtype.is_float))
+        )
         dst = MemoryDesc(src.dims, request.dtype if applies else src.dtype, tag)
         new = Entry.of(entry.name, dst, lambda: reorder(entry.fetch(), src, dst, request.allow_loss))
         changes[entry.name] = replace(entry, record=src), new

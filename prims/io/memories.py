@@ -14,7 +14,7 @@ from prims.io import safetensors_file
 from prims.io.entry import Bytes, Contents, Entry
 from prims.io.formats import format_of
 from prims.io.reordering import reorder
-from prims.memory import HOST, Memory, MemoryDesc
+from prims.memory import HOST, Memory, MemoryDesc, dtypes
 from prims.runtime.engine import Engine
 
 _F4 = "float4_e2m1fn"  # ml_dtypes gives a value a byte. PyTorch and the file pack two, the first in the low half
@@ -33,7 +33,7 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
 def load(path: str | os.PathLike[str], engine: Engine | str | None = None) -> dict[str, Any]:
     """Each tensor of a `.safetensors` or `.npy` file, as a `Memory` on `engine`, or on the host if there is none.
 
-    A type that prims lacks, such as uint32 or E8M0, gives a NumPy array.
+    A type that prims lacks, such as uint32, gives a NumPy array.
     """
     path, device = Path(path), HOST if engine is None else Engine(engine).device
     return {entry.name: _tensor(entry, device) for entry in format_of(path).read(path).entries}
@@ -53,6 +53,8 @@ def _entry(name: str, tensor: Any) -> Entry:
         raise InvalidArguments(f"tensor {name!r}: {error}") from None
     src = memory.desc
     dst = MemoryDesc(src.dims, src.dtype, src.tag if tensor is memory else None)
+    if dst == MemoryDesc(dst.dims, dtypes.f4_e2m1) and dst.dims and dst.dims[-1] % 2 == 0:
+        return Entry(name, _F4, dst.dims, dst.nbytes, lambda: reorder(memory.host_bytes(), src, dst))
     return Entry.of(name, dst, lambda: reorder(memory.host_bytes(), src, dst))
 
 
@@ -85,7 +87,4 @@ def _tensor(entry: Entry, device: int) -> Any:
         return Memory(desc, entry.fetch()).to(device)
     if entry.element not in safetensors_file.CODES:
         raise InvalidArguments(f"tensor {entry.name!r} is {entry}, a type that prims cannot load")
-    raw = entry.fetch()
-    if entry.element == _F4:
-        raw = numpy.stack([raw & 15, raw >> 4], axis=-1)
-    return raw.view(entry.element).reshape(entry.shape)
+    return entry.fetch().view(entry.element).reshape(entry.shape)

@@ -84,7 +84,7 @@ class _Nibbles:
 
     def __getitem__(self, box: Box) -> NDArray:
         byte, shift = self._locate(box)
-        return (self._raw[byte] >> shift << 4).view(self._desc.dtype.numpy) >> 4  # extends the sign of s4
+        return host.from_high_nibbles(self._raw[byte] >> shift << 4, self._desc.dtype)
 
     def __setitem__(self, box: Box, values: NDArray) -> None:
         """The box must hold zeros. Adding lets the two halves of a byte arrive in any order."""

@@ -39,7 +39,7 @@ class Operation(Frozen):
     kind: ClassVar[str]
     ARGUMENTS: ClassVar[Mapping[str, Sequence[Argument]]]
     SCALES_RESULT: ClassVar[bool] = False  # whether src's scale multiplies the forward result, and not src itself
-    DTYPES: ClassVar[Sequence[DType]] = dtypes.ALL  # those that its arguments may have
+    DTYPES: ClassVar[Sequence[DType]] = dtypes.GENERAL  # those that its arguments may have
     DST: ClassVar[str] = "dst"  # the argument whose type is `dst_dtype`
     _ANY_PRECISION: ClassVar[tuple[str, ...]] = ("bias",)  # the arguments whose types have no say in `real_dtype`
     _inferred_gradients: ClassVar[tuple[str, ...]] = ()  # an instance's integer ones, which attributes may still widen
@@ -296,7 +296,7 @@ def retyped_for(attr: "Attr", op: Operation, name: str) -> MemoryDesc:
     if name in attr.scales or name in attr.zero_points:
         return desc.with_dtype(op._quantized_dtype(bool(attr.scales)))
     if desc.dtype.is_float:
-        return desc.with_dtype(dtypes.f32) if desc.dtype.bits == 8 and attr.scales else desc
+        return desc.with_dtype(dtypes.f32) if desc.dtype.bits <= 8 and attr.scales else desc
     operands = [post_op.desc.dtype for post_op in attr.post_ops if hasattr(post_op, "desc")]
     is_integer = attr.keeps_integers(desc.dtype) and not attr.scales
     least = dtypes.f32 if not is_integer else dtypes.s32 if attr.zero_points else desc.dtype
@@ -316,7 +316,7 @@ def product_dtype(*factors: DType) -> DType:
     dtype = dtypes.promote(*factors)
     if not dtype.is_float:
         return dtypes.s32
-    return dtypes.bf16 if dtype.bits == 8 else dtype
+    return dtypes.bf16 if dtype.bits <= 8 else dtype
 
 
 def first_float_dtype(*factors: DType) -> DType:

@@ -8,7 +8,7 @@ from prims.kinds import dropout
 from prims.kinds.attr import Attr
 from prims.kinds.operation import Operation, require_broadcasts
 from prims.kinds.post_ops import Sum
-from prims.memory import MemoryDesc
+from prims.memory import MemoryDesc, dtypes
 
 _KEYWORDS = ("self", "stream", "scratchpad", "srcs", "out", "dtype", "attr", "engine", "impl")
 
@@ -69,7 +69,8 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         scalar = Parameter(desc, is_quantization=True, default=default, limits=limits)
         add(name, scalar if name in dropout.SCALARS else Parameter(desc, is_output=True))
     for name, parameter in parameters.items():
-        if (dtype := parameter.desc.dtype) not in op.DTYPES:
+        dtype = parameter.desc.dtype
+        if dtype not in op.DTYPES and not (parameter.is_quantization and dtype == dtypes.e8m0):
             raise InvalidArguments(f"{name} is {dtype}, which {op.kind} does not take: reorder it to s32 or to a float")
     return parameters
 

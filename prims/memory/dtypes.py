@@ -52,6 +52,8 @@ f8_e4m3 = DType("f8_e4m3", 8, "float", "float8_e4m3fn")
 f8_e5m2 = DType("f8_e5m2", 8, "float", "float8_e5m2")
 f8_e4m3fnuz = DType("f8_e4m3fnuz", 8, "float", "float8_e4m3fnuz")
 f8_e5m2fnuz = DType("f8_e5m2fnuz", 8, "float", "float8_e5m2fnuz")
+f4_e2m1 = DType("f4_e2m1", 4, "float", "float4_e2m1fn")
+e8m0 = DType("e8m0", 8, "float", "float8_e8m0fnu")  # a power of two, with no sign and no zero
 s64 = DType("s64", 64, "int", "int64")
 s32 = DType("s32", 32, "int", "int32")
 s16 = DType("s16", 16, "int", "int16")
@@ -62,12 +64,14 @@ s4 = DType("s4", 4, "int", "int4")
 u4 = DType("u4", 4, "int", "uint4")
 boolean = DType("bool", 8, "bool", "bool")
 
-ALL = (f64, f32, bf16, f16, f8_e4m3, f8_e5m2, f8_e4m3fnuz, f8_e5m2fnuz, s64, s32, s16, u16, s8, u8, s4, u4, boolean)
-IN_PRODUCTS = tuple([dtype for dtype in ALL if dtype not in (s64, s16, u16)])  # what the kinds built on GEMMs take
+FP8 = (f8_e4m3, f8_e5m2, f8_e4m3fnuz, f8_e5m2fnuz)
+GENERAL = (f64, f32, bf16, f16, *FP8, s64, s32, s16, u16, s8, u8, s4, u4, boolean)  # what most kinds take
+ALL = (*GENERAL, f4_e2m1, e8m0)
+IN_PRODUCTS = tuple([dtype for dtype in GENERAL if dtype not in (s64, s16, u16)])  # what the kinds built on GEMMs take
 
 _BY_NAME = {dtype.name: dtype for dtype in ALL} | {dtype.long_name: dtype for dtype in ALL}
 _BY_NAME |= {"fp64": f64, "double": f64, "fp32": f32, "float": f32, "fp16": f16, "half": f16}
-_BY_NAME |= {"i64": s64, "i32": s32, "i16": s16, "i8": s8, "i4": s4}
+_BY_NAME |= {"i64": s64, "i32": s32, "i16": s16, "i8": s8, "i4": s4, "float4_e2m1fn_x2": f4_e2m1}
 
 
 def as_dtype(value: DTypeLike) -> DType:
@@ -87,8 +91,8 @@ def promote(*types: DType) -> DType:
         if other in (result, boolean):
             continue
         if result.is_float:
-            if result.bits == 8 or (other.is_float and other.bits == result.bits):
-                result = bf16 if result.bits == 8 else f32
+            if result.bits <= 8 or (other.is_float and other.bits == result.bits) or (result, other) == (f16, e8m0):
+                result = bf16 if result.bits <= 8 else f32
         elif other.name[0] != result.name[0] and (other.name[0] == "s" or other.bits == result.bits):
             result = _BY_NAME[f"s{2 * result.bits}"]
     return result
@@ -124,7 +128,7 @@ def _name_of(value: DTypeLike) -> str:
 
 @functools.cache
 def _numpy_dtype(name: str) -> numpy.dtype:
-    if name.startswith(("bfloat", "float8")):
+    if name.startswith(("bfloat", "float8", "float4")):
         import ml_dtypes
 
         return numpy.dtype(getattr(ml_dtypes, name))

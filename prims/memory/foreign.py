@@ -8,10 +8,18 @@ import numpy
 from prims.errors import InvalidArguments
 from prims.memory import dtypes
 from prims.memory.desc import MemoryDesc
-from prims.memory.libraries import HOST, ArrayInfo, Lender, default_library, desc_from_byte_strides, import_cupy
+from prims.memory.libraries import (
+    HOST,
+    ArrayInfo,
+    Lender,
+    default_library,
+    desc_from_byte_strides,
+    desc_of_pairs,
+    import_cupy,
+)
 
 _DL_CPU, _DL_CUDA, _DL_CUDA_HOST, _DL_ROCM, _DL_ROCM_HOST, _DL_CUDA_MANAGED = 1, 2, 3, 10, 11, 13
-_DL_READ_ONLY, _DL_IS_COPIED = 1, 2
+_DL_READ_ONLY, _DL_IS_COPIED, _DL_IS_PADDED = 1, 2, 4
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # their capsules have no flag that says so
 _DL_TYPES = {  # (type code, bits)
     (0, 8): dtypes.s8,
@@ -29,6 +37,8 @@ _DL_TYPES = {  # (type code, bits)
     (11, 8): dtypes.f8_e4m3fnuz,
     (12, 8): dtypes.f8_e5m2,
     (13, 8): dtypes.f8_e5m2fnuz,
+    (14, 8): dtypes.e8m0,
+    (17, 4): dtypes.f4_e2m1,
 }
 _LEGACY_STREAM = 1  # both protocols write CUDA's null stream as 1
 
@@ -89,8 +99,10 @@ def device_of(array: Any) -> int | None:
 
 
 def retyped(capsule: object, dtype: dtypes.DType) -> object:
-    """A DLPack capsule of integers, changed to say that they are elements of `dtype`, which is as wide."""
-    _contents(capsule)[0].code = next(code for (code, _), each in _DL_TYPES.items() if each == dtype)
+    """A DLPack capsule of integers, changed to say that they are elements of `dtype`, or pairs of 4-bit ones."""
+    tensor = _contents(capsule)[0]
+    tensor.code, tensor.bits = next(key for key, each in _DL_TYPES.items() if each == dtype)
+    tensor.lanes = 2 if dtype.bits == 4 else 1
     return capsule
 
 
@@ -137,10 +149,12 @@ def _from_dlpack(array: Any, stream: int | None) -> tuple[ArrayInfo, object]:
     tensor, flags = _contents(capsule)
     writable = not flags & (_DL_READ_ONLY | _DL_IS_COPIED) and type(array).__module__.split(".")[0] not in _IMMUTABLE
     dtype = _DL_TYPES.get((tensor.code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
+    if dtype is None or tensor.lanes not in (1, 8 // dtype.bits) or (dtype.bits < 8 and flags & _DL_IS_PADDED):
         raise InvalidArguments(f"the array's DLPack type (code {tensor.code}, {tensor.bits} bits) is not a prims dtype")
     strides = tensor.strides[: tensor.ndim] if tensor.strides else None
     desc = MemoryDesc(tensor.shape[: tensor.ndim], dtype, strides=strides)
+    if tensor.lanes == 2:
+        desc = desc_of_pairs(desc.dims, desc.strides, dtype)
     return ArrayInfo(desc, tensor.data + tensor.byte_offset, device, writable, Lender()), capsule
 
 

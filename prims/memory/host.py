@@ -7,6 +7,7 @@ import numpy
 from numpy.typing import ArrayLike, NDArray
 
 from prims.memory.desc import MemoryDesc
+from prims.memory.dtypes import DType
 
 
 class _Address:
@@ -71,6 +72,11 @@ def write(raw: NDArray[numpy.uint8], desc: MemoryDesc, values: NDArray) -> None:
         raw[:] = nibbles[0::2] | nibbles[1::2] << 4
 
 
+def from_high_nibbles(raw: NDArray[numpy.uint8], dtype: DType) -> NDArray:
+    """The 4-bit values in the upper halves of these bytes. An arithmetic shift extends the sign of s4."""
+    return (raw >> 4).view(dtype.numpy) if dtype.is_float else raw.view(dtype.numpy) >> 4
+
+
 def shares_bytes(a: MemoryDesc, a_address: int, b: MemoryDesc, b_address: int) -> bool:
     """Whether two tensors have a byte in common. Interleaved views, such as two halves of each row, have none."""
     if 4 in (a.dtype.bits, b.dtype.bits):
@@ -100,5 +106,4 @@ def _unpack(raw: NDArray[numpy.uint8], desc: MemoryDesc) -> NDArray:
     """`raw` itself, or for a 4-bit type a copy with one byte for each value."""
     if desc.dtype.bits != 4:
         return raw
-    high_aligned = numpy.stack([raw << 4, raw & 0xF0], axis=-1).reshape(-1)
-    return high_aligned.view(desc.dtype.numpy) >> 4  # an arithmetic shift extends the sign of s4
+    return from_high_nibbles(numpy.stack([raw << 4, raw], axis=-1).reshape(-1), desc.dtype)

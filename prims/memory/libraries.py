@@ -226,7 +226,7 @@ class CuPy(Library):
         return allocate_and_keep
 
     def can_express(self, desc: MemoryDesc) -> bool:
-        return super().can_express(desc) and not desc.dtype.name.startswith("f8")
+        return super().can_express(desc) and not desc.dtype.long_name.startswith("float8")
 
 
 class PyTorch(Library):
@@ -405,7 +405,19 @@ def _numpy_like_desc(array: Any, likely: MemoryDesc | None) -> MemoryDesc:
 
 @functools.lru_cache(maxsize=1024)
 def _strided(dims: Dims, dtype: Any, strides: Dims) -> MemoryDesc:
+    if str(dtype).endswith("_x2"):
+        return desc_of_pairs(dims, strides, as_dtype(dtype))
     return MemoryDesc(dims, dtype, strides=strides)
+
+
+def desc_of_pairs(shape: Dims, strides: Dims, dtype: DType) -> MemoryDesc:
+    """The descriptor of an array whose every element is two 4-bit values, neighbours along its contiguous axis."""
+    contiguous = [axis for axis, stride in enumerate(strides) if stride == 1]
+    if not contiguous:
+        raise InvalidArguments(f"an array of {dtype} pairs needs an axis with stride 1, but has strides {strides}")
+    paired = max(contiguous, key=lambda axis: (shape[axis] > 1, axis))
+    dims = [2 * size if axis == paired else size for axis, size in enumerate(shape)]
+    return MemoryDesc(dims, dtype, strides=[1 if axis == paired else 2 * step for axis, step in enumerate(strides)])
 
 
 @functools.lru_cache(maxsize=1024)

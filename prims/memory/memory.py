@@ -17,6 +17,7 @@ from prims.memory.libraries import (
     Library,
     as_bits,
     default_library,
+    desc_of_pairs,
     device_name,
     library_of,
     stream_handle,
@@ -215,9 +216,19 @@ class Memory:
 
     def __dlpack__(self, **options: Any) -> object:
         """Its library exports the bits, which orders the consumer's stream and keeps them alive, whatever the type."""
-        if not self.desc.is_plain or self.desc.dtype.bits < 8:
+        dims, strides = self.desc.dims, self.desc.strides
+        if self.desc.dtype == dtypes.f4_e2m1 and 1 in strides and not self.desc.offset % 2:
+            paired = max(range(len(dims)), key=lambda axis: (strides[axis] == 1, dims[axis]))
+            dims = tuple(size // 2 if axis == paired else size for axis, size in enumerate(dims))
+            strides = tuple(1 if axis == paired else step // 2 for axis, step in enumerate(strides))
+            is_whole = desc_of_pairs(dims, strides, dtypes.f4_e2m1) == MemoryDesc(
+                self.desc.dims, dtypes.f4_e2m1, strides=self.desc.strides
+            )
+        else:
+            is_whole = self.desc.dtype.bits >= 8
+        if not (self.desc.is_plain and is_whole):
             raise BufferError(f"DLPack cannot express {self.desc}: reorder it to a plain layout of whole bytes")
-        bits = self._array(self.address, self.desc.dims, self.desc.strides, _integers_like(self.desc.dtype))
+        bits = self._array(self.address, dims, strides, _integers_like(self.desc.dtype))
         with default_library(self.device).on_stream(self.device, None):
             return foreign.retyped(bits.__dlpack__(**options), self.desc.dtype)
 

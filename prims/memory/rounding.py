@@ -1,8 +1,8 @@
 """Converting host values between element types, by the rules that the kernels follow.
 
-To an integer: half to even, saturating, and NaN gives 0. To a float: half to even, once; fp8 saturates, and the
-wider types overflow to infinity. To bool: whether the value is not 0. `convert` is exact for any integers, also for
-Python's in an array of objects.
+To an integer: half to even, saturating, and NaN gives 0. To a float: half to even, once; 8 bits and fewer
+saturate, and the wider types overflow to infinity. f4_e2m1 has no NaN, which gives 0. To bool: whether the value is
+not 0. `convert` is exact for any integers, also for Python's in an array of objects.
 """
 
 import functools
@@ -35,7 +35,7 @@ def limits(dtype: DType) -> Limits:
     if dtype.is_float:
         # Importing ml_dtypes takes longer than the rest of a first call.
         info = (numpy if dtype.numpy.isbuiltin == 1 else importlib.import_module("ml_dtypes")).finfo(dtype.numpy)
-        return Limits(-float(info.max), float(info.max), info.nmant + 1, float(info.smallest_subnormal))
+        return Limits(float(info.min), float(info.max), info.nmant + 1, float(info.smallest_subnormal))
     is_signed = dtype.name.startswith("s")
     digits = dtype.bits - is_signed if dtype.is_integer else 1
     return Limits(-(2.0**digits) if is_signed else 0.0, 2.0**digits - 1, digits, 1.0)
@@ -55,14 +55,15 @@ def nearest(values: ArrayLike, dtype: DType) -> NDArray[numpy.float64]:
         else:  # ml_dtypes would round twice, by way of f32, and does not saturate
             spacing = numpy.maximum(numpy.ldexp(1.0, numpy.frexp(x)[1] - digits), least)
             x = numpy.rint(x / spacing) * spacing
-            x = numpy.where(abs(x) > highest, numpy.copysign(highest if dtype.bits == 8 else numpy.inf, x), x)
+            x = x.clip(lowest, highest) if dtype.bits <= 8 else numpy.where(abs(x) > highest, x * numpy.inf, x)
+            x = numpy.where(numpy.isnan(x), 0, x) if dtype == dtypes.f4_e2m1 else x
         return numpy.asarray(x, numpy.float64)
 
 
 def convert(values: ArrayLike, dtype: DType) -> NDArray:
     """`values` as an array of `dtype.numpy`. Values that have the type already keep every bit."""
     values = numpy.asarray(values)
-    if values.dtype == dtype.numpy and dtype.bits != 4:
+    if values.dtype == dtype.numpy and dtype not in (dtypes.s4, dtypes.u4):
         return values
     with numpy.errstate(invalid="ignore"):
         is_wide = values.dtype.kind in "iuO" and values.itemsize == 8

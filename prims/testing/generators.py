@@ -43,7 +43,9 @@ class Problem(NamedTuple):
 class Dice(random.Random):
     """The choices for one problem."""
 
-    def start(self, types: Sequence[DType] | None, is_plain: bool | None, valid: Sequence[DType] = dtypes.ALL) -> None:
+    def start(
+        self, types: Sequence[DType] | None, is_plain: bool | None, valid: Sequence[DType] = dtypes.GENERAL
+    ) -> None:
         self.is_plain = self.chance(0.5) if is_plain is None else is_plain
         self._types = types or (COMMON_TYPES if self.is_plain else (*valid, *COMMON_TYPES))
         self._dtype, self._is_channels_last = self.choice(self._types), self.chance(0.5)

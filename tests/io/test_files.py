@@ -242,7 +242,7 @@ def test_a_state_dict_loads_back_into_its_model(dtype, engine):
         assert fresh[1].num_batches_tracked == 1
 
 
-def test_save_takes_types_that_prims_lacks():
+def test_save_takes_block_formats_and_types_that_prims_lacks():
     torch = pytest.importorskip("torch")
     theirs = pytest.importorskip("safetensors.torch")
     raw = torch.tensor([[0x21, 0x7F, 0x80], [0x03, 0xA4, 0x65]], dtype=torch.uint8)
@@ -254,13 +254,13 @@ def test_save_takes_types_that_prims_lacks():
     convert("mixed.safetensors copied.safetensors --dtype f16")
     for name in ("theirs", "ours", "again", "copied"):
         loaded = prims.load(f"{name}.safetensors")
-        assert numpy.log2(loaded["scales"].astype("f8")).tolist() == (raw.int() - 127).tolist()
-        assert loaded["weights"].astype("f4").tolist() == [[0.5, 1, -6, 6, 0, 0], [1.5, 0, 2, -1, 3, 4]]
+        assert numpy.log2(loaded["scales"].to_numpy().astype("f8")).tolist() == (raw.int() - 127).tolist()
+        assert loaded["weights"].to_numpy().astype("f4").tolist() == [[0.5, 1, -6, 6, 0, 0], [1.5, 0, 2, -1, 3, 4]]
         for key, tensor in tensors.items():
             back = theirs.load_file(f"{name}.safetensors")[key]
             assert back.dtype == tensor.dtype and torch.equal(back.view(torch.uint8), raw)
     loaded = prims.load("ours.safetensors")
-    assert loaded["column"].view("u1").tolist() == [0x7F, 0xA4] and loaded["z"] == -1j
+    assert loaded["column"].to_numpy().view("u1").tolist() == [0x7F, 0xA4] and loaded["z"] == -1j
     with pytest.raises(prims.InvalidArguments, match="odd number"):
         prims.save("y.safetensors", {"odd": numpy.zeros(3, ml_dtypes.float4_e2m1fn)})
 

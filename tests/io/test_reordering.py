@@ -34,7 +34,8 @@ def every_value(dtype):
 def test_widening_and_back_keeps_every_bit(old):
     values = every_value(old)
     for wide in (dtype for dtype in (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64) if dtype.bits > old.bits):
-        assert cast(cast(values, old, wide), wide, old).tobytes() == values.tobytes(), wide
+        if (old, wide) != (dtypes.e8m0, dtypes.f16):  # beyond its range
+            assert cast(cast(values, old, wide), wide, old).tobytes() == values.tobytes(), wide
 
 
 @pytest.mark.parametrize("old", dtypes.ALL, ids=str)

@@ -15,6 +15,8 @@ FLOATS = {
     "f8_e5m2": ml_dtypes.float8_e5m2,
     "f8_e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
     "f8_e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    "f4_e2m1": ml_dtypes.float4_e2m1fn,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
 }
 INTEGERS = {
     "i64": np.int64,
@@ -25,7 +27,7 @@ INTEGERS = {
     "u4": ml_dtypes.uint4,
 }
 TYPES = {name: np.dtype(kind) for name, kind in {**FLOATS, **INTEGERS, "boolean": np.bool_}.items()}
-NARROW = [name for name in FLOATS if TYPES[name].itemsize <= 2]
+NARROW = [name for name in FLOATS if TYPES[name].itemsize <= 2 and name != "e8m0"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for casting NaN and for overflow
 
@@ -58,7 +60,7 @@ def bits(array):
 
 
 def every_value(name):
-    count = 2 if name == "boolean" else 16 if name in ("s4", "u4") else 256 ** TYPES[name].itemsize
+    count = 2 if name == "boolean" else 16 if name in ("s4", "u4", "f4_e2m1") else 256 ** TYPES[name].itemsize
     return np.arange(count).astype(f"u{TYPES[name].itemsize}").view(TYPES[name])
 
 
@@ -74,7 +76,8 @@ def hard_cases(name):
     """Every tie of every narrower type with its two neighbours, the limits of the integers, and random patterns."""
     dtype = TYPES[name]
     ties = [(table[1:] + table[:-1]) / 2 for table in map(magnitudes, NARROW)]
-    points = np.concatenate([*ties, np.arange(0, 300, 0.5), 2.0 ** np.arange(-160, 140), [65520, 2**31 - 0.5, 3e9]])
+    powers = 2.0 ** np.arange(-160, 140)
+    points = np.concatenate([*ties, np.arange(0, 300, 0.5), powers, 1.5 * powers, [65520, 2**31 - 0.5, 3e9]])
     if name in INTEGERS:
         limits = np.iinfo(dtype)
         points = points[(points >= 1) & (points < limits.max)].astype(dtype)
@@ -97,7 +100,8 @@ def nearest_narrow(exact, name):
     middle = (table[above - 1] + table[above]) / 2
     code = np.where((size > middle) | ((size == middle) & (above % 2 == 0)), above, above - 1)
     magnitude = every_value(name)[code].astype(np.float64)
-    return np.where(np.isnan(exact), np.nan, np.copysign(magnitude, exact)).astype(np.float32).astype(TYPES[name])
+    nan = 0 if name == "f4_e2m1" else np.nan
+    return np.where(np.isnan(exact), nan, np.copysign(magnitude, exact)).astype(np.float32).astype(TYPES[name])
 
 
 def expected(values, name):
@@ -108,6 +112,9 @@ def expected(values, name):
     if name in INTEGERS:
         limits = ml_dtypes.iinfo(TYPES[name])
         return np.rint(np.nan_to_num(exact)).clip(limits.min, limits.max).astype(np.int64).astype(TYPES[name])
+    if name == "e8m0":
+        codes = np.searchsorted(1.5 * 2.0 ** np.arange(-127, 127), exact, side="right")
+        return np.where(np.isnan(exact), 255, codes).astype(np.uint8).view(TYPES[name])
     return nearest_narrow(exact, name) if name in NARROW else exact.astype(TYPES[name])
 
 

@@ -64,6 +64,20 @@ def test_libraries_agree_on_types(name):
         assert Memory.of(other).to_numpy().tobytes() == array.tobytes()
 
 
+@pytest.mark.parametrize("wrap", [lambda a: a, DLPackOnly])
+def test_pytorchs_block_format_types_come_and_go(wrap):
+    codes = torch.tensor([[0x21, 0xF7], [0x80, 0x7F]], dtype=torch.uint8)
+    values = numpy.array([[0.5, 1, 6, -6], [0, 0, -6, 6]])
+    for view in (lambda a: a, lambda a: a.T):
+        memory = Memory.of(wrap(view(codes.view(torch.float4_e2m1fn_x2))))
+        assert numpy.array_equal(memory.to_numpy().astype("f8"), view(values))
+        back = torch.from_dlpack(memory)
+        assert back.dtype == torch.float4_e2m1fn_x2 and torch.equal(back.view(torch.uint8), view(codes))
+    scales = Memory.of(wrap(codes.view(torch.float8_e8m0fnu)))
+    assert numpy.array_equal(scales.to_numpy().astype("f8"), 2.0 ** (codes.int().numpy() - 127))
+    assert torch.from_dlpack(scales).dtype == torch.float8_e8m0fnu
+
+
 def test_views_of_a_tensor_are_tensors():
     tensor = torch.zeros(2, 3, 4, 5)[1:]
     memory = as_memory(tensor, "nhwc")

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from prims.memory import as_dtype, dtypes
 from prims.memory.rounding import convert, nearest
 
-NARROW_FLOATS = [dtype for dtype in dtypes.ALL if dtype.is_float and dtype.bits <= 16]
+NARROW_FLOATS = [dtype for dtype in dtypes.ALL if dtype.is_float and dtype.bits <= 16 and dtype != dtypes.e8m0]
 
 
 @pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=str)
@@ -29,6 +29,8 @@ def test_every_value_stays_and_every_midpoint_rounds_once_to_even(dtype):
         ("u4", [-1, 16], [0, 15]),
         ("bool", [0, 0.1, numpy.nan], [0, 1, 1]),
         ("f8_e4m3", [464, 500, -numpy.inf, numpy.nan], [448, 448, -448, numpy.nan]),
+        ("f4_e2m1", [0.25, 0.75, 5, -7, numpy.inf, numpy.nan], [0, 1, 4, -6, 6, 0]),
+        ("e8m0", [1.49, 1.5, 3, 0, -1, numpy.inf, numpy.nan], [1, 2, 4, 2.0**-127, 2.0**-127, 2.0**127, numpy.nan]),
         ("f16", [65519, 65520], [65504, numpy.inf]),
     ],
 )

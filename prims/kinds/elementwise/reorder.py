@@ -2,7 +2,7 @@
 
 from prims.errors import InvalidArguments
 from prims.kinds.operation import Argument, Operation, forward_table, given_or, tensor
-from prims.memory import DType, DTypeLike, MemoryDesc
+from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
 
 
 class Reorder(Operation):
@@ -13,6 +13,7 @@ class Reorder(Operation):
 
     kind = "reorder"
     is_integer_valued = True
+    DTYPES = dtypes.ALL
     ARGUMENTS = forward_table(Argument("src"), Argument("dst", is_output=True))
 
     src: MemoryDesc

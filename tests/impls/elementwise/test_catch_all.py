@@ -245,7 +245,7 @@ def test_many_sources(engine, count):
 @pytest.mark.parametrize("rank", [0, 4, 12])
 @pytest.mark.parametrize("post_op_count", [0, 25])
 def test_the_parameters_of_a_sum_fit_in_4_kib(rank, post_op_count):
-    dims, types = (2,) * rank, itertools.cycle(dtypes.ALL)
+    dims, types = (2,) * rank, itertools.cycle(dtypes.GENERAL)
     srcs = [MemoryDesc(dims, next(types)) for _ in range(400)]
     chain = [post_ops.Binary("add", srcs[1]), post_ops.Eltwise("relu")] * (post_op_count // 2)
     attr = Attr(chain, scales={f"src{index}": Scale() for index in range(0, 400, 3)})
