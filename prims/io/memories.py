@@ -14,7 +14,7 @@ from prims.io import safetensors_file
 from prims.io.entry import Bytes, Contents, Entry
 from prims.io.formats import format_of
 from prims.io.reordering import reorder
-from prims.memory import HOST, Memory, MemoryDesc, dtypes
+from prims.memory import HOST, Memory, MemoryDesc
 from prims.runtime.engine import Engine
 
 _F4 = "float4_e2m1fn"  # ml_dtypes gives a value a byte. PyTorch and the file pack two, the first in the low half
@@ -53,8 +53,6 @@ def _entry(name: str, tensor: Any) -> Entry:
         raise InvalidArguments(f"tensor {name!r}: {error}") from None
     src = memory.desc
     dst = MemoryDesc(src.dims, src.dtype, src.tag if tensor is memory else None)
-    if dst == MemoryDesc(dst.dims, dtypes.f4_e2m1) and dst.dims and dst.dims[-1] % 2 == 0:
-        return Entry(name, _F4, dst.dims, dst.nbytes, lambda: reorder(memory.host_bytes(), src, dst))
     return Entry.of(name, dst, lambda: reorder(memory.host_bytes(), src, dst))
 
 

@@ -25,6 +25,7 @@ from prims.io.entry import (
     require_length,
     with_record,
 )
+from prims.memory import MemoryDesc
 
 CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -65,7 +66,7 @@ def read(path: Path) -> Contents:
 
 
 def write(path: Path, contents: Contents) -> None:
-    entries = contents.entries
+    entries = [_as_f4(entry) for entry in contents.entries]
     if any(entry.name == _METADATA for entry in entries):
         raise InvalidArguments(f"a tensor cannot be named {_METADATA!r}, which the format reserves")
     arrays: dict[str, Any] = {entry.name: {"dtype": CODES.get(entry.element, entry.element)} for entry in entries}
@@ -93,6 +94,14 @@ def write(path: Path, contents: Contents) -> None:
             del data  # before the next tensor is made
         file.seek(0)
         file.write(header())
+
+
+def _as_f4(entry: Entry) -> Entry:
+    """Row-major 4-bit floats need no record, because the format has a type for them."""
+    desc = entry.record
+    if desc and desc == MemoryDesc(desc.dims, "f4_e2m1") and desc.dims and desc.dims[-1] % 2 == 0:
+        return Entry(entry.name, desc.dtype.long_name, desc.dims, entry.nbytes, entry.fetch)
+    return entry
 
 
 def _require_short(header: str, length: int) -> None:
