@@ -39,6 +39,7 @@ nav:
       - kinds/binary.md
       - kinds/concat.md
       - kinds/convolution.md
+      - kinds/cross_entropy.md
       - kinds/deconvolution.md
       - kinds/eltwise.md
       - kinds/gated_mlp.md

@@ -21,6 +21,11 @@ lists:
     - generic:conv_tiled
     - generic:conv
     - reference:conv
+  cross_entropy:
+    - hopper:cross_entropy
+    - generic:cross_entropy_lines
+    - generic:cross_entropy
+    - reference:cross_entropy
   deconvolution: ["nested:deconv", "generic:deconv", "reference:deconv"]
   eltwise: ["generic:eltwise_streamed", "generic:eltwise", "reference:eltwise"]
   fused: ["generic:fused_vectorized", "hopper:fused", "generic:fused_rows", "generic:fused", "reference:fused"]
@@ -188,3 +193,7 @@ modules:
   generic:resampling_runs: stencil.resampling
   generic:resampling_rows: stencil.resampling_separable
   generic:resampling_patches: stencil.resampling_unrolled
+  generic:cross_entropy: logits.cross_entropy
+  generic:cross_entropy_lines: logits.cross_entropy
+  hopper:cross_entropy: logits.cross_entropy
+  reference:cross_entropy: reference.logits

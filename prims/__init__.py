@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from prims.kinds.indexing.gather import Gather
     from prims.kinds.indexing.pad import Pad
     from prims.kinds.indexing.scatter import Scatter
+    from prims.kinds.logits.cross_entropy import CrossEntropy
     from prims.kinds.reduce.batch_normalization import BatchNormalization
     from prims.kinds.reduce.group_normalization import GroupNormalization
     from prims.kinds.reduce.layer_normalization import LayerNormalization
@@ -81,6 +82,7 @@ __all__ = [
     "CompileError",
     "Concat",
     "Convolution",
+    "CrossEntropy",
     "DType",
     "Deconvolution",
     "Eltwise",

@@ -71,3 +71,4 @@ cases:
       {op: add, operands: [0, 0], dtype: f16, math: f32}]}
   - {kind: gather, src: "300x72:f16", indices: "3x333:s64"}
   - {kind: scatter, src: "200x72:f16", indices: "200:s32", dst: "90x72:f16"}
+  - {kind: cross_entropy, logits: "3x50257:bf16", labels: "3:s64", label_smoothing: 0.1}

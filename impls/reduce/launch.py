@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     folder: str = "reduce"
     held: int = 0  # the values for each element that it keeps in registers, if more than its inputs suggest
     bind: Callable[[dict[str, codegen.Parameter]], dict[str, codegen.Parameter]] = dict  # regroups its parameters
+    keeps: Collection[str] = ()  # the inputs with a value for each row that its passes over partial results read too
 
     @property
     def first(self) -> Operand:
@@ -86,8 +87,9 @@ class Kernel(NamedTuple):
         return [each.desc for each in self.inputs.values() if each and each.desc.dims == self.first.desc.dims]
 
     def over(self, partials: Operands, reduced: Collection[int] = ()) -> "Kernel":
-        """This kernel with `partials` as its only inputs. Their first axis, the splits', is reduced with `reduced`."""
-        kernel = self._replace(inputs={**dict.fromkeys(self.inputs), **partials})
+        """This kernel with `partials` as its inputs. Their first axis, the splits', is reduced with `reduced`."""
+        kept = {key: self.inputs[key] for key in self.keeps}
+        kernel = self._replace(inputs={**dict.fromkeys(self.inputs), **kept, **partials})
         rank = kernel.first.desc.ndim
         return kernel.viewed(lambda desc: desc.expand_rank(rank))._replace(reduced={0, *[a + 1 for a in reduced]})
 

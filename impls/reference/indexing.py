@@ -19,7 +19,8 @@ class Gather(Reference):
 
     def compute(self, op: prims.Gather, args: Arguments) -> dict[str, NDArray]:
         indices = args.stored("indices")
-        _require_in_range(op, indices, (indices < -op.axis_size) | (indices >= op.axis_size))
+        is_outside = (indices < -op.axis_size) | (indices >= op.axis_size)
+        require_in_range("indices", indices, is_outside, op.axis, op.axis_size)
         if op.is_forward:
             return {"dst": numpy.asarray(args.load_bits("src")[_along(op, indices)])}
         sums = args.widened(numpy.zeros(op.src.dims, int))
@@ -33,7 +34,7 @@ class Scatter(Reference):
 
     def compute(self, op: prims.Scatter, args: Arguments) -> dict[str, NDArray]:
         indices, src = args.stored("indices"), args.load_bits("src")
-        _require_in_range(op, indices, indices >= op.axis_size)
+        require_in_range("indices", indices, indices >= op.axis_size, op.axis, op.axis_size)
         targets, from_end = numpy.unique(indices.ravel()[::-1], return_index=True)
         slices = src.reshape(*op.dst.dims[: op.axis], indices.size, *op.dst.dims[op.axis + 1 :])
         dst = numpy.zeros(op.dst.dims, src.dtype)
@@ -73,9 +74,9 @@ def _along(op: prims.Gather | prims.Scatter, indices: NDArray) -> tuple:
     return (*[slice(None)] * op.axis, indices)
 
 
-def _require_in_range(op: prims.Gather | prims.Scatter, indices: NDArray, is_outside: NDArray) -> None:
+def require_in_range(name: str, indices: NDArray, is_outside: NDArray, axis: int, size: int) -> None:
     if is_outside.any():
         at = numpy.argwhere(is_outside)[0].tolist()
         raise prims.InvalidArguments(
-            f"indices{at} is {indices[tuple(at)]}, which is out of range for axis {op.axis} of size {op.axis_size}"
+            f"{name}{at} is {indices[tuple(at)]}, which is out of range for axis {axis} of size {size}"
         )

@@ -14,6 +14,18 @@ namespace prims {
 
 constexpr i64 kNoRow = -1;
 
+// An index is out of range. The emulator ends the launch and names it; on a GPU the caller goes on without it.
+#if PRIMS_EMULATOR
+PRIMS_EMULATOR_UNCHECKED inline void refuse_index(i64 index, int axis, i64 size) {
+    char message[128];
+    snprintf(message, sizeof message, "read the index %lld, which is out of range for axis %d of size %lld", index,
+             axis, size);
+    emulator::fail(message);
+}
+#else
+PRIMS_INLINE void refuse_index(i64, int, i64) {}
+#endif
+
 // With kWraps a negative index counts from the end, and without it names no row.
 template <class Values, int kRank, int kAxis, bool kWraps>
 struct IndexTensor {
@@ -25,9 +37,7 @@ struct IndexTensor {
     PRIMS_INLINE i64 row_at(const Index<kRank>& at) const {
         const i64 index = values.template load<i64>(at), row = kWraps && index < 0 ? index + axis_size : index;
         if (u64(row) < u64(axis_size)) return row;
-#if PRIMS_EMULATOR
-        if (kWraps || index >= 0) refuse(index, axis_size);
-#endif
+        if (kWraps || index >= 0) refuse_index(index, kAxis, axis_size);
         return kNoRow;
     }
     PRIMS_INLINE i64 row(i64 position) const { return row_at(locate(position)); }
@@ -77,15 +87,6 @@ private:
         at[0] = position;
         return at;
     }
-
-#if PRIMS_EMULATOR
-    PRIMS_EMULATOR_UNCHECKED static void refuse(i64 index, i64 size) {
-        char message[128];
-        snprintf(message, sizeof message, "read the index %lld, which is out of range for axis %d of size %lld", index,
-                 kAxis, size);
-        emulator::fail(message);
-    }
-#endif
 };
 
 // An index after sorting. One that names no row has the axis's size, and so comes last.

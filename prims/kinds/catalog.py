@@ -14,6 +14,7 @@ _FOLDERS = {
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
     "gemm.": ("gated_mlp", "gemm", "inner_product", "matmul"),
     "indexing.": ("gather", "pad", "scatter"),
+    "logits.": ("cross_entropy",),
     "reduce.": ("batch_normalization", "group_normalization", "layer_normalization", "reduction", "softmax"),
     "stencil.": ("lrn", "pooling", "resampling"),
 }

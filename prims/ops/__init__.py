@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         deconvolution_backward_weights,
     )
     from prims.ops.copies import concat, gather, gather_backward, pad, reorder, scatter
+    from prims.ops.logits import cross_entropy, cross_entropy_backward
     from prims.ops.normalizations import (
         batch_normalization,
         batch_normalization_backward,
@@ -61,6 +62,8 @@ __all__ = [
     "convolution",
     "convolution_backward_data",
     "convolution_backward_weights",
+    "cross_entropy",
+    "cross_entropy_backward",
     "deconvolution",
     "deconvolution_backward_data",
     "deconvolution_backward_weights",
@@ -118,6 +121,7 @@ _MODULES = (
     "stencil",
     "attention",
     "recurrent",
+    "logits",
     "torch_weights",
 )
 

@@ -7,6 +7,7 @@ from prims.testing.generators import Dice, Problem, problems, register_generator
 from prims.testing.hard_cases import hard_cases
 from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     convolution,
+    cross_entropy,
     fused,
     gated_mlp,
     graph,

@@ -119,6 +119,11 @@ CASES = {
     ),
     "softmax": ("softmax", {"kind": "softmax", "src": "3x50257:f16"}, ["*"]),
     "softmax, backward": ("softmax", {"kind": "softmax", "src": "2x60000:f32", "log": True, **BACKWARD}, ["*"]),
+    "cross-entropy": (
+        "cross_entropy",
+        {"kind": "cross_entropy", "logits": "3x50257:bf16", "labels": "3:s64", "loss": "3:f32", **BACKWARD},
+        ["*"],
+    ),
     "layer norm": ("*normalization", normalization("layer", "12x24000:bf16", "24000:f32", **BACKWARD), ["*"]),
     "group norm": ("*normalization", normalization("group", "2x20x80x80:f16", "20:f32", groups=2, **TRAINING), ["*"]),
     "batch norm": ("*normalization", normalization("batch", "9x4x56x56:f32", "4:f32", relu=True, **BACKWARD), ["*"]),

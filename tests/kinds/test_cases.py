@@ -57,6 +57,7 @@ PROBLEMS = [
     (prims.ZeroPad(IMAGE), Attr()),
     (prims.Gather(X, D("2x3:s64"), -1, prop="backward_data"), Attr()),
     (prims.Scatter(X, D("4:s32"), dst=D("9x6:f8_e4m3")), Attr(scales={"dst": Scale()})),
+    (prims.CrossEntropy(X, D("4:s64"), ignore_index=0, label_smoothing=0.1, prop="forward_training"), Attr()),
     (prims.Pad(X, [(1, -1), (0, 2)], value=float("-inf")), Attr()),
     (prims.Pooling(IMAGE, "max", (3, 2), stride=2, padding="same", ceil_mode=True, prop="backward"), Attr()),
     (prims.Resampling(IMAGE, "linear", factors=1.5), Attr()),

@@ -49,10 +49,10 @@ def in_f64(fields):
     """The same problem on row-major f64 tensors, less those that follow from the others."""
     found = {}
     for name, value in fields.items():
-        if isinstance(value, str) and ":" in value and name != "indices":
+        if isinstance(value, str) and ":" in value and name not in ("indices", "labels", "positions"):
             desc = Desc.parse(value)
             value = str(Desc(desc.dims, "bool" if name == "mask" and not desc.dtype.is_float else "f64"))
-        if not name.startswith("diff_") and name != "workspace":
+        if not name.startswith("diff_") and name not in ("workspace", "loss"):
             found[name] = value
     return found
 
@@ -83,7 +83,7 @@ def test_the_backward_pass_is_the_adjoint_of_the_forward_one(kind, seed):
         for name, values in draw.items()
     }
     x |= {"mask": x["mask"] > -0.5} if "mask" in x and not forward.mask.dtype.is_float else {}
-    x |= {"indices": rng.integers(forward.axis_size, size=forward.indices.dims)} if "indices" in x else {}
+    x |= {name: rng.integers(valid.stop, size=x[name].shape) for name in x if (valid := forward.index_range(name))}
     y = run(forward, **x)
     assume(all(numpy.isfinite(y[name]).all() for name in y if name != "workspace"))  # a maximum of nothing is -inf
     dy = {name: rng.normal(size=y[name].shape) for name in y if f"diff_{name}" in backward.tensors()}

@@ -16,6 +16,7 @@ batch_normalization: {src: "8x16x28x28:f16:nhwc", scale: "16:f32", shift: "16:f3
 binary: {src0: "33x72:f16", src1: "72:f16", alg: add}
 concat: {srcs: ["33x8:f16", "33x24:f16"], axis: 1}
 convolution: {src: "4x64x14x14:f16:nhwc", weights: "64x64x3x3:f16:ohwi", padding: 1}
+cross_entropy: {logits: "9x3001:bf16", labels: "9:s64"}
 deconvolution: {src: "2x64x7x7:f16:nhwc", weights: "64x64x2x2:f16:ohwi", stride: 2}
 eltwise: {src: "33x72:f16", alg: tanh}
 fused:

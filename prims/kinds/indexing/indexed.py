@@ -9,6 +9,13 @@ from prims.memory import MemoryDesc, dtypes
 INDICES = Argument("indices", quantizable=False)
 
 
+def index_tensor(name: str, desc: MemoryDesc) -> MemoryDesc:
+    """`desc`, which must be a descriptor of s32 or s64."""
+    if tensor(name, desc).dtype not in (dtypes.s32, dtypes.s64):
+        raise InvalidArguments(f"{name} must be s32 or s64, not {desc.dtype}")
+    return desc
+
+
 class Indexed(Operation):
     """`indices` choose slices of the tensor `indexed` along `axis`. In `slices`, their axes stand in place of it."""
 
@@ -47,7 +54,5 @@ class Indexed(Operation):
 
     def _set_indices(self, indexed: MemoryDesc, indices: MemoryDesc, axis: int) -> tuple[int, ...]:
         """Returns the dims of `slices`."""
-        if tensor("indices", indices).dtype not in (dtypes.s32, dtypes.s64):
-            raise InvalidArguments(f"indices must be s32 or s64, not {indices.dtype}")
-        self._set(indices=indices, axis=axis_index("axis", axis, indexed.dims))
+        self._set(indices=index_tensor("indices", indices), axis=axis_index("axis", axis, indexed.dims))
         return (*indexed.dims[: self.axis], *indices.dims, *indexed.dims[self.axis + 1 :])

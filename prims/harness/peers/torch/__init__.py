@@ -4,7 +4,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from prims.dispatch.impl import require
-from prims.harness.peers.torch import attention, convolution, elementwise, indexing, matmul, normalization, rnn, stencil
+from prims.harness.peers.torch import (
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    logits,
+    matmul,
+    normalization,
+    rnn,
+    stencil,
+)
 from prims.harness.peers.torch.formula import Descs, Formula
 from prims.kinds.attr import Attr
 
@@ -13,6 +23,7 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "binary": elementwise.binary,
     "concat": elementwise.concat,
     "convolution": convolution.formulas,
+    "cross_entropy": logits.cross_entropy,
     "deconvolution": convolution.formulas,
     "eltwise": elementwise.eltwise,
     "gated_mlp": matmul.gated_mlp,

@@ -1,0 +1,50 @@
+// Cross-entropy as a statistics pass: online softmax, with the label's logit and the mean beside it. A logit counts as
+// a maximum whose sum is 1, so the same kernel combines the results of several splits.
+//
+// Generated: Src (the logits, or the splits' maxima), Sums, Picked, Means, Labels; RowMax, RowSum, RowPicked, RowMean,
+// Dst; Criterion; kSmooths, kIsFirst, kIsLast.
+#include "logits/labels.cuh"
+
+PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means means, Labels labels, RowMax max_out,
+                                      RowSum sum_out, RowPicked picked_out, RowMean mean_out, Dst dst,
+                                      Criterion criterion, Rows rows) {
+    const Row row = my_row(rows);
+    const RowLabels label(row, labels, criterion);
+    const softmax::Online<Real> online;
+    PerRow row_max = each_row(online.least()), sum = each_row(0), picked = sum, mean = sum;
+    const auto raise_to = [&](const PerRow& larger) {
+        sum = per_row([&](int i) { return sum[i] * online.term(row_max[i], larger[i]); });
+        row_max = larger;
+    };
+    const auto add = [](PerRow& total, const Tile& tile, auto term) {
+        const PerRow more = tile.fold(reduce::Add(), term);
+        total = per_row([&](int i) { return total[i] + more[i]; });
+    };
+
+    // A long row that is ignored is not read. A short one is, so that its loads need not wait for the label's.
+    const bool is_long = row.positions > 2 * kVectors * rows.threads_per_row();
+    if (!kIsFirst || !is_long || any_row([&](int i) { return label[i] >= 0; }))
+        for_each_tile(row, [&](const Tile& tile) {
+            const PerElement x = tile.load<Cache::kStream>(src), weight = tile.load(sums, 1);
+            const PerRow largest = tile.fold(reduce::Max(), [&](int i) { return x[i]; });
+            raise_to(per_row([&](int i) { return math::max(row_max[i], largest[i]); }));
+            add(sum, tile, [&](int i) { return weight[i] * online.term(x[i], row_max[i]); });
+            const PerElement part = kIsFirst ? x : tile.load(means), pick = tile.load(picks);
+            if (kSmooths) add(mean, tile, [&](int i) { return kIsFirst ? part[i] * criterion.share : part[i]; });
+            if (!kIsFirst) add(picked, tile, [&](int i) { return pick[i]; });
+        });
+    if (kIsFirst) picked = label.picked(src);
+
+    raise_to(row.all_reduce(reduce::Max(), row_max));
+    if (kSmooths) row.all_reduce_sums(sum, picked, mean);
+    else row.all_reduce_sums(sum, picked);
+    // A split that is all -inf has a sum of 0, and a whole such row has NaN.
+    if (kIsLast) sum = per_row([&](int i) { return sum[i] + (row_max[i] - row_max[i]); });
+    row.store(max_out, per_row([&](int i) { return label[i] >= 0 ? row_max[i] : 0; }));
+    row.store(sum_out, per_row([&](int i) { return label[i] >= 0 ? sum[i] : 1; }));
+    row.store(picked_out, picked);
+    row.store(mean_out, mean);
+    if (kIsLast) row.store(dst, per_row([&](int i) {
+        return criterion.loss(label[i], {row_max[i], sum[i], picked[i], mean[i]});
+    }));
+}

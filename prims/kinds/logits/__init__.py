@@ -1,0 +1,1 @@
+"""The kinds that work on rows of scores over a vocabulary, or over classes."""
