@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy
+
 from prims.errors import InvalidArguments
 from prims.graph.nodes import Node, Value
 from prims.graph.views import at_origin
@@ -93,6 +95,12 @@ class Graph(Operation):
     def index_range(self, name: str) -> range | None:
         node, role = self.reader(name) or (None, "")
         return node.op.index_range(role) if node and isinstance(node.op, Operation) else None
+
+    def draw_indices(self, name: str, rng: numpy.random.Generator, is_typical: bool) -> numpy.ndarray | None:
+        node, role = self.reader(name) or (None, "")
+        if node and isinstance(node.op, Operation) and node.inputs[role] is self.inputs[name]:
+            return node.op.draw_indices(role, rng, is_typical)
+        return None
 
     def reader(self, name: str) -> tuple[Node, str] | None:
         """The first operation that reads an argument or a view of it, and as which of its own arguments."""

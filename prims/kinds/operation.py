@@ -66,6 +66,11 @@ class Operation(Frozen):
         return False
 
     @property
+    def epilogue_dims(self) -> tuple[int, ...]:
+        """What the operands of post-ops broadcast to."""
+        return self.tensors()[self.result].dims
+
+    @property
     def parameter_dims(self) -> tuple:
         """The dims of its trained weights, which tell one layer from another."""
         return ()
@@ -160,6 +165,13 @@ class Operation(Frozen):
 
     def index_range(self, name: str) -> range | None:
         """For an input that holds indices: the valid ones, from which checks and timings draw."""
+        return None
+
+    def draw_indices(self, name: str, rng: numpy.random.Generator, is_typical: bool) -> numpy.ndarray | None:
+        """Valid values for an input whose indices depend on each other, as offsets do; or else None.
+
+        A timing asks for typical ones, and a check for awkward ones.
+        """
         return None
 
     def operation_count(self) -> int:

@@ -57,7 +57,7 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
 
     operands = attr.operands()
     for name, desc in operands.items():
-        require_broadcasts(name, desc.dims, result, tensors[result].dims)
+        require_broadcasts(name, desc.dims, result, op.epilogue_dims)
         add(name, Parameter(desc, may_alias=result))
     for name, form in (*attr.scales.items(), *attr.zero_points.items()):
         quantizable = [row.name for row in table if row.quantizable] + list(operands)
@@ -70,7 +70,8 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         add(name, scalar if name in dropout.SCALARS else Parameter(desc, is_output=True))
     for name, parameter in parameters.items():
         dtype = parameter.desc.dtype
-        if dtype not in op.DTYPES and not (parameter.is_quantization and dtype == dtypes.e8m0):
+        is_own_type = dtype == dtypes.e8m0 if parameter.is_quantization else op.index_range(name) is not None
+        if dtype not in op.DTYPES and not is_own_type:
             raise InvalidArguments(f"{name} is {dtype}, which {op.kind} does not take: reorder it to s32 or to a float")
     return parameters
 

@@ -61,6 +61,8 @@ def draw_inputs(pd: PrimitiveDesc, dataset: Mapping[str, Data], rng: numpy.rando
             stored = stored._replace(low=max(stored.low, jitter + 1), high=max(stored.high, jitter + 2))
         if parameter.accumulates:  # an old value is used as it is stored
             inputs[name] = draw(parameter.desc, result._replace(sign=0), rng)
+        elif (related := pd.op.draw_indices(name, rng, False)) is not None:
+            inputs[name] = as_stored(related.astype(dtype.numpy), parameter.desc)
         elif (valid := pd.op.index_range(name)) is not None:
             indices = rng.integers(valid.start, max(valid.stop, 1), parameter.desc.dims, dtype.numpy)
             inputs[name] = as_stored(indices, parameter.desc)

@@ -37,6 +37,8 @@ class Expectations:
 
     def at(self, picks: Picks) -> list[Expected]:
         """The result at `picks` at least, and what the same part of the problem gives of other outputs."""
+        if (pieces := self._rule.in_pieces(self._inputs, picks)) is not None:
+            return pieces
         part, found = self._rule.part(picks), []
         with numpy.errstate(all="ignore"):
             read = [row.name for row in part.op.table() if row.accumulates or not row.is_output]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy
 
@@ -13,7 +13,10 @@ from prims.memory import MemoryDesc, dtypes
 from prims.memory.rounding import limits
 from prims.testing.estimate import Arithmetic, Estimate, magnitude
 from prims.testing.oracle import reference
-from prims.testing.sampling import Part, Picks, everything, scattered
+from prims.testing.sampling import Part, Picks, Tensor, everything, scattered
+
+if TYPE_CHECKING:
+    from prims.testing.expected import Expected
 
 TYPICAL = 4.0  # values up to this size exercise every activation function without saturating it
 
@@ -127,6 +130,10 @@ class Rule:
             is_number = desc.dtype.is_float or row.quantizable  # rather than a mask or an index
             descs[row.name] = MemoryDesc(map(len, chosen[row.name]), dtypes.f64 if is_number else desc.dtype)
         return Part(self.resized(descs), chosen)
+
+    def in_pieces(self, inputs: Mapping[str, Tensor], picks: Picks) -> "list[Expected] | None":
+        """For a kind whose inputs say how it falls apart into other problems: what those give of the picks."""
+        return None
 
     def resized(self, descs: Mapping[str, MemoryDesc]) -> Operation:
         """The operation on these tensors."""

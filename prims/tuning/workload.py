@@ -72,17 +72,19 @@ class Workload:
         if desc != original:
             return reordered(self.sets(name, original), desc, self._engine)
         if (valid := self._op.index_range(name)) is not None:
-            return [self._indices(desc, max(valid.stop, 1)) for _ in range(self.set_count)]
+            return [self._indices(name, desc, max(valid.stop, 1)) for _ in range(self.set_count)]
         is_near_one = parameter.is_quantization or name == "variance"
         ranged = self._parameters[name.removesuffix("_zero_point")].desc.dtype  # a zero point's tensor
         bits = min(desc.dtype.bits, ranged.bits, 8)
         pool = _pool(desc.dtype, is_near_one, self._op.typical_size(name), bits, self._engine.device)
         return [self._filled(desc, pool) for _ in range(self.set_count)]
 
-    def _indices(self, desc: MemoryDesc, limit: int) -> Memory:
+    def _indices(self, name: str, desc: MemoryDesc, limit: int) -> Memory:
         memory = Memory.empty(desc, self._engine)
         may_repeat = desc.size > limit or not isinstance(self._op, Scatter)  # a peer may pick any of equal ones
-        memory.assign(numpy.asarray(self._random.choice(limit, desc.dims, may_repeat), desc.dtype.numpy))
+        if (indices := self._op.draw_indices(name, self._random, True)) is None:
+            indices = numpy.asarray(self._random.choice(limit, desc.dims, may_repeat))
+        memory.assign(indices.astype(desc.dtype.numpy))
         return memory
 
     def _filled(self, desc: MemoryDesc, pool: Any) -> Memory:

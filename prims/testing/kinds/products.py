@@ -23,9 +23,14 @@ _FPMATH_DIGITS = {"tf32": 11, "f16": 11, "bf16": 8, "any": 8}
 
 
 class ProductRule(Rule):
+    @property
+    def length(self) -> int:
+        """The most products in one sum."""
+        return self.op.sum_length
+
     def datasets(self) -> list[dict[str, Data]]:
         first, second = self.op.factors
-        length = max(self.op.sum_length, 1)
+        length = max(self.length, 1)
         can_cancel = any(limits(self.descs[n].dtype).lowest < 0 or n in self.attr.zero_points for n in self.op.factors)
         growth = math.sqrt(length) if can_cancel else length / 2
         budget, typical = self.capacity() / growth, math.sqrt(TYPICAL / growth)
@@ -79,7 +84,7 @@ class ProductRule(Rule):
 
     def sum_error(self, terms: NDArray, total: NDArray) -> NDArray:
         """The bound for sums of `total` whose terms' magnitudes add up to `terms`."""
-        length, types = max(self.op.sum_length, 1), [self.descs[name].dtype for name in self.op.factors]
+        length, types = max(self.length, 1), [self.descs[name].dtype for name in self.op.factors]
         if self._sums_integers():  # what is left is the scales' rounding, and the reference's own
             return 4 * self.math.unit * total + 2.0**-48 * terms
 
@@ -103,7 +108,7 @@ class ProductRule(Rule):
         if not (is_whole(first) and is_whole(second)):
             return False
         largest = [max(values.max(initial=1), -values.min(initial=0)) for values in (first, second)]
-        term, length = math.prod(largest), self.op.sum_length
+        term, length = math.prod(largest), self.length
         if self._sums_integers() and not self.attr.scales.keys() & set(self.op.factors):
             return bool(term * length < 2**53)
         return bool(
@@ -123,7 +128,7 @@ class ProductRule(Rule):
         if not all(self.descs[name].dtype.name.startswith("f8") for name in self.op.factors):
             return 0
         is_promoted = self.attr.accumulation not in ("relaxed", "any")
-        return min(self.op.sum_length, _FP8_PROMOTION) if is_promoted else self.op.sum_length
+        return min(self.length, _FP8_PROMOTION) if is_promoted else self.length
 
     def _operand_digits(self) -> int | None:
         """The precision to which `fpmath` lets a factor be cut, if it has more than its stored type's 16 bits."""
