@@ -1,20 +1,22 @@
-"""`GraphExecutable`: a schedule with its kernels and constants loaded. New addresses rebind the steps that use them."""
+"""`GraphExecutable`: a schedule with its kernels and constants loaded, and its replay as a CUDA graph."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import numpy
 
 from prims.dispatch import prefetch
-from prims.dispatch.execution.executable import Executable, Work
+from prims.dispatch.execution.executable import Work
 from prims.dispatch.execution.invocation import remember
 from prims.dispatch.primitive import Executables
 from prims.dispatch.program import LoweredLaunch, Program
 from prims.graph.constants import Folding
 from prims.graph.schedule import Access, Schedule, Step
 from prims.memory import HOST, Memory, MemoryDesc
-from prims.runtime.backend import LaunchShape, Region
+from prims.runtime.backend import Region
+from prims.runtime.cuda_graph import Addresses, BoundLaunch, CudaGraph, Hole
 from prims.runtime.engine import Engine
 
 _MOST_BRANCHED = 2048  # steps. Finding their dependencies takes quadratic time, so a longer graph stays one chain
@@ -23,15 +25,9 @@ _MOST_BRANCHED = 2048  # steps. Finding their dependencies takes quadratic time,
 class Bound(NamedTuple):
     """A step at known addresses."""
 
-    fallback: Executable | None  # the other kernels that misaligned pointers have put it on
+    program: Program  # its own, or the one that misaligned pointers have put it on
     work: list[Work]
     regions: Sequence[Region]
-
-
-class Binding(NamedTuple):
-    addresses: Mapping[str, int]
-    steps: list[Bound]
-    fallbacks: frozenset[tuple[int, Executable]]  # of the steps that have one
 
 
 class GraphExecutable:
@@ -46,72 +42,88 @@ class GraphExecutable:
         self.constants = folding.run()
         memories = {name: constant.memory for name, constant in self.constants.items()}
         self._steps = [_LoadedStep(step, loaded[id(step.pd)], memories, engine.device) for step in schedule.steps]
-        self._users: dict[str, set[int]] = {}  # of each argument, and of the arena
+        users: dict[str, set[int]] = {}  # of each argument, and of the arena
+        masks: dict[str, int] = {}  # the bits of its address that decide which kernels run
         for index, step in enumerate(self._steps):
-            for access in step.accesses:
-                if access.owner not in memories:
-                    self._users.setdefault(access.owner, set()).add(index)
+            for name, owner, _ in step.moving:
+                users.setdefault(owner, set()).add(index)
+                masks[owner] = masks.get(owner, 0) | step.preferred.program.alignments.get(name, 1) - 1
+        self._owners, self._users, self._masks = [*users], [*users.values()], [*masks.values()]
 
         launches = sum(len(step.pd.program.steps) for step in schedule.steps)
         is_cuda = engine.kind == "gpu" and engine.target.vendor == "nvidia"
         self._replays = is_cuda and launches > 1 and not program.has_calls
         self._has_run = False
-        self._last: Binding | None = None
-        self._graphs: dict[tuple, Any] = {}
+        self._last: tuple[Addresses, list[Bound]] | None = None
+        self._graphs: dict[tuple, CudaGraph] = {}
 
     def bind(self, addresses: Mapping[str, int], numbers: object, memories: Mapping[str, Memory]) -> list[Work]:
-        last = self._last
-        is_switched = last is None  # to other kernels
-        if last is None:
+        """A replay patches its own parameters, so it binds no step."""
+        given = tuple(map(addresses.__getitem__, self._owners))
+        if not self._replays:
+            return [(_launch_each, self._bound(given, memories))]
+        is_misaligned = any(map(operator.and_, given, self._masks))
+        return [(self._replay, (given, is_misaligned and tuple(map(operator.and_, given, self._masks))))]
+
+    def _bound(self, given: Addresses, memories: Mapping[str, Memory]) -> list[Bound]:
+        """New addresses rebind only the steps that use them."""
+        addresses = dict(zip(self._owners, given, strict=True))
+        if (last := self._last) is None:
             steps = [step.bind(addresses, memories) for step in self._steps]
         else:
-            known, steps, fallbacks = last
-            steps, moved = steps.copy(), set()
-            for name, users in self._users.items():
-                if addresses[name] != known[name]:
-                    moved |= users
-            for index in moved:
-                old, steps[index] = steps[index], self._steps[index].bind(addresses, memories)
-                is_switched = is_switched or steps[index].fallback is not old.fallback
-        if is_switched:
-            fallbacks = frozenset((index, step.fallback) for index, step in enumerate(steps) if step.fallback)
-        binding = Binding(addresses, steps, fallbacks)
+            steps = last[1].copy()
+            for index in set[int]().union(*itertools.compress(self._users, map(operator.ne, given, last[0]))):
+                steps[index] = self._steps[index].bind(addresses, memories)
         if not memories:  # or it would keep the caller's arrays alive
-            self._last = binding
-        return [(self._replay if self._replays else _launch_each, binding)]
+            self._last = given, steps
+        return steps
 
-    def _replay(self, binding: Binding, stream: int, regions: object) -> None:
+    def _replay(self, binding: tuple[Addresses, Hashable], stream: int, regions: object) -> None:
         """Launches of one instantiated graph run in turn, so each stream has its own."""
-        if (graph := self._graphs.get(key := (stream, binding.fallbacks))) is None:
-            if not self._has_run:
-                self._has_run = True
-                return _launch_each(binding, stream, regions)
-            from prims.runtime.cuda_graph import CudaGraph
+        given, misalignment = binding
+        if (graph := self._graphs.get(key := (stream, misalignment))) is None and self._has_run:
+            graph = remember(self._graphs, key, self._cuda_graph(given))
+        if graph is None or not graph.launch(given, stream):
+            self._has_run = True
+            _launch_each(self._bound(given, {}), stream, regions)
 
-            pairs = zip(binding.steps, self._steps, strict=True)
-            shapes = [_shapes((bound.fallback or step.preferred).program) for bound, step in pairs]
-            accesses = [step.accesses for step in self._steps]
-            graph = remember(self._graphs, key, CudaGraph(self._engine.device, shapes, lambda: dependencies(accesses)))
-        if not graph.launch(binding.steps, stream):
-            _launch_each(binding, stream, regions)
+    def _cuda_graph(self, given: Addresses) -> CudaGraph:
+        numbers = {owner: number for number, owner in enumerate(self._owners)}
+        groups = [step.launches(bound, numbers) for step, bound in zip(self._steps, self._bound(given, {}), strict=True)]
+        accesses = [step.accesses for step in self._steps]
+        return CudaGraph(self._engine.device, groups, given, lambda: dependencies(accesses))
 
 
 class _LoadedStep:
     def __init__(self, step: Step, executables: Executables, constants: Mapping[str, Memory], device: int) -> None:
         self.accesses, self.preferred = list(step.accesses()), executables.preferred
+        self.moving = [access[:3] for access in self.accesses if access.owner not in constants]
         self._executables, self._constants, self._is_checked = executables, constants, device == HOST
         self._descs = {name: parameter.desc for name, parameter in step.pd.parameters.items()}
         self._fixed = {a.name: constants[a.owner].address + a.offset for a in self.accesses if a.owner in constants}
-        self._moving = [access[:3] for access in self.accesses if access.owner not in constants]
 
     def bind(self, given: Mapping[str, int], memories: Mapping[str, Memory]) -> Bound:
         addresses = self._fixed.copy()
-        for name, owner, offset in self._moving:
+        for name, owner, offset in self.moving:
             addresses[name] = given[owner] + offset
         executable = self._executables.for_addresses(addresses)
         work = executable.bind(addresses, {}, memories and self._views(memories))
-        regions = self._regions(addresses) if self._is_checked else ()
-        return Bound(None if executable is self.preferred else executable, work, regions)
+        return Bound(executable.program, work, self._regions(addresses) if self._is_checked else ())
+
+    def launches(self, bound: Bound, numbers: Mapping[str, int]) -> list[BoundLaunch]:
+        """With the holes that depend on the graph's arguments, which have these numbers."""
+        places = {name: (numbers[owner], offset) for name, owner, offset in self.moving}
+        lowered = bound.program.unroll(cast(list[LoweredLaunch], list(bound.program.steps)), lambda step, _: step)
+        found = []
+        for (launch, image), step in zip(bound.work, lowered, strict=True):
+            holes = [
+                Hole(position, places[name][0], places[name][1] + offset, is_map)
+                for is_map, located in ((False, step.pointers), (True, step.maps))
+                for position, name, offset in located
+                if name in places
+            ]
+            found.append(BoundLaunch(launch, image, step.shape, holes))
+        return found
 
     def _regions(self, addresses: Mapping[str, int]) -> list[Region]:
         return [
@@ -126,10 +138,6 @@ class _LoadedStep:
             desc = self._descs.get(name) or MemoryDesc((end - begin,), "u8")
             views[name] = (self._constants.get(owner) or memories[owner]).reinterpret(desc, offset)
         return views
-
-
-def _shapes(program: Program) -> list[LaunchShape]:
-    return program.unroll([cast(LoweredLaunch, step).shape for step in program.steps], lambda shape, _: shape)
 
 
 def dependencies(steps: Sequence[Sequence[Access]]) -> list[list[int]]:
@@ -157,7 +165,7 @@ def dependencies(steps: Sequence[Sequence[Access]]) -> list[list[int]]:
     return found
 
 
-def _launch_each(binding: Binding, stream: int, regions: object) -> None:
-    for step in binding.steps:
+def _launch_each(steps: Sequence[Bound], stream: int, regions: object) -> None:
+    for step in steps:
         for launch, payload in step.work:
             launch(payload, stream, step.regions)

@@ -1,4 +1,4 @@
-"""Replaying launches as one CUDA graph, whose kernel nodes are updated in place when their parameters change.
+"""Replaying launches as one CUDA graph, whose kernel nodes are updated in place when the arguments move.
 
 The graph is built by stream capture, which turns each programmatic dependent launch (PDL) into a programmatic edge.
 """
@@ -6,27 +6,202 @@ The graph is built by stream capture, which turns each programmatic dependent la
 import ctypes
 import itertools
 import operator
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from prims.runtime import cuda_driver
-from prims.runtime.backend import LaunchShape
+from prims.runtime import cuda_driver, tensor_map
+from prims.runtime.backend import Launcher, LaunchShape
 from prims.runtime.cuda_driver import check
-from prims.runtime.cupy_backend import parameter_block
 
 _NON_BLOCKING = 1  # a stream's flag
 _RELAXED = 2  # a capture's mode, in which it forbids nothing to other threads
 _SET = 1  # replace the capture's dependencies, rather than add to them
 
+# A caching allocator hands a loop the same few sets of addresses in turn. Each set that returns gets an instantiation
+# of its own, if updating one would take long.
+_MAX_INSTANCES, _QUICK_UPDATE, _REMEMBERED = 4, 16, 64
 
-class Group(Protocol):
-    """Launches that run in order: each a launcher, and its parameter image."""
+_pack_address = struct.Struct("=Q").pack_into
 
-    @property
-    def work(self) -> Sequence[tuple[Callable[..., None], Any]]: ...
+Addresses = tuple[int, ...]
+
+
+class Hole(NamedTuple):
+    """A pointer or a tensor map in a parameter image, which holds the address of an argument plus `offset`."""
+
+    position: int
+    argument: int
+    offset: int
+    is_map: bool
+
+
+class BoundLaunch(NamedTuple):
+    launch: Launcher
+    image: bytes
+    shape: LaunchShape
+    holes: Sequence[Hole]
+
+
+Groups = Sequence[Sequence[BoundLaunch]]
+"""The launches of a group run in order."""
+
+
+class CudaGraph:
+    """Safe from any thread. An update does not change the launches that are already queued."""
+
+    def __init__(
+        self, device: int, groups: Groups, addresses: Addresses, dependencies: Callable[[], Sequence[Sequence[int]]]
+    ) -> None:
+        """The images hold `addresses`. `dependencies` gives the groups that each must follow."""
+        self._device, self._groups, self._addresses, self._dependencies = device, groups, addresses, dependencies
+        self._driver, self._lock = cuda_driver.driver(), threading.Lock()
+        self._graph, self._context, self._current, self._status = c_void_p(), c_void_p(), c_void_p(), c_int()
+        self._current_reference, self._status_reference = byref(self._current), byref(self._status)
+        self._handles: list[c_void_p] = []
+        self._instances: list[_Instance] = []
+        self._seen: set[Addresses] = set()
+        with cuda_driver.context_of(device):
+            check(self._driver.cuCtxGetCurrent(byref(self._context)), "finding the CUDA context")
+
+    def launch(self, addresses: Addresses, stream: int) -> bool:
+        """False, with nothing enqueued, if the stream is being captured: that graph takes the launches themselves."""
+        with self._lock:
+            self._driver.cuCtxGetCurrent(self._current_reference)
+            if self._current.value == self._context.value:
+                return self._launch(addresses, c_void_p(stream))
+            with cuda_driver.context_of(self._device):
+                return self._launch(addresses, c_void_p(stream))
+
+    def _launch(self, addresses: Addresses, stream: c_void_p) -> bool:
+        if status := self._driver.cuStreamIsCapturing(stream, self._status_reference):
+            check(status, "asking whether the stream is captured")
+        if self._status.value:
+            return False
+        for instance in self._instances:
+            if instance.addresses == addresses:
+                break
+        else:
+            instance = self._nearest(addresses)
+            instance.update(addresses)
+        if status := self._driver.cuGraphLaunch(instance.executable, stream):
+            check(status, "launching a graph")
+        return True
+
+    def _nearest(self, addresses: Addresses) -> "_Instance":
+        """The instantiation to update."""
+        instances = self._instances
+        if not instances:
+            return self._instantiate()
+        nearest = instances[0] if len(instances) == 1 else min(instances, key=lambda each: each.distance(addresses))
+        if len(instances) == _MAX_INSTANCES or nearest.distance(addresses) <= _QUICK_UPDATE:
+            return nearest
+        if addresses in self._seen:
+            return self._instantiate()
+        if len(self._seen) == _REMEMBERED:
+            self._seen.clear()
+        self._seen.add(addresses)
+        return nearest
+
+    def _instantiate(self) -> "_Instance":
+        if not self._handles:
+            self._record()
+        launches = [*itertools.chain(*self._groups)]
+        self._instances.append(_Instance(self._graph, self._handles, launches, self._addresses))
+        return self._instances[-1]
+
+    def _record(self) -> None:
+        driver, stream, graph = self._driver, c_void_p(), c_void_p()
+        check(driver.cuStreamCreate(byref(stream), _NON_BLOCKING), "creating a stream")
+        try:
+            check(driver.cuStreamBeginCapture_v2(stream, _RELAXED), "beginning a capture")
+            try:
+                handles = self._capture(stream)
+            finally:
+                status = driver.cuStreamEndCapture(stream, byref(graph))
+                if graph:
+                    weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False  # the nodes belong to it
+            check(status, "ending a capture")
+        finally:
+            driver.cuStreamDestroy_v2(stream)
+        self._graph, self._handles = graph, handles
+
+    def _capture(self, stream: c_void_p) -> list[c_void_p]:
+        """The node of each launch."""
+        handles: list[c_void_p] = []
+        tails: list[list[int | None]] = []  # what to follow in order to follow a group, which may have no launch
+        for group, earlier in zip(self._groups, dependencies := self._dependencies(), strict=True):
+            tail = list(dict.fromkeys(node for index in earlier for node in tails[index]))
+            self._follow(tail, stream)
+            for each in group:
+                each.launch(each.image, stream.value or 0, ())
+                handles.append(self._last_node(stream))
+            tails.append([handles[-1].value] if group else tail)
+        followed = {index for earlier in dependencies for index in earlier}
+        self._follow(list({node for i, tail in enumerate(tails) if i not in followed for node in tail}), stream)
+        return handles
+
+    def _follow(self, nodes: Sequence[int | None], stream: c_void_p) -> None:
+        array = (c_void_p * len(nodes))(*nodes) if nodes else None
+        status = self._driver.cuStreamUpdateCaptureDependencies(stream, array, c_size_t(len(nodes)), _SET)
+        check(status, "ordering a graph's nodes")
+
+    def _last_node(self, stream: c_void_p) -> c_void_p:
+        nodes, count = ctypes.POINTER(c_void_p)(), c_size_t()
+        status = self._driver.cuStreamGetCaptureInfo_v2(stream, byref(c_int()), None, None, byref(nodes), byref(count))
+        check(status, "reading a capture")
+        return c_void_p(nodes[count.value - 1])
+
+
+class _Instance:
+    """An instantiation of the graph, with the parameter images that it holds. Only what moved is written again."""
+
+    def __init__(
+        self, graph: c_void_p, handles: Sequence[c_void_p], launches: Sequence[BoundLaunch], addresses: Addresses
+    ) -> None:
+        driver, self.executable, self.addresses = cuda_driver.driver(), c_void_p(), addresses
+        status = driver.cuGraphInstantiateWithFlags(byref(self.executable), graph, ctypes.c_uint64(0))
+        check(status, "instantiating a graph")
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False  # once its launches have run
+        self._set_parameters = driver.cuGraphExecKernelNodeSetParams_v2
+        self._replace_address, self._address = getattr(driver, "cuTensorMapReplaceAddress", None), c_void_p()
+        # By argument:
+        self._pointers: list[list[tuple[ctypes.Array, int, int]]] = [[] for _ in addresses]
+        self._maps: list[list[tuple[Any, int]]] = [[] for _ in addresses]
+        self._users: list[set[_KernelNode]] = [set() for _ in addresses]
+        for handle, launch in zip(handles, launches, strict=True):
+            node = _KernelNode(handle, launch)
+            for position, argument, offset, is_map in launch.holes:
+                self._users[argument].add(node)
+                if is_map:
+                    self._maps[argument].append((byref(node.image, position), offset))
+                else:
+                    self._pointers[argument].append((node.image, position, offset))
+        self._costs = [*map(len, self._users)]
+
+    def distance(self, addresses: Addresses) -> int:
+        """About how many nodes an update would touch."""
+        return sum(itertools.compress(self._costs, map(operator.ne, addresses, self.addresses)))
+
+    def update(self, addresses: Addresses) -> None:
+        held, self.addresses = self.addresses, (-1,) * len(addresses)  # should it fail, none counts as current
+        changed: set[_KernelNode] = set()
+        for argument in itertools.compress(itertools.count(), map(operator.ne, addresses, held)):
+            address = addresses[argument]
+            for image, position, offset in self._pointers[argument]:
+                _pack_address(image, position, address + offset)
+            for encoded, offset in self._maps[argument]:
+                self._address.value = address + offset
+                if status := self._replace_address(encoded, self._address):  # type: ignore[misc]
+                    check(status, "moving a tensor map")
+            changed |= self._users[argument]
+        for node in changed:
+            if status := self._set_parameters(self.executable, node.handle, node.reference):
+                check(status, "updating a graph's kernel node")
+        self.addresses = addresses
 
 
 class _KernelNodeParams(ctypes.Structure):
@@ -41,115 +216,14 @@ class _KernelNodeParams(ctypes.Structure):
 
 
 class _KernelNode:
-    def __init__(self, handle: c_void_p, shape: LaunchShape, image: bytes) -> None:
-        self.handle, self.params = handle, _KernelNodeParams()
-        check(cuda_driver.driver().cuGraphKernelNodeGetParams_v2(handle, byref(self.params)), "reading a graph's node")
-        self.image, self._table = parameter_block(shape)
-        self.params.parameters, self.params.extra = ctypes.addressof(self._table), None
-        self.reference, self.held = byref(self.params), image
-
-
-class CudaGraph:
-    """Safe from any thread. An update does not change the launches that are already queued."""
-
-    def __init__(
-        self, device: int, shapes: Sequence[Sequence[LaunchShape]], dependencies: Callable[[], Sequence[Sequence[int]]]
-    ) -> None:
-        """`shapes` has those of each group's launches, and `dependencies` gives the groups that each must follow."""
-        self._device, self._shapes, self._dependencies = device, shapes, dependencies
-        self._driver, self._lock = cuda_driver.driver(), threading.Lock()
-        self._executable, self._context, self._current, self._status = c_void_p(), c_void_p(), c_void_p(), c_int()
-        self._current_reference, self._status_reference = byref(self._current), byref(self._status)
-        self._set_parameters = self._driver.cuGraphExecKernelNodeSetParams_v2
-        self._nodes: list[list[_KernelNode]] = []
-        self._held: Sequence[Group] = ()
-        with cuda_driver.context_of(device):
-            check(self._driver.cuCtxGetCurrent(byref(self._context)), "finding the CUDA context")
-
-    def launch(self, groups: Sequence[Group], stream: int) -> bool:
-        """False, with nothing enqueued, if the stream is being captured: that graph takes the launches themselves."""
-        with self._lock:
-            self._driver.cuCtxGetCurrent(self._current_reference)
-            if self._current.value == self._context.value:
-                return self._launch(groups, c_void_p(stream))
-            with cuda_driver.context_of(self._device):
-                return self._launch(groups, c_void_p(stream))
-
-    def _launch(self, groups: Sequence[Group], stream: c_void_p) -> bool:
-        if status := self._driver.cuStreamIsCapturing(stream, self._status_reference):
-            check(status, "asking whether the stream is captured")
-        if self._status.value:
-            return False
-        if not self._executable:
-            self._instantiate(groups)
-        elif groups is not self._held:
-            self._update(groups)
-        if status := self._driver.cuGraphLaunch(self._executable, stream):
-            check(status, "launching a graph")
-        return True
-
-    def _update(self, groups: Sequence[Group]) -> None:
-        held, self._held = self._held, ()  # should an update fail, no group counts as current
-        changed = itertools.compress(itertools.count(), map(operator.is_not, groups, held))
-        for index in changed if held else range(len(groups)):
-            for node, (_, image) in zip(self._nodes[index], groups[index].work, strict=True):
-                if image != node.held:
-                    node.image.raw = image
-                    if status := self._set_parameters(self._executable, node.handle, node.reference):
-                        check(status, "updating a graph's kernel node")
-                    node.held = image
-        self._held = groups
-
-    def _instantiate(self, groups: Sequence[Group]) -> None:
-        driver, stream, graph, executable = self._driver, c_void_p(), c_void_p(), c_void_p()
-        check(driver.cuStreamCreate(byref(stream), _NON_BLOCKING), "creating a stream")
-        try:
-            check(driver.cuStreamBeginCapture_v2(stream, _RELAXED), "beginning a capture")
-            try:
-                handles = self._capture(groups, stream)
-            finally:
-                status = driver.cuStreamEndCapture(stream, byref(graph))
-                weakref.finalize(self, _destroy, graph, executable).atexit = False  # the nodes belong to `graph`
-            check(status, "ending a capture")
-        finally:
-            driver.cuStreamDestroy_v2(stream)
-        images = [[image for _, image in group.work] for group in groups]
-        self._nodes = [[*map(_KernelNode, *each)] for each in zip(handles, self._shapes, images, strict=True)]
-        check(driver.cuGraphInstantiateWithFlags(byref(executable), graph, ctypes.c_uint64(0)), "instantiating a graph")
-        self._executable, self._held = executable, groups
-
-    def _capture(self, groups: Sequence[Group], stream: c_void_p) -> list[list[c_void_p]]:
-        """The node of each launch."""
-        handles: list[list[c_void_p]] = []
-        tails: list[list[int | None]] = []  # what to follow in order to follow a group, which may have no launch
-        for group, earlier in zip(groups, dependencies := self._dependencies(), strict=True):
-            tail = list(dict.fromkeys(node for index in earlier for node in tails[index]))
-            nodes = (c_void_p * len(tail))(*tail) if tail else None
-            status = self._driver.cuStreamUpdateCaptureDependencies(stream, nodes, c_size_t(len(tail)), _SET)
-            check(status, "ordering a graph's nodes")
-            handles.append([])
-            for launch, image in group.work:
-                launch(image, stream.value, ())
-                handles[-1].append(self._last_node(stream))
-            tails.append([handles[-1][-1].value] if handles[-1] else tail)
-        followed = {index for earlier in dependencies for index in earlier}
-        ends = list({node for index, tail in enumerate(tails) if index not in followed for node in tail})
-        status = self._driver.cuStreamUpdateCaptureDependencies(
-            stream, (c_void_p * len(ends))(*ends), c_size_t(len(ends)), _SET
-        )
-        check(status, "joining a graph's branches")
-        return handles
-
-    def _last_node(self, stream: c_void_p) -> c_void_p:
-        nodes, count = ctypes.POINTER(c_void_p)(), c_size_t()
-        status = self._driver.cuStreamGetCaptureInfo_v2(stream, byref(c_int()), None, None, byref(nodes), byref(count))
-        check(status, "reading a capture")
-        return c_void_p(nodes[count.value - 1])
-
-
-def _destroy(graph: c_void_p, executable: c_void_p) -> None:
-    """The driver frees an executable graph once its queued launches have run."""
-    if executable:
-        cuda_driver.driver().cuGraphExecDestroy(executable)
-    if graph:
-        cuda_driver.driver().cuGraphDestroy(graph)
+    def __init__(self, handle: c_void_p, launch: BoundLaunch) -> None:
+        self.handle, self._params = handle, _KernelNodeParams()
+        self.reference = byref(self._params)
+        check(cuda_driver.driver().cuGraphKernelNodeGetParams_v2(handle, self.reference), "reading a graph's node")
+        storage = ctypes.create_string_buffer(len(launch.image) + tensor_map.ALIGNMENT)
+        lead = -ctypes.addressof(storage) % tensor_map.ALIGNMENT  # the driver edits a map where it lies
+        self.image = (ctypes.c_char * len(launch.image)).from_buffer(storage, lead)
+        self.image.raw = launch.image
+        starts = [ctypes.addressof(self.image) + offset for offset in launch.shape.offsets]
+        self._table = (c_void_p * len(starts))(*starts)
+        self._params.parameters, self._params.extra = ctypes.addressof(self._table), None

@@ -11,6 +11,8 @@ from prims.memory import HOST, Memory
 from prims.memory.libraries import PyTorch
 from prims.runtime.engine import Engine
 
+_FEW_PAIRS = 64  # are quicker to test one by one than by sorting the addresses
+
 Guard = Callable[[Iterable[Any], dict[str, Any]], None]
 """Follows a call on PyTorch tensors, given its values and its results."""
 
@@ -29,16 +31,15 @@ class Convention:
         names = [*arguments, *self.allocated, *[SCRATCHPAD] * self.allocates_scratchpad]
         self.index = {name: i for i, name in enumerate(names) if name in given or i >= len(arguments)}
         self.outputs = [(name, self.index[name]) for name in outputs]
-        self.numbers = [name for name in pd.parameters if name not in memories and name not in outputs]
+        self.numbers = [name for name, each in pd.parameters.items() if name not in memories and not each.is_output]
 
         self.arrays = [name for name in pd.program.reach if name not in self.numbers]  # those that are not empty
-        self.written = [name for name in self.arrays if name == SCRATCHPAD or name in outputs]
-        self.conflicts = [  # pairs that must not overlap
-            (a, b)
-            for position, a in enumerate(self.written)
-            for b in self.arrays
-            if b not in self.written[: position + 1] and a in given and b in given
-        ]
+        self.written = {*outputs, SCRATCHPAD}.intersection(self.arrays)
+        self._given = [name for name in self.arrays if name in given]
+        targets = [name for name in self._given if name in self.written]
+        self._pairs: list[tuple[str, str]] | None = None  # that must not overlap, if they are few
+        if len(targets) * len(self._given) <= _FEW_PAIRS:
+            self._pairs = [(a, b) for i, a in enumerate(targets) for b in self._given if b not in targets[: i + 1]]
 
         self.library = next(memories[name] for name in pd.parameters if name in memories).library
         self.libraries = [*dict.fromkeys([self.library, *[memory.library for memory in memories.values()]])]
@@ -49,6 +50,18 @@ class Convention:
         self._stride_units = [
             (self.index[name], name, _stride_unit(given[name], memory)) for name, memory in memories.items()
         ]
+
+    def conflicts(self, addresses: Mapping[str, int], reach: Mapping[str, tuple[int, int]]) -> list[tuple[str, str]]:
+        """Pairs of an output and another of the caller's arrays, among which are all whose ranges of bytes meet."""
+        if self._pairs is not None:
+            return self._pairs
+        found, begun = list[tuple[str, str]](), list[tuple[int, str]]()
+        for begin, name in sorted([(addresses[name] + reach[name][0], name) for name in self._given]):
+            if begun := [each for each in begun if each[0] > begin]:
+                pairs = [(name, other) if name in self.written else (other, name) for _, other in begun]
+                found += [pair for pair in pairs if pair[0] in self.written]
+            begun.append((addresses[name] + reach[name][1], name))
+        return found
 
     def fits(self, pd: PrimitiveDesc, tokens: Sequence[Any]) -> bool:
         """Whether arrays that differ from the first call's in sizes alone have exactly those of `pd`."""

@@ -109,7 +109,7 @@ class Invocation:
         for name in convention.arrays:
             if addresses[name] < _LOW_ADDRESS and not as_argument(name, values[convention.index[name]]).address:
                 raise InvalidArguments(f"{name} has no memory: its address is null")
-        for a, b in convention.conflicts:
+        for a, b in convention.conflicts(addresses, reach):
             if reach[a][0] - reach[b][1] < addresses[b] - addresses[a] < reach[a][1] - reach[b][0]:
                 self._check_overlap(a, b, addresses)
         if SCRATCHPAD in reach and addresses[SCRATCHPAD] % SCRATCH_ALIGNMENT:
