@@ -1,4 +1,4 @@
-"""Measures the host's time to launch an f16 matmul, to meet a new size, and to get a first result.
+"""Measures the host's time to launch an f16 matmul, to replay a graph, to meet a new size, and to get a first result.
 
     python examples/host_time.py [--engine gpu] [--calls 300] [--rounds 9] [--size 1024]
 
@@ -7,6 +7,9 @@ The kernels are short, so the GPU keeps up and the clock sees only the host.
 
 import argparse
 import contextlib
+import functools
+import itertools
+import operator
 import os
 import random
 import statistics
@@ -80,6 +83,24 @@ def time_launches(library: str, zeros: Zeros, engine: prims.Engine, size: int, c
         rows.append(("torch.mm with out=", lambda a, b, c: mm(a, b, out=c), seen))
     for name, call, arguments in rows:
         report(f"{library}: {name}", per_call(call, arguments, engine))
+
+
+def time_replays(library: str, zeros: Zeros, engine: prims.Engine, size: int, calls: int, rounds: int) -> None:
+    """A graph of 50 layers, on new inputs. Its results are kept, so each is at a new address too."""
+    weights, kept = [zeros(size, size) for _ in range(50)], list[Any]()
+    constants = [*map(prims.constant, weights)]
+    forward = prims.jit(lambda x: functools.reduce(operator.matmul, constants, x))
+    inputs = [[(x, None, None) for x in zeros(calls // 10 + 1, size, size)] for _ in range(rounds)]
+    seconds = per_call(lambda x, *_: kept.append(forward(x)), inputs, engine)
+    report(f"{library}: a graph's replay, new input and output", seconds)
+
+    # As in training: 500 launches, of which most have a result of their own, while the last step's are still alive.
+    saving = prims.jit(lambda x: [*itertools.accumulate(weights * 10, operator.matmul, initial=x)][1:])
+
+    def step(x: Any, *_: None) -> None:
+        kept[:] = saving(x)
+
+    report(f"{library}: a replay with 500 results", per_call(step, [inputs[0][:1] * 2] * 2 * rounds, engine))
 
 
 def time_new_sizes(library: str, zeros: Zeros, engine: prims.Engine, size: int, count: int) -> None:
@@ -179,6 +200,8 @@ def main() -> None:
     found = libraries(engine)
     for library, zeros in found.items():
         time_launches(library, zeros, engine, small, options.calls, options.rounds)
+        if engine.kind == "gpu":
+            time_replays(library, zeros, engine, small, options.calls, options.rounds)
     time_new_sizes(library, zeros, engine, options.size, 4 * options.calls)
     if engine.kind == "gpu":
         time_new_images(library, zeros, engine, options.calls)

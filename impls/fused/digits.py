@@ -67,7 +67,7 @@ def cuts_of(axes: Iterable[Axis]) -> set[int]:
 def atoms(cuts: Collection[int]) -> Axis:
     """The digits between the cuts, outermost first. Declines unless each cut is a multiple of the one below."""
     pairs = list(itertools.pairwise(sorted({1, *cuts})))
-    prims.require(all(high % low == 0 for low, high in pairs), "its dims do not nest with the group's")
+    prims.require(all(low < high and high % low == 0 for low, high in pairs), "its dims do not nest with the group's")
     return tuple([Digit(low, high // low) for low, high in reversed(pairs)])
 
 

@@ -44,10 +44,11 @@ def _on_part(node: Node, ranges: tuple[range, ...], results: list[Value]) -> lis
     assert isinstance(node.op, prims.Operation)
     slices = {}
     for value in node.inputs.values():
-        axes = zip(ranges[len(ranges) - len(value.dims) :], value.dims, strict=True)
-        own = tuple([span if size != 1 else range(min(len(span), 1)) for span, size in axes])
-        if own != tuple(map(range, value.dims)):
-            slices[value] = Node.of(Slice(own), src=value)
+        lead = len(ranges) - len(value.dims)
+        axes = zip(ranges[lead:], results[0].dims[lead:], value.dims, strict=True)
+        own = Slice(tuple([taken if size != 1 else range(min(count, 1)) for taken, count, size in axes]))
+        if own.dims != value.dims or any(each.step < 0 for each in own.ranges):
+            slices[value] = Node.of(own, src=value)
     tensors = {name: slices[value].result if value in slices else value for name, value in node.inputs.items()}
     first, *equals = results
     op = node.op.with_tensors({name: value.desc for name, value in tensors.items()} | {"dst": first.desc.like()})

@@ -3,10 +3,10 @@
 import math
 
 import prims
-from prims.dispatch import registry
+from prims import symbolic
 from prims.graph import Fusion, Node, Permute, Rewriter, Value
 
-from .matching import Nodes, factors, is_plain, is_wide_float, operand_orders, source, uncast
+from .matching import Nodes, factors, is_plain, is_tuned, is_wide_float, operand_orders, source, uncast
 
 
 class Attention(Fusion):
@@ -67,8 +67,7 @@ def _sdpa(graph: Rewriter, product: Node, softmax: Node, node: Node, scale: floa
     descs = {name: value.desc for name, value in tensors.items()}
     op = prims.Sdpa(**descs, scale=scale, inf_as_zero=softmax.op.inf_as_zero, dst_dtype=result.dtype)  # type: ignore[arg-type]
     if graph.target.engine != "cpu":
-        chosen = prims.PrimitiveDesc(op, graph.target, node.attr).impl_name
-        prims.require(not registry.is_catch_all(op.kind, op.prop, chosen), "no tuned kernel takes it as attention")
+        prims.require(symbolic.guarded(is_tuned, op, node.attr, graph.target), "no tuned kernel takes it as attention")
 
     new.give(new.add(op, node.attr, **tensors), result)
     return new

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import prims
+from prims import symbolic
 from prims.graph import Node, Rewriter, Slice, Update, Value, View, anchored, at_origin, view_through
 from prims.memory import host
 
@@ -57,7 +58,7 @@ class Place(NamedTuple):
         if self.buffer is not other.buffer or not (self.desc.size and other.desc.size):
             return False
         first, second = (_ANY_ADDRESS + _start(place.desc) for place in (self, other))
-        return self.desc == other.desc or host.shares_bytes(self.desc, first, other.desc, second)
+        return self.desc == other.desc or symbolic.guarded(host.shares_bytes, self.desc, first, other.desc, second)
 
 
 class Buffers:
@@ -117,10 +118,10 @@ class Buffers:
         op = concat.op
         assert isinstance(op, prims.Concat)
         if concat not in self._slices:
-            self._slices[concat], ranges, start = {}, [*map(range, op.dst.dims)], 0
+            self._slices[concat], start = {}, 0
             for name, desc in op.sources().items():
-                ranges[op.axis] = range(start, start := start + desc.dims[op.axis])
-                self._slices[concat][name] = Slice(tuple(ranges))
+                self._slices[concat][name] = Slice.along(op.dst.dims, op.axis, start, desc.dims[op.axis])
+                start += desc.dims[op.axis]
         return self._slices[concat]
 
     def _is_live(self, value: Value) -> bool:

@@ -8,6 +8,7 @@ import numpy
 from numpy.typing import NDArray
 
 import prims
+from prims.dispatch import registry
 from prims.graph import Literal, Node, Reshape, Rewriter, Value, View, evaluate
 
 _DEPTH = 6  # of the nodes that one expression may have above its leaves, so that matching takes constant time
@@ -22,6 +23,11 @@ def is_plain(node: Node) -> bool:
     """A forward operation with nothing fused into it, and no wishes of its own."""
     is_forward = isinstance(node.op, prims.Operation) and node.op.is_forward and node.op.blend == (1, 0)
     return is_forward and not node.impl and not node.attr.demands and len(node.outputs) == 1
+
+
+def is_tuned(op: prims.Operation, attr: prims.Attr, target: prims.Target) -> bool:
+    """Whether something better than a catch-all takes the problem."""
+    return not registry.is_catch_all(op.kind, op.prop, prims.PrimitiveDesc(op, target, attr).impl_name)
 
 
 def source(graph: Rewriter, value: Value, kind: str, **fields: Any) -> Any:

@@ -115,8 +115,8 @@ def _merged(members: Sequence[Node]) -> Nodes:
         **{name: value.desc for name, value in tensors.items()}, dst=None, dst_dtype=first.result.dtype
     )
     whole = new.add(op, first.attr, src=first.inputs["src"], **tensors)
-    ranges, start = [*map(range, whole.dims)], 0
+    start = 0
     for member in members:
-        ranges[axis] = range(start, start := start + member.result.dims[axis])
-        new.add(Slice(tuple(ranges)), src=whole, dst=member.result)
+        new.add(Slice.along(whole.dims, axis, start, member.result.dims[axis]), src=whole, dst=member.result)
+        start += member.result.dims[axis]
     return new

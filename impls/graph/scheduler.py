@@ -1,17 +1,17 @@
 """Lowering a fused graph: a nested primitive for each node, and the copies that its layouts and updates need."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import prims
-from prims.dispatch import registry
 from prims.graph import Broadcast, Node, Rewriter, Update, Value, View
+from prims.kinds.operation import Product
 from prims.kinds.signature import signature
 from prims.memory.tags import channels_last
 
-from ..compose.builder import is_slow
 from . import layouts
 from .buffers import Buffers, Place
+from .dispatcher import Dispatcher, Problem
 
 _WORTH_COPIES = 2**22  # operations: below this, a catch-all is over before the copies for a tuned kernel would be
 _ALIGNMENT = 64  # the most that a kernel asks of a pointer
@@ -22,29 +22,27 @@ Descs = Mapping[str, prims.MemoryDesc]
 class Placed(NamedTuple):
     """A step, whose places in the arena have no offsets yet."""
 
-    pd: prims.PrimitiveDesc
+    problem: Problem
     places: Mapping[str, Place]
     node: Node | None  # None for a copy
     note: str = ""
 
 
 class Scheduler:
-    """Walks the nodes in order. `where` is an engine if its tuning table counts, and else a target."""
+    """Walks the nodes in order."""
 
-    def __init__(
-        self, op: prims.Graph, graph: Rewriter, where: prims.Engine | prims.Target, skip: Sequence[str]
-    ) -> None:
+    def __init__(self, op: prims.Graph, graph: Rewriter, dispatcher: Dispatcher) -> None:
         self.steps: list[Placed] = []
         self.constants: dict[tuple[Value, prims.MemoryDesc], Place] = {}
         self.arguments = {
             name: Place.new(desc, name, is_writable=name in op.outputs, is_updated=name in op.inputs)
             for name, desc in op.descs.items()
         }
-        self._graph, self._where, self._skip = graph, where, skip
+        self._graph, self._dispatcher = graph, dispatcher
         self._nodes = [node for node in graph.nodes() if not graph.is_constant(node.result)]
         self._layouts = layouts.Layouts(graph, self._nodes)
         self._reordered: dict[Value, Place] = {}
-        self._pds: dict[tuple, prims.PrimitiveDesc] = {}
+        self._problems: dict[tuple, Problem] = {}
         self._choose_open_layouts(op)
         self._buffers = Buffers(graph, self._nodes, self._layouts, self.arguments)
         for name, value in op.inputs.items():
@@ -127,18 +125,20 @@ class Scheduler:
                 wanted[name] = place if layouts.can_store(node, natural[name], place.desc) else Place.new(natural[name])
 
         # A layout that saves a copy later is not worth a slower implementation now.
-        pd = self._dispatch(node, places := fixed | wanted, constants)
+        dispatcher, problem = self._dispatcher, self._problem(node, places := fixed | wanted, constants)
         if any(place.layout != natural[name] or place.offset % _ALIGNMENT for name, place in wanted.items()):
             others = fixed | {name: Place.new(natural[name]) for name in wanted}
-            if _rank(other := self._dispatch(node, others, constants)) < _rank(pd):
-                pd, places = other, others
-        if is_slow(pd) and not node.impl and pd.target.engine != "cpu" and pd.op.operation_count() >= _WORTH_COPIES:
-            pd, places = self._on_default_layouts(node, pd, places, constants)
+            if dispatcher.is_better(other := self._problem(node, others, constants), problem):
+                problem, places = other, others
+        may_copy = isinstance(node.op, Product) and not node.impl and self._graph.target.engine != "cpu"
+        if may_copy and dispatcher.is_slow(problem) and node.op.operation_count() >= _WORTH_COPIES:
+            problem, places = self._on_default_layouts(node, problem, places, constants)
 
         for name in [name for name in wanted if places[name] != homes[name]]:
-            places[name] = self._in_place(pd, name, places, inputs)
-        places |= {name: self._constant(node.inputs[name], pd.desc(name)) for name in constants}
-        self.steps.append(Placed(pd, places, node))
+            may_alias = [each for each in inputs if parameters[each].may_alias == name]
+            places[name] = self._in_place(name, places, may_alias)
+        places |= {name: self._constant(node.inputs[name], dispatcher.layout(problem, name)) for name in constants}
+        self.steps.append(Placed(problem, places, node))
         for name, value in node.outputs.items():
             buffers.settle(value, places[name])
 
@@ -178,12 +178,9 @@ class Scheduler:
         place = home if home and home not in aliased else Place.new(old.desc.like())
         return self._copy(old, place, f"{node} adds to it")
 
-    def _in_place(
-        self, pd: prims.PrimitiveDesc, name: str, places: Mapping[str, Place], inputs: Mapping[str, Place]
-    ) -> Place:
+    def _in_place(self, name: str, places: Mapping[str, Place], may_alias: list[str]) -> Place:
         """In place of a new piece of the arena, an input that dies here and is likely to be in the cache."""
         place = places[name]
-        may_alias = [each for each in inputs if pd.parameters[each].may_alias == name]
         for candidate in map(places.__getitem__, may_alias):
             if candidate.buffer.name is None and candidate.desc == candidate.buffer.desc == place.desc:
                 others = [other for each, other in places.items() if each not in may_alias or other != candidate]
@@ -192,16 +189,17 @@ class Scheduler:
         return place
 
     def _on_default_layouts(
-        self, node: Node, pd: prims.PrimitiveDesc, places: dict[str, Place], constants: Descs
-    ) -> tuple[prims.PrimitiveDesc, dict[str, Place]]:
+        self, node: Node, problem: Problem, places: dict[str, Place], constants: Descs
+    ) -> tuple[Problem, dict[str, Place]]:
         """The same product on copies in the layouts that its kernels like, if a tuned one takes those."""
-        names = [name for name in (*getattr(pd.op, "factors", ()), pd.op.result) if name in places]
-        names = [name for name in names if not pd.parameters[name].accumulates]
-        opened = pd.op.with_tensors({name: places[name].desc.with_format("any") for name in names})
-        defaults = prims.resolve_layouts(opened, pd.attr)
+        op, attr = problem[:2]
+        names = [name for name in (*getattr(op, "factors", ()), op.result) if name in places]
+        names = [name for name in names if not signature(op, attr)[name].accumulates]
+        opened = op.with_tensors({name: places[name].desc.with_format("any") for name in names})
+        defaults = prims.resolve_layouts(opened, attr)
         moved = {name: Place.new(defaults[name]) for name in names if defaults[name] != places[name].layout}
-        if is_slow(tuned := self._dispatch(node, places | moved, constants)):
-            return pd, places
+        if self._dispatcher.is_slow(tuned := self._problem(node, places | moved, constants)):
+            return problem, places
         for name in moved.keys() - node.outputs.keys():
             self._copy(places[name], moved[name], f"no tuned kernel takes {places[name].layout} as {name}")
         return tuned, places | moved
@@ -215,7 +213,7 @@ class Scheduler:
             chosen = self._layouts.preferred(value, value.desc.like())
             for node in list(self._graph.consumers(value))[:1] if name in op.inputs else ():
                 for role in [role for role in getattr(node.op, "factors", ())[1:] if node.inputs[role] is value]:
-                    chosen = self._dispatch(node, {}, {role: desc}).desc(role)
+                    chosen = self._dispatcher.layout(self._problem(node, {}, {role: desc}), role)
             old = self.arguments[name].buffer
             self.arguments[name] = Place.new(chosen, name, is_writable=old.is_writable, is_updated=old.is_updated)
 
@@ -260,28 +258,19 @@ class Scheduler:
     def _copy(self, source: Place, target: Place, why: str) -> Place:
         places = {"src": source, "dst": target}
         op = prims.Reorder(source.layout, target.layout)
-        self.steps.append(Placed(self._dispatch(Node(op, prims.Attr(), {}, {}), places, {}), places, None, why))
+        self.steps.append(Placed(self._problem(Node(op, prims.Attr(), {}, {}), places, {}), places, None, why))
         return target
 
-    def _dispatch(self, node: Node, places: Mapping[str, Place], constants: Descs) -> prims.PrimitiveDesc:
-        """Layers that repeat are dispatched once."""
+    def _problem(self, node: Node, places: Mapping[str, Place], constants: Descs) -> Problem:
         descs = {name: place.layout for name, place in places.items()} | dict(constants)
-        offsets = {name: place.offset % _ALIGNMENT for name, place in places.items() if place.offset % _ALIGNMENT}
-        key = (node.op, node.attr, node.impl, frozenset(descs.items()), frozenset(offsets.items()))
-        if key not in self._pds:
+        offsets = [(name, place.offset % _ALIGNMENT) for name, place in places.items() if place.offset % _ALIGNMENT]
+        key = (node.op, node.attr, node.impl, frozenset(descs.items()), tuple(offsets))
+        if key not in self._problems:
             laid_out = node.laid_out(descs)
             assert isinstance(laid_out.op, prims.Operation)
             attr = _with_modes(laid_out.attr, self._graph.modes)
-            pd = prims.PrimitiveDesc(laid_out.op, self._where, attr, impl=node.impl, skip=self._skip)
-            if offsets and any(offsets.get(name, 0) % align for name, align in pd.program.alignments.items()):
-                pd = pd.for_addresses(dict.fromkeys(pd.parameters, 0) | offsets)
-            self._pds[key] = pd
-        return self._pds[key]
-
-
-def _rank(pd: prims.PrimitiveDesc) -> int:
-    """The place of its implementation in the kind's list."""
-    return [candidate.name for candidate in registry.candidates(pd.op.kind, pd.op.prop)].index(pd.impl_name)
+            self._problems[key] = Problem(laid_out.op.for_attr(attr), attr, node.impl, tuple(offsets))
+        return self._problems[key]
 
 
 def _with_modes(attr: prims.Attr, modes: prims.Attr) -> prims.Attr:

@@ -7,11 +7,13 @@ from prims.graph.picture import svg
 from prims.graph.reference import evaluate
 from prims.graph.rewriter import Rewriter
 from prims.graph.schedule import Schedule, Step, Stored
-from prims.graph.views import Broadcast, Permute, Reshape, Slice, Strided, View, anchored, at_origin, view_through
+from prims.graph.sizes import Flat, replayed
+from prims.graph.views import Broadcast, Permute, Reshape, Slice, Strided, View, anchored, at_origin, span, view_through
 
 __all__ = [
     "MAX_NODES",
     "Broadcast",
+    "Flat",
     "Fusion",
     "Graph",
     "Literal",
@@ -32,6 +34,8 @@ __all__ = [
     "at_origin",
     "evaluate",
     "fusions",
+    "replayed",
+    "span",
     "svg",
     "view_through",
 ]

@@ -89,7 +89,9 @@ class GraphExecutable:
 
     def _cuda_graph(self, given: Addresses) -> CudaGraph:
         numbers = {owner: number for number, owner in enumerate(self._owners)}
-        groups = [step.launches(bound, numbers) for step, bound in zip(self._steps, self._bound(given, {}), strict=True)]
+        groups = [
+            step.launches(bound, numbers) for step, bound in zip(self._steps, self._bound(given, {}), strict=True)
+        ]
         accesses = [step.accesses for step in self._steps]
         return CudaGraph(self._engine.device, groups, given, lambda: dependencies(accesses))
 

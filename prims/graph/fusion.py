@@ -22,6 +22,7 @@ class Fusion:
     kinds: ClassVar[Sequence[str] | None] = None  # the kinds of node that it is offered, or None for all
     before: ClassVar[str | None] = None  # a plugin's place: ahead of the first name that matches this pattern,
     after: ClassVar[str | None] = None  # or behind the last. The default is the front of the list
+    is_plugin = False
 
     def rewrite(self, graph: Rewriter, node: Node) -> None:
         """Edits the graph around `node`. Where it nearly could, it declines through `require`, for `explain`."""
@@ -53,6 +54,8 @@ def fusions() -> tuple[Fusion, ...]:
 
 class _Guarded(Fusion):
     """A plugin, whose failure costs one warning. Each edit is checked before it is made, so the graph stays whole."""
+
+    is_plugin = True
 
     def __init__(self, cls: type[Fusion]) -> None:
         self.__dict__.update(name=cls.name, _cls=cls)

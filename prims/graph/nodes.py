@@ -5,7 +5,7 @@ An update in place is a node that gives a new value. Sharing memory is left to t
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -76,6 +76,9 @@ class Update:
     kind: ClassVar[str] = "update"
 
     views: tuple[View, ...]
+
+    def __symbolic__(self) -> tuple[Callable[..., Any], tuple]:
+        return Update, (self.views,)
 
 
 class Origin(NamedTuple):

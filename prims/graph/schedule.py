@@ -66,6 +66,7 @@ class Schedule:
     arena_bytes: int
     peak_bytes: int  # the most intermediates and scratchpads that are live at once
     replan: Callable[[Engine], Plan]  # again, with the engine's tuning table
+    reword: Callable[[], Plan] | None = None  # if it was replayed: the same, with its notes and reasons for these sizes
 
     def load(self, pd: PrimitiveDesc, engine: Engine) -> Any:
         from prims.graph.executable import GraphExecutable
@@ -73,6 +74,8 @@ class Schedule:
         return GraphExecutable(pd.program, self, engine)
 
     def explain(self) -> str:
+        if self.reword and (worded := self.reword().schedule):
+            return worded.explain()
         launches = sum(1 for step in self.steps for _ in step.pd.plan.launches())
         stored = sum(constant.desc.nbytes for constant in self.constants.values())
         lines = [

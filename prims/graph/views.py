@@ -1,9 +1,10 @@
 """Views: the operations that move no data wherever strides can express them. Each is defined on indices alone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from prims import symbolic
 from prims.errors import InvalidArguments
 from prims.memory import MemoryDesc
 
@@ -28,6 +29,9 @@ class View:
     def inverse(self, source_dims: tuple[int, ...]) -> "View | None":
         """The view that gives the source back, if this one has each of its elements exactly once."""
         return None
+
+    def __symbolic__(self) -> tuple[Callable[..., Any], tuple]:
+        return type(self), tuple(self.__dict__.values())
 
     def _of(self, desc: MemoryDesc) -> MemoryDesc:
         raise NotImplementedError
@@ -68,15 +72,23 @@ class Slice(View):
     kind = "slice"
     ranges: tuple[range, ...]
 
+    @staticmethod
+    def along(dims: Sequence[int], axis: int, start: int, size: int) -> "Slice":
+        """`size` indices of one axis, and all of the others."""
+        return Slice(tuple([span(start, start + size) if i == axis else span(0, n) for i, n in enumerate(dims)]))
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return tuple([max(0, -((each.start - each.stop) // each.step)) for each in self.ranges])
+
     def _of(self, desc: MemoryDesc) -> MemoryDesc:
-        dims = [len(span) for span in self.ranges]
-        if 0 in dims:
+        if 0 in (dims := self.dims):
             return MemoryDesc(dims, desc.dtype)
-        if desc.blocks and all(span.step == 1 for span in self.ranges):
-            return desc.submemory(dims, [span.start for span in self.ranges])
+        if desc.blocks and all(each.step == 1 for each in self.ranges):
+            return desc.submemory(dims, [each.start for each in self.ranges])
         axes = list(zip(self.ranges, _plain_strides(desc), strict=True))
-        offset = desc.offset + sum(span.start * stride for span, stride in axes)
-        return MemoryDesc(dims, desc.dtype, strides=[span.step * stride for span, stride in axes], offset=offset)
+        offset = desc.offset + sum(each.start * stride for each, stride in axes)
+        return MemoryDesc(dims, desc.dtype, strides=[each.step * stride for each, stride in axes], offset=offset)
 
 
 @dataclass(frozen=True)
@@ -105,6 +117,20 @@ class Strided(View):
         (step,) = _plain_strides(desc)
         strides = [stride * step for stride in self.strides]
         return MemoryDesc(self.dims, desc.dtype, strides=strides, offset=desc.offset + self.offset * step)
+
+
+class _SymbolicRange(NamedTuple):
+    start: int
+    stop: int
+    step: int
+
+    def __symbolic__(self) -> tuple[Callable[..., Any], tuple]:
+        return range, tuple(self)
+
+
+def span(start: int, stop: int, step: int = 1) -> Any:
+    """A range for a `Slice`. Unlike `range`, it keeps a size symbolic."""
+    return (_SymbolicRange if any(map(symbolic.is_symbolic, (start, stop, step))) else range)(start, stop, step)
 
 
 def view_through(views: Iterable[View], desc: MemoryDesc) -> MemoryDesc | None:

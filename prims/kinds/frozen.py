@@ -1,8 +1,9 @@
 """Value objects that are safe as cache keys."""
 
 import dataclasses
+import functools
 import numbers
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 from prims.errors import InvalidArguments
@@ -48,12 +49,26 @@ class Frozen:
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.FIELDS}
 
+    def __symbolic__(self) -> tuple[Callable[..., Any], tuple]:
+        return _assembler(type(self)), tuple(map(self.__dict__.__getitem__, self.FIELDS))  # type: ignore[arg-type]
+
     def __setattr__(self, name: str, value: object) -> None:
         raise dataclasses.FrozenInstanceError(f"a {type(self).__name__} is frozen: use .replace({name}=...)")
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in self.__getstate__().items() if value is not None)
         return f"{type(self).__name__}({fields})"
+
+
+@functools.cache
+def _assembler(cls: type[Frozen]) -> Callable[..., Frozen]:
+    """From its fields, unvalidated."""
+
+    def assemble(*fields: Any) -> Frozen:
+        (made := object.__new__(cls)).__dict__.update(zip(cls.FIELDS, fields, strict=True))
+        return made
+
+    return assemble
 
 
 class FrozenMap(Mapping[str, V]):

@@ -49,7 +49,7 @@ class MemoryDesc:
         offset = offset if type(offset) is int else integers("offset", (offset,))[0]
         if len(dims) > MAX_RANK:
             raise InvalidArguments(f"dims {dims} has {len(dims)} axes, but the most is {MAX_RANK}")
-        if offset < 0 or (dims and min(dims) < 0):
+        if offset < 0 or _has_negative(dims):
             raise InvalidArguments(f"dims {dims} and offset {offset} must not be negative")
         if not (format is None or isinstance(format, (str, Tag))):
             raise InvalidArguments(f"format must be a tag such as 'nhwc', not {format!r}")
@@ -179,7 +179,7 @@ class MemoryDesc:
         """A gapless descriptor with the same axis order and blocks (or `any`), and other `dims` or another `dtype`."""
         dims, dtype = self.dims if dims is None else integers("dims", dims), self.dtype if dtype is None else dtype
         order = self.axis_order
-        if self.is_any or self.blocks or len(dims) != len(order) or (dims and min(dims) < 0):
+        if self.is_any or self.blocks or len(dims) != len(order) or _has_negative(dims):
             return MemoryDesc(dims, dtype, "any" if self.is_any else Tag(order, self.blocks))
         return _assembled(dims, _dense_strides(dims, order), 0, (as_dtype(dtype), (), False, order, len(dims)))
 
@@ -345,6 +345,11 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
         return tuple([value if type(value) in _INTEGERS else operator.index(value) for value in values])
     except TypeError:
         raise InvalidArguments(f"{name} must be a sequence of integers, not {values!r}") from None
+
+
+def _has_negative(dims: Dims) -> bool:
+    """`min` is quicker, but on symbolic sizes it would guard how they compare with each other."""
+    return any(size < 0 for size in dims) if is_tracing() else bool(dims) and min(dims) < 0
 
 
 def _assembled(dims: Dims, strides: Dims, offset: int, form: Form) -> MemoryDesc:

@@ -5,7 +5,7 @@ every other use of the value itself (an index, a hash, a line of source), which 
 holds for exactly those inputs that pass its guards, whatever the planner does with them.
 """
 
-from prims.symbolic.trace import Deferred, Size, Trace, Untraceable, is_symbolic, is_tracing, pure
+from prims.symbolic.trace import Deferred, Size, Trace, Untraceable, guarded, is_symbolic, is_tracing, pure
 from prims.symbolic.tree import Tree
 
-__all__ = ["Deferred", "Size", "Trace", "Tree", "Untraceable", "is_symbolic", "is_tracing", "pure"]
+__all__ = ["Deferred", "Size", "Trace", "Tree", "Untraceable", "guarded", "is_symbolic", "is_tracing", "pure"]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from prims.symbolic.tree import Tree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 Bounds = tuple[float, float]
 
 _MAX_OPERATIONS = 3000  # a longer path is a search, which belongs in a `pure` function
@@ -54,6 +55,11 @@ def pure(function: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
+def guarded(function: Callable[..., Result], *arguments: Any) -> Result:
+    """`function(*arguments)`, as a `pure` function gives it, but with no cache."""
+    return function(*arguments) if (trace := _thread.trace) is None else trace.call(function, arguments)
+
+
 class Deferred(NamedTuple):
     """`function(*arguments)`, which is computed when the path is replayed."""
 
@@ -66,9 +72,14 @@ class Deferred(NamedTuple):
 
 
 class Trace:
-    """A context in which this thread records a path of `tree`."""
+    """A context in which this thread records a path of `tree`.
 
-    def __init__(self, tree: Tree) -> None:
+    If it `is_loose`, neither a hash nor text pins a size. That suits a planner whose text is only for people, and which
+    loses nothing but work where a lookup misses: a hit compares the keys, and so is guarded.
+    """
+
+    def __init__(self, tree: Tree, max_operations: int = _MAX_OPERATIONS, is_loose: bool = False) -> None:
+        self.max_operations, self.is_loose = max_operations, is_loose
         self.tree, self.bounds, self._guards = tree, dict[int, Bounds](), dict[int, Any]()
         self._inputs: dict[int, tuple[object, int]] = {}  # by identity
         self._operations = 0
@@ -115,8 +126,8 @@ class Trace:
 
     def _instruction(self, function: Callable[..., Any], *operands: int) -> int:
         self._operations += 1
-        if self._operations > _MAX_OPERATIONS:
-            raise Untraceable(f"it takes over {_MAX_OPERATIONS} operations")
+        if self._operations > self.max_operations:
+            raise Untraceable(f"it takes over {self.max_operations} operations")
         return self.tree.instruction(function, *operands)
 
     def _result(self, register: int, value: Any) -> Any:
@@ -239,13 +250,13 @@ class Size:
         return not operator.eq(self, 0)
 
     def __format__(self, spec: str) -> str:
-        return format(self.pinned(), spec)
+        return format(self._shown(), spec)
 
     def __repr__(self) -> str:
-        return repr(self.pinned())
+        return repr(self._shown())
 
     def __hash__(self) -> int:
-        return hash(self.pinned())
+        return hash(self._shown())
 
     def __index__(self) -> int:
         return operator.index(self.pinned())
@@ -255,6 +266,9 @@ class Size:
 
     def __float__(self) -> float:
         return float(self.pinned())
+
+    def _shown(self) -> Any:
+        return self.value if self.trace.is_loose else self.pinned()
 
 
 def _bounds(value: Any) -> Bounds:

@@ -165,3 +165,14 @@ def test_a_misaligned_argument_or_view_takes_other_kernels(kernel_engine):
     for start in (0, 1, 0):
         x, found = values[start : start + 128], fast(whole.view(whole.desc.submemory([128], [start])))
         numpy.testing.assert_array_equal(prims.Memory.of(found).to_numpy(), [*x[1:] + 1, *x[:-3]])
+
+
+def test_an_overlap_among_hundreds_of_arguments_is_found():
+    def update(arrays):
+        for each in arrays[::2]:
+            each += arrays[1]
+
+    fast, arrays = prims.jit(update), [*numpy.zeros((200, 8), "f4")]
+    fast([*arrays[:3], arrays[1], *arrays[4:]])  # two inputs may be one
+    with pytest.raises(prims.InvalidArguments, match="arrays_100 overlaps arrays_7"):
+        fast([*arrays[:7], arrays[100].base.ravel()[804:812], *arrays[8:101], arrays[1], *arrays[102:]])

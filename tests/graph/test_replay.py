@@ -121,3 +121,14 @@ def test_host_arrays_are_copied_to_a_named_engine_and_back(cupy):
     fast = prims.jit(network, engine="gpu")
     for _ in range(3):
         numpy.testing.assert_array_equal(fast(x.get()), first_results([x])[0])
+
+
+def test_many_results_that_move_in_turn_are_all_updated(cupy):
+    def chain(x):
+        return [x := ops.eltwise(x @ WEIGHTS[index % 4], "tanh") for index in range(24)]
+
+    fast, arrays = prims.jit(chain), inputs(cupy, 3)
+    expected = [[each.get() for each in prims.jit(chain)(x)] for x in arrays]
+    for turn in range(24):
+        results = fast(arrays[turn % 3])  # the last turn's are still alive, so the pool has two sets of addresses
+        assert all(map(numpy.array_equal, [each.get() for each in results], expected[turn % 3]))
