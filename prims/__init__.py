@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from prims.graph.jit import jit
     from prims.graph.tensors import constant
     from prims.harness.graph_profile import profile
-    from prims.io import load, save
+    from prims.io import Checkpoint, QuantizedWeights, load, save
     from prims.kinds.conv.convolution import Convolution
     from prims.kinds.conv.deconvolution import Deconvolution
     from prims.kinds.elementwise.binary import Binary
@@ -79,6 +79,7 @@ __all__ = [
     "BatchNormalization",
     "Binary",
     "Call",
+    "Checkpoint",
     "CompileError",
     "Concat",
     "Convolution",
@@ -114,6 +115,7 @@ __all__ = [
     "Prelu",
     "Primitive",
     "PrimitiveDesc",
+    "QuantizedWeights",
     "Reduction",
     "Reorder",
     "Repeat",
@@ -153,7 +155,9 @@ __all__ = [
 
 
 _HOMES = {
+    "Checkpoint": "io",
     "Graph": "graph",
+    "QuantizedWeights": "io",
     "constant": "graph.tensors",
     "jit": "graph.jit",
     "load": "io",

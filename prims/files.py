@@ -1,12 +1,13 @@
 """Reading the files that users edit, and writing those that must never be half written."""
 
 import contextlib
+import ctypes
 import io
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -14,6 +15,8 @@ from prims.errors import InvalidArguments
 
 MAX_LINE = 1_000_000  # characters, in a file that is read line by line
 MAX_TEXT = 32_000_000  # characters, in one that is read whole
+_FLUSH_BYTES = 64 << 20
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # of Linux's renameat2
 
 
 @contextlib.contextmanager
@@ -44,11 +47,19 @@ def read_text(path: Path) -> str:
 
 def require_writable(path: Path) -> None:
     """Fails now, not after a long run. A rename alone would replace a read-only file."""
+    _require_in_writable_folder(path)
+    if path.exists() and not path.is_file():
+        raise InvalidArguments(f"cannot write {path}: it is not a regular file")
+    _require_not_read_only(path)
+
+
+def _require_in_writable_folder(path: Path) -> None:
     folder = path.resolve().parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InvalidArguments(f"cannot write {path}: {folder} is not a writable folder")
-    if path.exists() and not path.is_file():
-        raise InvalidArguments(f"cannot write {path}: it is not a regular file")
+
+
+def _require_not_read_only(path: Path) -> None:
     if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):  # root passes `access`
         raise InvalidArguments(f"cannot write {path}: it is read-only")
 
@@ -75,6 +86,77 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
+def replacing_folder(path: Path, check: Callable[[], None]) -> Iterator[Path]:
+    """`replacing` for a folder and all that is in it. `check` may refuse the old one, before the work and after it."""
+    target = path.resolve()
+
+    def require_replaceable() -> None:
+        if target.exists() and not target.is_dir():
+            raise InvalidArguments(f"cannot write the folder {path}: there is a file of that name")
+        if os.path.ismount(target) or Path.cwd().is_relative_to(target):
+            raise InvalidArguments(f"cannot replace {path}, a mount point or the current folder: name a folder in it")
+        _require_in_writable_folder(path)
+        for each in (target, *target.rglob("*")):
+            _require_not_read_only(each)
+        check()
+
+    try:
+        require_replaceable()
+        with _draft_beside(target) as draft:
+            draft.mkdir()
+            yield draft
+            for file in (each for each in draft.rglob("*") if each.is_file()):
+                with file.open("r+b") as opened:
+                    if (model := target / file.relative_to(draft)).exists():
+                        _copy_permissions(model, file)
+                        os.utime(file)
+                    os.fsync(opened.fileno())
+            require_replaceable()
+            if target.exists():
+                _copy_permissions(target, draft)
+                _exchange(draft, target)
+            else:
+                draft.rename(target)
+    except OSError as error:
+        raise InvalidArguments(f"cannot write {target}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def flushing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
+    """Sends a large file to the disk while it is being written, so that little is left for the end. Gives the function
+    that is told of each write's size."""
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    flushes, waiting = list[Future[None]](), 0
+
+    def wrote(count: int) -> None:
+        nonlocal waiting
+        waiting += count
+        if waiting >= _FLUSH_BYTES and all(flush.done() for flush in flushes[-1:]):
+            flushes.append(pool.submit(os.fsync, file.fileno()))
+            waiting = 0
+
+    with ThreadPoolExecutor(1) as pool:
+        yield wrote
+    for flush in flushes:
+        flush.result()  # a failure is reported only once
+
+
+def _exchange(draft: Path, target: Path) -> None:
+    """One step where the file system can. Elsewhere the old folder steps aside, to where no later writer removes it."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    if renameat2 and renameat2(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    aside = target.with_name(f"{target.name}.old{draft.parent.stem}")
+    try:
+        target.rename(aside)
+        draft.rename(target)
+    finally:
+        if aside.exists():
+            aside.rename(draft if target.exists() else target)
+
+
+@contextlib.contextmanager
 def _draft_beside(target: Path) -> Iterator[Path]:
     """A draft lies in a private folder, which its writer keeps locked. So a free lock shows that the writer was killed,
     and the next writer removes the folder. A file system with no locks can still be written to."""
@@ -83,7 +165,7 @@ def _draft_beside(target: Path) -> Iterator[Path]:
     for other in target.parent.glob(".prims-*.draft/data"):
         with contextlib.suppress(OSError, NotImplementedError):
             with FileLock(other.with_name("lock"), timeout=0):
-                other.unlink()
+                (shutil.rmtree if other.is_dir() else os.unlink)(other)
             shutil.rmtree(other.parent)
     with (
         tempfile.TemporaryDirectory(".draft", ".prims-", target.parent, ignore_cleanup_errors=True) as folder,

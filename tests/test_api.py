@@ -92,6 +92,7 @@ INTERNAL = {
     "PrimitiveDesc": "conventions for_addresses layer loaded_on model on_engine on_target pinned "
     "program refusals replacement rivals tuning verdicts",
     "Problem": "logical_indices scales_on_load with_offsets",
+    "QuantizedWeights": "expand map",
     "Rule": "capacity fit is_plain_integer resized",
     "Scale": "SUFFIX groups_by_axis varying_axes",
     "ZeroPoint": "SUFFIX groups_by_axis varying_axes",

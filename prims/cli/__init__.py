@@ -45,6 +45,11 @@ def _run(argv: Sequence[str] | None) -> int:
 
         show_info(arguments.json)
         return PASSED
+    if arguments.command == "inspect":
+        from prims.cli.inspect import run_inspect
+
+        run_inspect(arguments.source, arguments.json)
+        return PASSED
     if arguments.command == "convert":
         from prims.cli.convert import run_convert
 

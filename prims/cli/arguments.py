@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,8 @@ _COMMANDS = {
     "bench": "check, then time beside the peer and the floor",
     "tune": "time every instance, check the fastest and record it in the tuning table",
     "compile": "compile every kernel instance with no GPU, and report registers and spills",
-    "convert": "reorder and cast the tensors of a .npy or .safetensors file",
+    "inspect": "list a checkpoint's tensors, with their shapes, types, layouts, quantization and sizes",
+    "convert": "reorder, cast, quantize or pack the tensors of a checkpoint",
 }
 _PROBLEM = """a PROBLEM is one of:
   a built-in suite      gemm
@@ -26,6 +28,8 @@ _PROBLEM = """a PROBLEM is one of:
   one case              '{kind: matmul, src: 16x64:f16, weights: 64x32:f16}'
   benchdnn arguments    --matmul --dt=bf16 16x64:64x32 --batch=FILE
   a command line        'MIOpenDriver convfp16 -n 8 -c 64 -k 64 -F 1', or 'conv_sample -c256 -h14 -w14 -k256'"""
+_CHECKPOINT = "a Hugging Face folder or its index, or a .safetensors, .npy, .npz, .bin, .pt or .gguf file"
+_SCHEMES = ("int8", "int4", "fp8", "mxfp4", "mxfp8", "nvfp4")
 _EPILOG = """examples:
   prims explain gemm_llm --target sm_90a
   prims check conv_sample --sample 5 --all-impls
@@ -47,8 +51,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     flags = {"--", "--help", "--batch", *(f"--{name}" for name in DRIVERS)}
     for name, summary in _COMMANDS.items():
-        if name == "convert":
-            _add_convert_options(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+        if add_options := {"inspect": _add_inspect_options, "convert": _add_convert_options}.get(name):
+            add_options(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
             continue
         usage = {"info": "", "compile": " [PROBLEM ...]"}.get(name, " PROBLEM [PROBLEM ...]")
         command = commands.add_parser(
@@ -64,7 +68,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # The problems are whatever is left, because argparse would not keep benchdnn's options in order among them.
     words = with_commands_joined(sys.argv[1:] if argv is None else argv, flags)
     arguments, rest = parser.parse_known_args(words)
-    if arguments.command in ("info", "convert"):
+    if arguments.command in ("info", "inspect", "convert"):
         return parser.parse_args(argv)
     arguments.problems = [word for word in rest if word != "--"]
     if not arguments.problems and arguments.command != "compile":
@@ -109,14 +113,35 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> list[str]:
     return flags
 
 
+def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
+    _add_report_option(parser, "the list")
+
+
+def _add_report_option(parser: argparse.ArgumentParser, what: str) -> None:
+    text = f"also write {what} there; with no FILE, print only that"
+    parser.add_argument("--json", nargs="?", const=Path("-"), type=Path, metavar="FILE", help=text)
+
+
 def _add_convert_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="IN", help="a .npy or .safetensors file")
-    parser.add_argument("target", type=Path, metavar="OUT", help="another; OUT.json goes beside a .npy")
+    parser.add_argument("source", type=Path, metavar="IN", help=_CHECKPOINT)
+    parser.add_argument(
+        "target", type=Path, metavar="OUT", help="a folder, a .safetensors, or a .npy with its OUT.json"
+    )
     parser.add_argument("--format", metavar="TAG", help="the new layout, such as nhwc or nChw16c")
     parser.add_argument("--dtype", metavar="T", help="the new type, such as f16")
     parser.add_argument(
         "--select", action="append", default=[], metavar="PATTERN", help="convert only these, such as 'conv*.weight'"
     )
+    parser.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="convert all but these")
+    parser.add_argument(
+        "--quantize", type=str.lower, choices=_SCHEMES, metavar="SCHEME", help=f"one of {', '.join(_SCHEMES)}"
+    )
+    parser.add_argument("--group", type=_count, metavar="N", help="inputs that share a scale; default for int4: 128")
+    parser.add_argument("--engine", help="where to quantize, such as gpu:1 or cpu; default: gpu, else cpu")
+    parser.add_argument("--pack-for", metavar="TARGET", help="give weights the layout for a GPU, such as sm_90a")
+    parser.add_argument("--shard-size", type=_size, metavar="SIZE", help="the most in one file of a folder, as in 2GB")
+    _add_report_option(parser, "each tensor's form and error")
     parser.add_argument("--allow-loss", action="store_true", help="let a cast overflow, or drop fractions")
     parser.add_argument("--from-format", metavar="TAG", help="the layout of a file that records none")
     parser.add_argument("--from-dtype", metavar="T", help="the type whose bits such a file holds")
@@ -127,6 +152,14 @@ def _dims(text: str) -> list[int]:
     if not all(size.isdecimal() for size in text.split("x")):
         raise argparse.ArgumentTypeError(f"{text!r} is not dims such as 8x3x32x32")
     return [int(size) for size in text.split("x")]
+
+
+def _size(text: str) -> int:
+    if match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.lower()):
+        unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+        if size := int(float(match[1]) * unit):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
 
 
 def _count(text: str) -> int:

@@ -16,7 +16,7 @@ from prims.kinds.operation import axis_index
 from prims.memory import DType, DTypeLike, Memory, MemoryDesc, dtypes
 from prims.memory.libraries import Library
 from prims.memory.reshape import infer_dims
-from prims.ops._call import StandIn, tracing
+from prims.ops._call import Bundle, StandIn, tracing
 
 
 def _binary(alg: str, is_reflected: bool = False, dtype: DTypeLike = None) -> Callable[[Any, Any], Any]:
@@ -271,13 +271,15 @@ class Constant(Tensor):
         raise InvalidArguments(f"a prims.constant cannot {action}: use the array that it was made from")
 
 
-def constant(array: Any) -> Constant:
+def constant(array: Any) -> Any:
     """A snapshot of `array`, which may be on any device. What a graph computes from constants alone, it computes once.
 
     So a constant weight is folded, converted and packed ahead of time. Later changes to `array` are not seen.
     """
     if isinstance(array, Constant):
         return array
+    if isinstance(array, Bundle):
+        return array.map(constant)
     if isinstance(array, Traced):
         raise InvalidArguments(
             "a traced tensor has no values to keep: call prims.constant outside, and pass the result"

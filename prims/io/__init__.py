@@ -1,6 +1,7 @@
-"""Tensors in `.safetensors` and `.npy` files, in any layout and type."""
+"""Checkpoints and files of tensors, in any layout and type."""
 
-from prims.io.conversion import Request, convert
+from prims.io.checkpoint import Checkpoint
 from prims.io.memories import load, save
+from prims.io.quantized.weights import QuantizedWeights
 
-__all__ = ["Request", "convert", "load", "save"]
+__all__ = ["Checkpoint", "QuantizedWeights", "load", "save"]

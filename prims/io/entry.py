@@ -1,12 +1,13 @@
 """A tensor in a file, and the record that gives it its logical dims, layout and type."""
 
 import contextlib
+import importlib
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 from numpy.typing import NDArray
@@ -15,9 +16,28 @@ from prims.errors import InvalidArguments
 from prims.memory import MemoryDesc, host
 from prims.memory.tags import parse_tag
 
-VERSION = 1
+VERSION = 2  # which added quantized weights. A file with none is written as version 1
+ROLES = ("scales", "zero_points", "global_scale", "order")  # of the tensors that go with quantized values
 
 Bytes: TypeAlias = NDArray[numpy.uint8]
+Piece: TypeAlias = Callable[[], Bytes]
+Span: TypeAlias = Callable[[int, int], Bytes]  # from a start and a count
+
+
+class Quantized(NamedTuple):
+    """What makes a tensor the values of quantized weights. Its scales and zero points have its own order of axes."""
+
+    scheme: str
+    is_k_first: bool  # whether its dims are [..., K, N], and not [..., N, K]
+    parts: Mapping[str, str]  # the name of the tensor for each of `ROLES` that it has
+
+
+class Encoded(NamedTuple):
+    """The bytes in the file, where `fetch` decodes them."""
+
+    name: str
+    nbytes: int
+    fetch: Piece
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,23 @@ class Entry:
     nbytes: int
     fetch: Callable[[], Bytes]  # row-major and little-endian
     record: MemoryDesc | None = None
+    file: Path | None = None  # that it comes from
+    span: Span | None = None  # reads a part of it, in any thread
+    pieces: Callable[[], Iterator[Piece]] | None = None  # compute it part by part, each in any thread
+    quantization: Quantized | None = None
+    encoded: Encoded | None = None
+
+    @staticmethod
+    def of_span(
+        name: str,
+        element: str,
+        shape: tuple[int, ...],
+        nbytes: int,
+        span: Span,
+        file: Path,
+        encoded: Encoded | None = None,
+    ) -> "Entry":
+        return Entry(name, element, shape, nbytes, lambda: span(0, nbytes), None, file, span, encoded=encoded)
 
     @staticmethod
     def of(name: str, desc: MemoryDesc, fetch: Callable[[], Bytes]) -> "Entry":
@@ -68,26 +105,43 @@ class Entry:
 class Contents:
     entries: Sequence[Entry]
     metadata: dict[str, str]  # what other programs wrote
+    paths: Sequence[Path] = ()  # the files that were read
+    folder: Path | None = None  # whose other files go with them
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 class Record(NamedTuple):
     desc: MemoryDesc
     crc32: str | None  # of the array's bytes, which ties the record to them
+    quantization: Quantized | None
 
 
-def checksum(data: Bytes) -> str:
-    """Always of one length, so that a header can be written before its data."""
-    return f"{zlib.crc32(data.data):08x}"
+def checksum(data: Bytes, before: str = "0") -> str:
+    """Always of one length, so that a header can be written before its data. `before` is that of the earlier pieces."""
+    return f"{zlib.crc32(data.data, int(before, 16)):08x}"
 
 
 def dump_records(entries: Sequence[Entry], checksums: Mapping[str, str]) -> str:
     tensors = {
         entry.name: {"dims": desc.dims, "tag": str(desc.tag), "dtype": desc.dtype.name}
         | ({"crc32": checksums[entry.name]} if entry.name in checksums else {})
+        | ({"quantized": _dump_quantized(entry.quantization)} if entry.quantization else {})
         for entry in entries
         if (desc := entry.record)
     }
-    return json.dumps({"version": VERSION, "tensors": tensors})
+    version = VERSION if any(entry.quantization for entry in entries) else 1
+    return json.dumps({"version": version, "tensors": tensors})
+
+
+def _dump_quantized(record: Quantized) -> dict[str, Any]:
+    return {"scheme": record.scheme, "input_axis": -2 if record.is_k_first else -1, **record.parts}
+
+
+def _parse_quantized(fields: Mapping[str, Any] | None) -> Quantized | None:
+    if fields is None:
+        return None
+    parts = {role: str(fields[role]) for role in ROLES if role in fields or role == "scales"}
+    return Quantized(str(fields["scheme"]), {-2: True, -1: False}[fields["input_axis"]], parts)
 
 
 def parse_records(text: str) -> dict[str, Record]:
@@ -97,7 +151,11 @@ def parse_records(text: str) -> dict[str, Record]:
             raise InvalidArguments(f"it has format version {version}, but this prims reads {VERSION}: upgrade prims")
         tensors = document["tensors"].items()
         return {
-            name: Record(MemoryDesc(it["dims"], it["dtype"], parse_tag(it["tag"])), it.get("crc32"))
+            name: Record(
+                MemoryDesc(it["dims"], it["dtype"], parse_tag(it["tag"])),
+                it.get("crc32"),
+                _parse_quantized(it.get("quantized")),
+            )
             for name, it in tensors
         }
     except InvalidArguments:
@@ -119,7 +177,8 @@ def with_record(entry: Entry, record: Record, source: str) -> Entry:
     expected = Entry.of(entry.name, record.desc, fetch)
     if entry.shape != expected.shape or entry.element not in (expected.element, expected.bits_element):
         raise InvalidArguments(f"{problem}, which does not fit the array {entry}")
-    return expected
+    span = entry.span if record.crc32 is None else None
+    return replace(expected, file=entry.file, span=span, quantization=record.quantization)
 
 
 @contextlib.contextmanager
@@ -138,8 +197,29 @@ def require_length(actual: int, needed: int) -> None:
         raise InvalidArguments(f"it is truncated: it has {actual} bytes, but needs {needed}")
 
 
-def read_bytes(path: Path, start: int, count: int) -> Bytes:
+def library(name: str) -> Any:
+    """A format's own package, which the extra of that name installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InvalidArguments(f"its format needs the {name} package: pip install 'prims[{name}]'") from None
+
+
+def row_major_bytes(array: Any) -> Bytes:
+    """Of a PyTorch, CuPy or NumPy array, whether or not a `Memory` can describe it."""
+    if hasattr(array, "numpy"):
+        import torch
+
+        flat = array.detach().resolve_conj().resolve_neg().flatten()  # NumPy may lack its type, so it crosses as bytes
+        array = flat.as_strided((len(flat), 1), (flat.stride(0), 1)).view(torch.uint8).numpy(force=True)
+    elif hasattr(array, "get"):
+        array = array.get()
+    return numpy.asarray(array).ravel().view(numpy.uint8)
+
+
+def read_bytes(path: Path, base: int, start: int, count: int) -> Bytes:
     """Reads, because the pages of a mapping would stay resident, and would kill the process if the file shrank."""
+    start += base
     with reading(path), path.open("rb") as file:
         raw = numpy.empty(count, numpy.uint8)
         file.seek(start)

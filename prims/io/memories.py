@@ -10,9 +10,9 @@ import ml_dtypes  # noqa: F401  (NumPy then knows its types by name)
 import numpy
 
 from prims.errors import InvalidArguments
-from prims.io import safetensors_file
-from prims.io.entry import Bytes, Contents, Entry
-from prims.io.formats import format_of
+from prims.io import formats
+from prims.io.entry import Bytes, Contents, Entry, row_major_bytes
+from prims.io.formats import safetensors_file
 from prims.io.reordering import reorder
 from prims.memory import HOST, Memory, MemoryDesc
 from prims.runtime.engine import Engine
@@ -31,12 +31,12 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
 
 
 def load(path: str | os.PathLike[str], engine: Engine | str | None = None) -> dict[str, Any]:
-    """Each tensor of a `.safetensors` or `.npy` file, as a `Memory` on `engine`, or on the host if there is none.
+    """Each stored tensor of a file or a folder, as a `Memory` on `engine`, or on the host if there is none.
 
     A type that prims lacks, such as uint32, gives a NumPy array.
     """
     path, device = Path(path), HOST if engine is None else Engine(engine).device
-    return {entry.name: _tensor(entry, device) for entry in format_of(path).read(path).entries}
+    return {entry.name: tensor_of(entry, device) for entry in formats.read(path).entries}
 
 
 def _entry(name: str, tensor: Any) -> Entry:
@@ -44,7 +44,7 @@ def _entry(name: str, tensor: Any) -> Entry:
     if element in (_F4, f"{_F4}_x2"):
         return _f4_entry(name, tensor, is_packed=element != _F4)
     if element in safetensors_file.CODES and hasattr(tensor, "nbytes"):
-        entry = Entry(name, element, tuple(tensor.shape), tensor.nbytes, lambda: _row_major_bytes(tensor))
+        entry = Entry(name, element, tuple(tensor.shape), tensor.nbytes, lambda: row_major_bytes(tensor))
         if entry.desc is None:
             return entry
     try:
@@ -62,25 +62,13 @@ def _f4_entry(name: str, tensor: Any, is_packed: bool) -> Entry:
         raise InvalidArguments(f"tensor {name!r} has an odd number of 4-bit values, which the format cannot hold")
 
     def fetch() -> Bytes:
-        raw = _row_major_bytes(tensor)
+        raw = row_major_bytes(tensor)
         return raw if is_packed else (raw[::2] & 15 | raw[1::2] << 4).view(numpy.uint8)
 
     return Entry(name, _F4, shape, math.prod(shape) // 2, fetch)
 
 
-def _row_major_bytes(array: Any) -> Bytes:
-    """Of a PyTorch, CuPy or NumPy array that no `Memory` can describe."""
-    if hasattr(array, "numpy"):
-        import torch
-
-        flat = array.detach().resolve_conj().resolve_neg().flatten()  # NumPy may lack its type, so it crosses as bytes
-        array = flat.as_strided((len(flat), 1), (flat.stride(0), 1)).view(torch.uint8).numpy(force=True)
-    elif hasattr(array, "get"):
-        array = array.get()
-    return numpy.asarray(array).ravel().view(numpy.uint8)
-
-
-def _tensor(entry: Entry, device: int) -> Any:
+def tensor_of(entry: Entry, device: int) -> Any:
     if desc := entry.desc:
         return Memory(desc, entry.fetch()).to(device)
     if entry.element not in safetensors_file.CODES:

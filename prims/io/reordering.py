@@ -1,8 +1,10 @@
 """A cache-blocked reorder of host bytes, so that temporaries are small and a transposition stays in the cache."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy
@@ -10,13 +12,31 @@ from numpy.typing import NDArray
 
 from prims.errors import InvalidArguments
 from prims.io.casting import cast, lost
-from prims.io.entry import Bytes
+from prims.io.entry import Bytes, Entry, Piece
+from prims.io.streaming import spans
 from prims.memory import MemoryDesc, dtypes, host
 
 _BOX_SIZE = 1 << 16  # elements, where casts or 4-bit offsets need 8-byte temporaries; a mere copy takes 4 times as many
 _CARRIERS = {4: dtypes.u4, 8: dtypes.u8, 16: dtypes.f16, 32: dtypes.s32, 64: dtypes.f64}  # NumPy copies these fastest
 
 Box: TypeAlias = tuple[slice, ...]
+
+
+def reordered(entry: Entry, dst: MemoryDesc, allow_loss: bool = False) -> Entry:
+    """`entry` in another layout or type. A mere copy or cast goes piece by piece."""
+    src = entry.desc
+    assert src is not None
+
+    def cast_piece(read: Piece) -> Bytes:
+        count = (raw := read()).size // src.dtype.itemsize
+        return reorder(raw, MemoryDesc((count,), src.dtype), MemoryDesc((count,), dst.dtype), allow_loss)
+
+    new = Entry.of(entry.name, dst, lambda: reorder(entry.fetch(), src, dst, allow_loss))
+    if src == dst:
+        new = replace(new, span=entry.span, pieces=entry.pieces)
+    elif src.is_dense and src.dtype.bits > 4 and src.with_dtype(dst.dtype) == dst:
+        new = replace(new, pieces=lambda: (functools.partial(cast_piece, read) for _, read in spans(entry)))
+    return replace(new, file=entry.file, quantization=entry.quantization)
 
 
 def reorder(raw: Bytes, src: MemoryDesc, dst: MemoryDesc, allow_loss: bool = False) -> Bytes:

@@ -44,6 +44,22 @@ class StandIn:
         raise NotImplementedError
 
 
+class Bundle:
+    """Several arrays that are passed as one argument, as quantized weights are."""
+
+    __slots__ = ()
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        """The same, with `function(array)` for each array."""
+        raise NotImplementedError
+
+    def expand(
+        self, name: str, describe: Describe, arrays: dict[str, Any], attr: Attr | None, options: dict[str, Any]
+    ) -> tuple[Describe, Attr]:
+        """Puts its arrays in place of `arrays[name]`, and gives the rest of the call that takes them."""
+        raise NotImplementedError
+
+
 class _Tracing(threading.local):
     tracer: Any = None  # while a function is traced, it records the calls, also those on nothing but real arrays
 
@@ -80,6 +96,7 @@ def call(
             raise InvalidArguments(f"{min(operands)!r} is not a keyword of this function, and there is no attr")
         arrays = arrays | operands
     if tracing.tracer is not None:
+        describe, arrays, attr = _unbundled(describe, arrays, attr, engine, stream)
         results = tracing.tracer.call(describe, constants, arrays, attr, engine, impl, stream)
         return results.popitem()[1] if len(results) == 1 else _pack(results)
     if stream is not None:
@@ -87,7 +104,8 @@ def call(
 
     adopted = arrays
     if (probed := probe_all(values := tuple(arrays.values()))) is None:
-        if any(isinstance(value, StandIn) for value in values):
+        if any(isinstance(value, StandIn | Bundle) for value in values):
+            describe, arrays, attr = _unbundled(describe, arrays, attr, engine, stream)
             options: dict[str, Any] = {"attr": attr, "engine": engine, "impl": impl, "stream": stream}
             return call(describe, constants, _with_arrays(arrays), **options)
         first, own_stream = values[0], stream if engine is None else None  # with an engine, it may be another device's
@@ -180,8 +198,19 @@ def _not_an_array(name: str) -> InvalidArguments:
     return InvalidArguments(f"{name} must be an array or a prims.Memory, not a number or None")
 
 
-def _with_arrays(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    stand_ins = {name: value for name, value in arrays.items() if isinstance(value, StandIn)}
+def _unbundled(
+    describe: Describe, arrays: dict[str, Any], attr: Attr | None, engine: Engine | str | None, stream: Any
+) -> tuple[Describe, dict[str, Any], Attr | None]:
+    expanded = dict(arrays)
+    for name, value in arrays.items():
+        if isinstance(value, Bundle):
+            describe, attr = value.expand(name, describe, expanded, attr, {"engine": engine, "stream": stream})
+    return describe, expanded, attr
+
+
+def _with_arrays(arrays: dict[str, Any]) -> dict[str, Any]:
+    if not (stand_ins := {name: value for name, value in arrays.items() if isinstance(value, StandIn)}):
+        return arrays
     beside = next(iter(as_memories({n: v for n, v in arrays.items() if n not in stand_ins}).values()), None)
     return {**arrays, **{name: value.array(beside) for name, value in stand_ins.items()}}
 

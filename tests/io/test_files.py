@@ -33,20 +33,6 @@ def convert(line):
     assert main(["convert", *line.split()]) == 0
 
 
-@pytest.fixture
-def refused(capsys):
-    """Checks that a command gives one line with the cause, and changes no file."""
-
-    def check(line, cause):
-        before = {path: path.read_bytes() for path in Path().iterdir()}
-        assert main(["convert", *line.split()]) == 2
-        (message,) = capsys.readouterr().err.splitlines()
-        assert cause in message
-        assert {path: path.read_bytes() for path in Path().iterdir()} == before
-
-    return check
-
-
 @pytest.mark.parametrize("suffix", ["npy", "safetensors"])
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_every_type_goes_through_a_blocked_layout_and_back(dtype, suffix):
@@ -161,13 +147,13 @@ def test_pickles(refused):
 
 
 def test_a_record_that_is_newer_damaged_or_stale(refused):
-    safetensors.numpy.save_file(MODEL, "m.safetensors", {"prims": '{"version": 2}'})
-    refused("m.safetensors y.safetensors", "format version 2")
+    safetensors.numpy.save_file(MODEL, "m.safetensors", {"prims": '{"version": 3}'})
+    refused("m.safetensors y.safetensors", "format version 3")
     convert("x.npy y.npy --format nhwc")
     refused("y.npy z.npy --from-format nchw", "records its layout")
     numpy.save("y.npy", X)
     refused("y.npy z.npy", "does not fit")
-    for text, cause in (('{"version": 2}', "format version 2"), ("[]", "damaged"), ("{", "damaged")):
+    for text, cause in (('{"version": 3}', "format version 3"), ("[]", "damaged"), ("{", "damaged")):
         Path("y.npy.json").write_text(text)
         refused("y.npy z.npy", cause)
 

@@ -7,8 +7,9 @@ once, and its NumPy reader has no fp8.
 import functools
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors
 
@@ -25,6 +26,7 @@ from prims.io.entry import (
     require_length,
     with_record,
 )
+from prims.io.streaming import Progress, no_progress, stream
 from prims.memory import MemoryDesc
 
 CODES = {
@@ -44,10 +46,6 @@ _METADATA, _RECORDS = "__metadata__", "prims"
 _WORD = 8  # bytes that hold the header's length, and the alignment of the data
 
 
-def paths(path: Path) -> list[Path]:
-    return [path]
-
-
 def read(path: Path) -> Contents:
     with reading(path):
         header, start = _read_header(path)
@@ -56,16 +54,22 @@ def read(path: Path) -> Contents:
         entries = []
         for name, array in header.items():
             begin, end = array["data_offsets"]
-            fetch = functools.partial(read_bytes, path, start + begin, end - begin)
+            span = functools.partial(read_bytes, path, start + begin)
             element = _ELEMENTS.get(array["dtype"], array["dtype"])
-            entry = Entry(name, element, tuple(array["shape"]), end - begin, fetch)
+            entry = Entry.of_span(name, element, tuple(array["shape"]), end - begin, span, path)
             entries.append(
                 with_record(entry, records[name], f"the metadata {_RECORDS!r}") if name in records else entry
             )
-    return Contents(entries, metadata)
+    return Contents(entries, metadata, [path])
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(path: Path, contents: Contents, progress: Progress = no_progress) -> None:
+    with files.replacing(path) as file:
+        dump(file, contents, progress)
+
+
+def dump(file: BinaryIO, contents: Contents, progress: Progress) -> None:
+    """Fetches the tensors in the order of `contents`, whatever their order in the file."""
     entries = [_as_f4(entry) for entry in contents.entries]
     if any(entry.name == _METADATA for entry in entries):
         raise InvalidArguments(f"a tensor cannot be named {_METADATA!r}, which the format reserves")
@@ -82,25 +86,28 @@ def write(path: Path, contents: Contents) -> None:
         metadata = contents.metadata | {_RECORDS: dump_records(entries, checksums)}
         text = json.dumps({_METADATA: metadata} | arrays, separators=(",", ":")).encode()
         text += b" " * (-len(text) % _WORD)
-        _require_short(f"the header of {path}", len(text))
+        _require_short("the header of the output", len(text))
         return len(text).to_bytes(_WORD, "little") + text
 
-    with files.replacing(path) as file:
-        file.seek(len(header()))
-        for entry in widest_first:
-            file.write((data := entry.fetch()).data)
+    start = len(header())
+    places = {name: start + array["data_offsets"][0] for name, array in arrays.items()}
+    with stream(entries, progress) as pieces, files.flushing(file) as wrote:
+        for entry, data in pieces:
+            file.seek(places[entry.name])
+            places[entry.name] += (count := file.write(data.data))
             if entry.name in checksums:
-                checksums[entry.name] = checksum(data)
+                checksums[entry.name] = checksum(data, checksums[entry.name])
             del data  # before the next tensor is made
-        file.seek(0)
-        file.write(header())
+            wrote(count)
+    file.seek(0)
+    file.write(header())
 
 
 def _as_f4(entry: Entry) -> Entry:
     """Row-major 4-bit floats need no record, because the format has a type for them."""
-    desc = entry.record
+    desc = None if entry.quantization else entry.record
     if desc and desc == MemoryDesc(desc.dims, "f4_e2m1") and desc.dims and desc.dims[-1] % 2 == 0:
-        return Entry(entry.name, desc.dtype.long_name, desc.dims, entry.nbytes, entry.fetch)
+        return replace(entry, element=desc.dtype.long_name, shape=desc.dims, record=None)
     return entry
 
 

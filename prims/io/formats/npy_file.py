@@ -5,7 +5,7 @@ import os
 import tokenize
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import numpy
 from numpy.lib import format as npy
@@ -24,6 +24,7 @@ from prims.io.entry import (
     require_length,
     with_record,
 )
+from prims.io.streaming import Progress, no_progress, stream
 
 
 def paths(path: Path) -> list[Path]:
@@ -32,19 +33,19 @@ def paths(path: Path) -> list[Path]:
 
 def read(path: Path) -> Contents:
     with reading(path), path.open("rb") as file:
-        shape, is_fortran, dtype = _read_header(file)
+        shape, is_fortran, dtype = read_header(file)
         start, nbytes = file.tell(), math.prod(shape) * dtype.itemsize
         require_length(path.stat().st_size, start + nbytes)
 
     def fetch() -> Bytes:
-        raw = read_bytes(path, start, nbytes)
+        raw = read_bytes(path, start, 0, nbytes)
         if not dtype.isnative:
             raw.view(dtype).byteswap(inplace=True)
         if is_fortran:
             return raw.view(f"V{dtype.itemsize}").reshape(shape, order="F").ravel().view(numpy.uint8)
         return raw
 
-    entry, sidecar = Entry(path.stem, dtype.name, shape, nbytes, fetch), paths(path)[1]
+    entry, sidecar = Entry(path.stem, dtype.name, shape, nbytes, fetch, file=path), paths(path)[1]
     if sidecar.exists():
         with reading(sidecar):
             records = parse_records(files.read_text(sidecar))
@@ -52,10 +53,10 @@ def read(path: Path) -> Contents:
                 raise InvalidArguments(f"it describes {len(records)} tensors, but a .npy file holds one")
             name, record = records.popitem()
         entry = with_record(replace(entry, name=name), record, str(sidecar))
-    return Contents([entry], {})
+    return Contents([entry], {}, paths(path))
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(path: Path, contents: Contents, progress: Progress = no_progress) -> None:
     (entry,), sidecar = contents.entries, paths(path)[1]
     if sidecar.exists():
         try:
@@ -67,13 +68,17 @@ def write(path: Path, contents: Contents) -> None:
     # The record is renamed first. After a kill between the two, its checksum then refuses the old data.
     with files.replacing(path) as file, files.replacing(sidecar, like=path) as record:
         npy.write_array_header_1_0(file, header)
-        file.write((data := entry.fetch()).data)
+        crc32 = "0" * 8
+        with stream([entry], progress) as pieces:
+            for _, data in pieces:
+                file.write(data.data)
+                crc32 = checksum(data, crc32)
         file.flush()
         os.fsync(file.fileno())  # a full disk must show before either file is replaced
-        record.write(f"{dump_records([entry], {} if entry.is_plain else {entry.name: checksum(data)})}\n".encode())
+        record.write(f"{dump_records([entry], {} if entry.is_plain else {entry.name: crc32})}\n".encode())
 
 
-def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, numpy.dtype]:
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, numpy.dtype]:
     magic = file.read(len(npy.MAGIC_PREFIX))
     if magic.startswith(b"\x80"):
         raise InvalidArguments("it is a pickle, which prims never loads: save an array with numpy.save")
