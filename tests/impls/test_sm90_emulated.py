@@ -44,6 +44,7 @@ def normalization(kind, src, channels, **fields):
 
 
 RESIDUAL = {"post_ops": [{"binary": {"alg": "add", "desc": "392x328:f16"}}, {"eltwise": {"alg": "relu"}}]}
+GATED = {"post_ops": [{"eltwise": {"alg": "gelu_erf"}}, *[{"binary": {"alg": "mul", "desc": "200x136:bf16"}}] * 2]}
 BLOCK_SCALES = {"src": {"axes": [0, 1], "groups": [1, 128]}, "weights": {"axes": [0, 1], "groups": [128, 128]}}
 GROUP_SCALES = {"scales": {"weights": {"axes": [0, 1], "groups": [128, 1], "dtype": "bf16"}}}
 LESS_MAX = [
@@ -59,6 +60,7 @@ CASES = {
     "split-K": ("matmul", matmul("56x1096:bf16", "1096x120:bf16", "56x120:bf16"), ["*_split[24]", "*_split[68]"]),
     "workspace split-K": ("matmul", matmul("200x1096:f16", "1096x136:f16:ba", "200x136:f16"), ["*_sliced"]),
     "residual": ("matmul", matmul("392x200:f16", "200x328:f16:ba", "392x328:f16", attr=RESIDUAL), TILES[:2]),
+    "two operands": ("matmul", matmul("200x72:bf16", "72x136:bf16:ba", "200x136:bf16", attr=GATED), TILES[:2]),
     "batches": ("matmul", matmul("2x1x70x136:f16", "1x3x136x48:f16", "2x3x70x48:f16:acbd"), ["*"]),
     "odd sizes": ("matmul", matmul("201x333:f16", "333x205:f16", "201x205:f16"), ["*"]),
     "int8": ("matmul", matmul("200x528:u8", "528x136:s8:ba", "200x136:s32"), ["*_share?", "*_swapped"]),

@@ -9,7 +9,7 @@ from prims import codegen
 from prims.dispatch.plan import Step
 
 from ...compose.views import Outer
-from ...gemm.sm90.launches import HopperImpl, instances
+from ...gemm.sm90.launches import HopperImpl, Instantiate, instances
 from ...gemm.sm90.mma_types import BF16X3, mma_config
 from ...gemm.sm90.tiles import GemmTile
 from ..deconv_nested import bias_gradient
@@ -28,7 +28,9 @@ class Convolution(HopperImpl):
     name = "hopper:conv"
     kind = "convolution"
 
-    def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+    def instances(
+        self, op: prims.Convolution, attr: prims.Attr, target: prims.Target, instantiate: Instantiate = instances
+    ) -> Iterator[prims.Plan]:
         problem, is_wgrad = codegen.Problem(op, attr), op.prop == "backward_weights"
         first, second = (problem.descs[name].dtype for name in op.factors)
         mma = mma_config(first, second, attr, op.sum_length)
@@ -65,7 +67,7 @@ class Convolution(HopperImpl):
                 return prims.Plan([])
             return fallback_plan(op, attr, target, operands.flags, operands.scratchpad_bytes, is_aligned)
 
-        ranked = instances(gemms, target, suits)
+        ranked = instantiate(gemms, target, suits)
         if is_wgrad and (best := one_wave_tile(gemms[0], target)):
             first_instance = next(instances(gemms, target, lambda tile: tile == best))
             ranked = itertools.chain([first_instance], (each for each in ranked if each.name != best.name))

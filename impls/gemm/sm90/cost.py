@@ -45,6 +45,8 @@ class Costs(NamedTuple):
     overhang: float
     aspect: int
     large: float
+    work: float
+    alone: float
 
 
 MODEL = CostModel("gemm/sm90/costs.yaml", Costs)
@@ -71,6 +73,8 @@ class Mainloop(NamedTuple):
     target: prims.Target
     overlaps_rows: bool = False  # the last tile moves back, so as not to hang over the last row
     most_kernels: int = 0  # if set, the defaults of a layer come from this many tiles, whatever its rows
+    slots: int = 1  # these two are those of `Output` too
+    work: int = 0
 
 
 class GemmShape(NamedTuple):
@@ -165,9 +169,10 @@ def _terms(choice: Choice, loop: Mainloop, costs: Costs) -> CostTerms:
     multiply += costs.handover * (is_alone or tile.ping_pong) + costs.promote * (is_alone and tile.promotes)
     multiply *= 1 + costs.large * max(area - 1, 0)
     store = costs.store * area * (costs.aux if loop.store_kind == "aux" else 1)
-    if not (can_pack(tile, loop.store_kind, loop.target.shared_bytes) or tile.splits_k):
+    if not (can_pack(tile, loop.store_kind, loop.target.shared_bytes, loop.slots) or tile.splits_k):
         slowdown = costs.staged * (costs.swapped if tile.swapped else 1)
         store *= slowdown * (costs.elements if loop.store_kind == "elements" else 1)
+    store += costs.work * loop.work * area * (costs.alone if tile.ping_pong or is_alone else 1)
     reduce = tile.cluster_split_k * (costs.cluster_block * choice.splits + costs.cluster_tile * area)
     reduce += tile.workspace_split_k * (costs.workspace_launch + costs.workspace_tile * area)
 

@@ -74,6 +74,11 @@ class Instance(NamedTuple):
     scratchpad_bytes: int
 
 
+Suits = Callable[[tiling.GemmTile], bool]
+Instantiate = Callable[[Sequence[GemmProblem], prims.Target, Suits | None], Iterator[Instance]]
+"""`instances`, or what stands in for it where more work is fused into a product's kernel."""
+
+
 class HopperImpl(Instanced):
     """What the Hopper GEMMs run on, and the attributes that they take."""
 
@@ -81,9 +86,7 @@ class HopperImpl(Instanced):
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
 
-def instances(
-    gemms: Sequence[GemmProblem], target: prims.Target, suits: Callable[[tiling.GemmTile], bool] | None = None
-) -> Iterator[Instance]:
+def instances(gemms: Sequence[GemmProblem], target: prims.Target, suits: Suits | None = None) -> Iterator[Instance]:
     """Every instance of these alternative GEMMs for one result, the fastest first."""
     default = None
     for _, gemm, choice in heapq.merge(*[ranked(gemm, target) for gemm in gemms], key=lambda row: row[0]):
@@ -101,7 +104,7 @@ def ranked(gemm: GemmProblem, target: prims.Target) -> Iterator[tuple[float, Gem
     prims.require(fits, "{} results of {} x {} need 64-bit coordinates", batch, rows, columns)
     if gemm.is_gated:  # the estimate is of the accumulators, which are twice as many as the results
         shape = shape._replace(columns=2 * columns)
-    row, policy = gemm.costs or gemm.entry, (gemm.overlaps_rows, gemm.most_kernels)
+    row, policy = gemm.costs or gemm.entry, (gemm.overlaps_rows, gemm.most_kernels, gemm.output.slots, gemm.output.work)
     loop = Mainloop(row, gemm.tables, gemm.mma, gemm.im2col, gemm.output.store_kind, target, *policy)
     return ((us, gemm, choice) for us, choice in rank(loop, shape))
 

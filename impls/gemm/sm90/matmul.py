@@ -11,7 +11,7 @@ from ...common.integers import ceil_div, ints
 from ..simt import fallback_launch
 from ..zero_points import K_AXES, compensate
 from .cost import GemmShape
-from .launches import Extras, GemmProblem, HopperImpl, instances
+from .launches import Extras, GemmProblem, HopperImpl, Instantiate, instances
 from .mma_types import MmaConfig, mma_config
 from .repack import Repacked, repack, require_worth_copying, require_worth_transposing, whole_cache_lines
 from .store import result_output
@@ -28,7 +28,9 @@ class Matmul(HopperImpl):
     name = "hopper:matmul"
     kind = "matmul"
 
-    def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+    def instances(
+        self, op: prims.Matmul, attr: prims.Attr, target: prims.Target, instantiate: Instantiate = instances
+    ) -> Iterator[prims.Plan]:
         mma = mma_config(op.src.dtype, op.weights.dtype, attr, op.sum_length)
         is_packable = op.weights.dtype.bits == 8 and op.weights.dtype.is_float and math.prod(op.weights.dims[:-2]) == 1
         preferred = {"weights": packed(op.weights)} if is_packable else {}
@@ -81,7 +83,7 @@ class Matmul(HopperImpl):
             return on_n_side is None or tile.n <= _MAX_SCALED_N or on_n_side[1] % 32 == 0
 
         gemm = gemm._replace(scratchpad_bytes=whole_cache_lines(used))
-        for name, steps, scratchpad_bytes in instances([gemm], target, suits if scales or is_compensated else None):
+        for name, steps, scratchpad_bytes in instantiate([gemm], target, suits if scales or is_compensated else None):
             yield prims.Plan([*before, *steps, *after], problem.descs, scratchpad_bytes, name)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:

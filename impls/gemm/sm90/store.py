@@ -9,22 +9,28 @@ import numpy
 import prims
 from prims import codegen
 from prims.codegen import ABSENT, holds_vectors
+from prims.kinds.algorithms import USE_DST
 
 from .tiles import GemmTile, Store, can_pack
 from .tma_operand import Axis, is_mappable, map_layout
 
 _SCATTER_BYTES = 16 * 2**31  # a row's offset is a 32-bit count of vectors
-_AUX_LOAD = codegen.Piece("hopper::AuxLoad", ABSENT.value, ("gemm/sm90/aux_load.cuh",))
-_SHORT_ELTWISE = ("abs", "clip", "hardsigmoid", "hardswish", "linear", "relu", "square")
+_MAX_AUX_LOADS = 2  # of post-ops
+
+# The functions that are short enough to unroll, and the instructions that each takes beyond those of a plain store.
+_CHEAP = ("abs", "clip", "clip_v2", "hardsigmoid", "hardswish", "linear", "relu", "square")
+INSTRUCTIONS = dict.fromkeys(_CHEAP, 0) | {"gelu_erf": 18, "gelu_tanh": 16, "logistic": 12, "swish": 14}
 
 Epilogue = Callable[[codegen.Runs | None], codegen.Piece]
 
 
-class AuxLoad(NamedTuple):
-    """The auxiliary load that "gemm/sm90/aux_load.cuh" describes, such as a residual."""
+class Auxiliary(NamedTuple):
+    """What a packed store moves beside its result, all laid out as that is: see "gemm/sm90/store_packed.cuh"."""
 
-    place: prims.Arg
-    epilogue: Epilogue  # that takes it from the store
+    loads: tuple[prims.Arg, ...]  # such as a residual
+    epilogue: Epilogue  # that takes them from the store
+    stores: tuple[prims.Arg, ...] = ()
+    has_summary: bool = False
 
 
 class Output(NamedTuple):
@@ -37,7 +43,12 @@ class Output(NamedTuple):
     fields: numpy.ndarray  # the members of the kernel's `Result` that follow its destination
     vector_multiple: int = 0  # if set, a vector's length must divide it
     is_transposed: bool = False  # the kernel then exchanges rows and columns
-    aux: AuxLoad | None = None
+    aux: Auxiliary | None = None
+    work: int = 0  # the `INSTRUCTIONS` of a packed store's epilogue
+
+    @property
+    def slots(self) -> int:
+        return max(len(self.aux.loads), 1 + len(self.aux.stores)) if self.aux else 1
 
     def has_vectors(self, length: int) -> bool:
         return self.vector_multiple % length == 0 and holds_vectors(self.desc, codegen.Runs(self.vector_axis, length))
@@ -49,14 +60,15 @@ class Output(NamedTuple):
     @property
     def is_packable(self) -> bool:
         """Whether 16-bit panels can be finished in registers, and then stored by TMA or as vectors."""
-        can_store = self.is_mappable or (self.has_vectors(8) and self.desc.nbytes < _SCATTER_BYTES and not self.aux)
+        needs_tma = self.aux and (self.aux.loads or self.aux.stores)
+        can_store = self.is_mappable or (self.has_vectors(8) and self.desc.nbytes < _SCATTER_BYTES and not needs_tma)
         return self.desc.dtype.bits == 16 and self.is_short and can_store
 
     @property
     def store_kind(self) -> str:
         """The best that it allows: "packed", that with an "aux" load, or staged in "vectors" or in "elements"."""
         if self.is_packable:
-            return "aux" if self.aux else "packed"
+            return "aux" if self.aux and self.aux.loads else "packed"
         return "vectors" if self.has_vectors(2) else "elements"
 
 
@@ -83,19 +95,26 @@ def result_output(
     name, attr = problem.op.result, problem.attr
     dst = problem.descs[name]
     require_plain_epilogue(problem)
-    algs = [post_op.alg for post_op in attr.post_ops if isinstance(post_op, prims.post_ops.Eltwise)]
+    algs = [
+        post_op.alg.removesuffix(USE_DST) for post_op in attr.post_ops if isinstance(post_op, prims.post_ops.Eltwise)
+    ]
     epilogue = functools.partial(problem.epilogue, name)
     has_operands = len(problem.descs) > 3 or attr.post_ops or problem.op.blend[1]
-    aux = _aux_load(problem) if has_operands else None
+    aux = _aux_loads(problem) if has_operands else None
     reads = (aux.epilogue if aux else epilogue)(None).reads if has_operands else ()
-    is_short = all(alg.startswith(_SHORT_ELTWISE) for alg in algs)
+    is_short = all(alg in INSTRUCTIONS for alg in algs)
     is_short &= all(len(varying) <= 1 and varying <= cheap_axes for varying in reads)
     axes = None if dst.blocks else axes
-    return Output(prims.Arg(name), dst, vector_axis, axes, epilogue, is_short, fields, aux=aux)
+    output = Output(prims.Arg(name), dst, vector_axis, axes, epilogue, is_short, fields, aux=aux)
+    return output._replace(work=sum(map(INSTRUCTIONS.__getitem__, algs))) if algs and output.is_packable else output
 
 
-def _aux_load(problem: codegen.Problem) -> AuxLoad | None:
-    """The first operand that is stored just as the result is. That may be the result's own old value."""
+def aux_load(slot: int) -> codegen.Piece:
+    return codegen.Piece(f"hopper::AuxLoad<{slot}>", prims.Struct(()), ("gemm/sm90/aux_load.cuh",))
+
+
+def _aux_loads(problem: codegen.Problem) -> Auxiliary | None:
+    """The first operands that are stored just as the result is. One may be the result's own old value."""
     result, attr = problem.op.result, problem.attr
     dst = problem.descs[result]
     if dst.dtype.bits != 16 or sum([size > 1 for size in dst.dims]) < 2:
@@ -103,19 +122,19 @@ def _aux_load(problem: codegen.Problem) -> AuxLoad | None:
     sums = [post_op for post_op in attr.post_ops if isinstance(post_op, prims.post_ops.Sum) and post_op.scale]
     reads_result = (sums or problem.op.blend[1]) and all(post_op.dtype in (None, dst.dtype) for post_op in sums)
     names = [name for name in attr.operands() if name not in attr.scales and name not in attr.zero_points]
-    for name in [result] * bool(reads_result) + names:
-        if problem.descs[name] == dst:
-            return AuxLoad(prims.Arg(name), functools.partial(problem.with_accessor(name, _AUX_LOAD).epilogue, result))
-    return None
+    names = [name for name in [result] * bool(reads_result) + names if problem.descs[name] == dst][:_MAX_AUX_LOADS]
+    for slot, name in enumerate(names):
+        problem = problem.with_accessor(name, aux_load(slot))
+    return Auxiliary(tuple(map(prims.Arg, names)), functools.partial(problem.epilogue, result)) if names else None
 
 
 def choose_store(output: Output, tile: GemmTile, is_aligned: bool, target: prims.Target) -> tuple[Store, codegen.Piece]:
     """The store's constants, and the epilogue for its vectors."""
     is_along_m = tile.swapped != output.is_transposed
-    if is_aligned and can_pack(tile, output.store_kind, target.shared_bytes):
+    if is_aligned and can_pack(tile, output.store_kind, target.shared_bytes, output.slots):
         runs = codegen.Runs(output.vector_axis, 1 if is_along_m else 2, fixes_vectors=True)
-        epilogue = (output.aux or output).epilogue(runs)
-        return Store(True, output.is_mappable, runs.length, output.aux is not None), epilogue
+        loads, epilogue, stores, has_summary = output.aux or Auxiliary((), output.epilogue)
+        return Store(True, output.is_mappable, runs.length, len(loads), 1 + len(stores), has_summary), epilogue(runs)
     # A vector is at most 16 bytes of dst, or of another block's accumulators. Where dst holds none, it is one element,
     # so that neighbouring threads still write neighbouring memory.
     most = 16 // max(output.desc.dtype.itemsize, 4 if tile.cluster_split_k else 2) if is_aligned else 1
@@ -129,7 +148,7 @@ def destination(output: Output, tile: GemmTile, store: Store, panel: int) -> cod
     """What a packed store writes through."""
     if store.uses_tma and output.axes:
         box = (64, panel) if tile.swapped != output.is_transposed else (panel, 64)
-        places = [output.place, output.aux.place] if output.aux else [output.place]
+        places = [output.place, *output.aux.stores, *output.aux.loads] if output.aux else [output.place]
         layout = map_layout(output.axes, box, 2)
         return codegen.Piece("Maps", prims.Struct([prims.TensorMap(place, layout) for place in places]))
     if store.is_packed:

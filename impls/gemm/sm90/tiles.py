@@ -77,7 +77,14 @@ class Store(NamedTuple):
     is_packed: bool
     uses_tma: bool
     vector: int
-    has_aux: bool = False
+    aux_loads: int = 0
+    results: int = 1
+    has_summary: bool = False
+
+    @property
+    def slots(self) -> int:
+        """The panels in each buffer of a packed store."""
+        return max(self.aux_loads, self.results)
 
 
 class Storage(NamedTuple):
@@ -97,14 +104,15 @@ def tiles(table: str) -> tuple[GemmTile, ...]:
     return tuple(GemmTile(**row, promotes=promotes) for row in read_table("gemm/sm90/tiles.yaml")[table])
 
 
-def can_pack(tile: GemmTile, store_kind: str, shared_bytes: int) -> bool:
-    """Whether it gets the packed store. An auxiliary load takes room for a whole result from the stages."""
-    if store_kind == "aux":  # the stages are counted as if each held both operands, whatever their type
-        memory = storage(
-            tile._replace(reuses_halo=False), BF16X6, Store(True, True, 1, True), False, False, shared_bytes
-        )
-        return memory.stages >= _MIN_STAGES and not tile.splits_k
-    return store_kind == "packed" and not tile.splits_k
+def can_pack(tile: GemmTile, store_kind: str, shared_bytes: int, slots: int = 1) -> bool:
+    """Whether it gets the packed store. Each auxiliary load takes room for a whole result from the stages."""
+    if store_kind not in ("aux", "packed") or tile.splits_k:
+        return False
+    if store_kind == "packed" and slots == 1:
+        return True
+    store = Store(True, True, 1, int(store_kind == "aux"), slots)
+    # The stages are counted as if each held both operands, whatever their type.
+    return storage(tile._replace(reuses_halo=False), BF16X6, store, False, False, shared_bytes).stages >= _MIN_STAGES
 
 
 @functools.cache
@@ -118,8 +126,8 @@ def storage(
         panel, buffer_bytes, least, most = n, 0, 0, 0
     elif store.is_packed:  # along N, a panel's width is that of a swizzle
         panel = next(width for width in (64, 48, 32, 16) if n % width == 0 and (is_along_m or width != 48))
-        buffer_bytes, panels = tile.consumers * 64 * panel * 2, tile.acc_per_thread * 2 // panel
-        least, most = (panels, panels) if store.has_aux else (2, panels + 1)
+        buffer_bytes, panels = tile.consumers * store.slots * 64 * panel * 2, tile.acc_per_thread * 2 // panel
+        least, most = (panels, panels) if store.aux_loads else (2, panels + 1)
     else:
         # Along N, a panel's width is that of a contiguous piece of dst, so it is as wide as leaves the stages enough.
         is_roomy = not is_along_m and tile.m + tile.n <= 256
@@ -128,7 +136,7 @@ def storage(
 
     stage_bytes = (tile.columns * ROW_BYTES if tile.reuses_halo else sum(_stage(tile, mma)[:2])) + _BARRIER_BYTES
     halo_bytes = (tile.rows + mma.halo) * ROW_BYTES + _BARRIER_BYTES
-    fixed = _BARRIER_BYTES * store.has_aux
+    fixed = _BARRIER_BYTES * bool(store.aux_loads)
     room = available - fixed - least * buffer_bytes
     halo_stages = 2 * tile.reuses_halo
     # Another halo tile is of use only if the stages let the producer get that far ahead.
@@ -167,7 +175,9 @@ def constants(
         "kThreads": tile.threads,
         "kPacked": store.is_packed,
         "kTmaStore": store.uses_tma,
-        "kAuxLoad": store.has_aux,
+        "kAuxLoads": store.aux_loads,
+        "kStores": store.results,
+        "kSummary": store.has_summary,
         "kVectorSize": store.vector,
         "kStages": memory.stages,
         "kHaloStages": memory.halo_stages,

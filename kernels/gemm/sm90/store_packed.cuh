@@ -3,8 +3,10 @@
 // Generated:
 //     kPacked     the epilogue suits this store
 //     kTmaStore   and TMA can store the result
-//     kAuxLoad    and there is an auxiliary load
-//     kBuffers    panels that each warpgroup has room for
+//     kAuxLoads   how many auxiliary loads there are. They need TMA
+//     kStores     how many results. With several, which need TMA too, the epilogue gives a vector of each
+//     kSummary    the epilogue has a `summary`, which reads each finished panel: "fused/sm90_summary.cuh"
+//     kBuffers    that each warpgroup has room for. A buffer has a panel for each load, or for each result
 #pragma once
 
 #include "gemm/sm90/aux_load.cuh"
@@ -64,27 +66,32 @@ struct NoScatter {
     template <class... Ignored> PRIMS_INLINE NoScatter(const Ignored&...) {}
 };
 
-// The result's tensor map, then the auxiliary load's.
-struct Maps : Array<TensorMap, 1 + kAuxLoad> {
+constexpr bool kAuxLoad = kAuxLoads > 0;
+constexpr int kSlots = maximum(kAuxLoads, kStores);
+
+// The results' tensor maps, then those of the auxiliary loads.
+struct Maps : Array<TensorMap, kStores + kAuxLoads> {
     PRIMS_INLINE void prefetch() const {
         for (const TensorMap& map : items) prefetch_map(map);
     }
 };
 
 // Passes 16-bit panels through shared memory. TMA takes them if it can, which lets the warpgroup move on at once. For
-// epilogues that are short enough to unroll, and whose operands are vectors or the auxiliary load. That arrives during
+// epilogues that are short enough to unroll, and whose operands are vectors or auxiliary loads. Those arrive during
 // the mainloop, each panel in the buffer that its result will take.
 template <class Result, class Epilogue>
 struct PackedStore : StoreBase<Result, Epilogue> {
     using Output = typename decltype(Epilogue::output)::Element;
     static constexpr int kPitch = (kSwapped ? 64 : kPanel) * sizeof(Output);  // also the width of the swizzle
     static constexpr int kPanels = kResultFragments * kPanelsPerFragment, kPanelBytes = 64 * kPanel * sizeof(Output);
-    static constexpr int kBufferBytes = kConsumers * kBuffers * kPanelBytes, kBytes = kBufferBytes + 16 * kAuxLoad;
+    static constexpr int kBufferBytes = kConsumers * kBuffers * kSlots * kPanelBytes;
+    static constexpr int kBytes = kBufferBytes + 16 * kAuxLoad;
     static_assert(kVectorSize == (kSwapped ? 1 : 2) && (kPitch == 32 || kPitch == 64 || kPitch == 128));
     static_assert(!kPacked || (kAuxLoad ? kTmaStore && kBuffers == kPanels : kBuffers >= 2));
+    static_assert(kStores == 1 || kTmaStore);
 
     int next = 0;    // buffer
-    u32 parity = 0;  // of the auxiliary load's barrier
+    u32 parity = 0;  // of the auxiliary loads' barrier
 
     PRIMS_INLINE void open() const {
         if constexpr (kAuxLoad) {
@@ -98,11 +105,14 @@ struct PackedStore : StoreBase<Result, Epilogue> {
         if constexpr (kAuxLoad) {
             if (is_storer()) {
                 tma_store_wait<0>();
-                fetched().arrive_expecting(kPanels * kPanelBytes);
+                fetched().arrive_expecting(kAuxLoads * kPanels * kPanelBytes);
 #pragma unroll
-                for (int p = 0; p < kPanels; ++p)
-                    tma_load<kToBlock>(buffer(p), this->result.destination[1], this->result.box(corner(tile, p)),
-                                       fetched().address);
+                for (int p = 0; p < kPanels; ++p) {
+#pragma unroll
+                    for (int slot = 0; slot < kAuxLoads; ++slot)
+                        tma_load<kToBlock>(buffer(p) + slot * kPanelBytes, this->result.destination[kStores + slot],
+                                           this->result.box(corner(tile, p)), fetched().address);
+                }
             }
             sync_warp();
         }
@@ -118,9 +128,13 @@ struct PackedStore : StoreBase<Result, Epilogue> {
         for (int p = 0; p < kPanels; ++p) {
             const int fragment = p / kPanelsPerFragment, first_n = p % kPanelsPerFragment * kPanel;
             const u32 panel = buffer(kAuxLoad ? p : next);
-            Array<Array<u32, 4>, kPanel / 16> pairs = {};
+            Array<Array<Array<u32, 4>, kSlots>, kPanel / 16> pieces = {};
 #pragma unroll
-            for (int n = 0; n < kPanel * kAuxLoad; n += 16) pairs[n / 16] = load_piece(panel, n);
+            for (int n = 0; n < kPanel; n += 16) {
+#pragma unroll
+                for (int slot = 0; slot < kAuxLoads; ++slot)
+                    pieces[n / 16][slot] = load_piece(panel + slot * kPanelBytes, n);
+            }
 #pragma unroll
             for (int n = 0; n < kPanel; n += 16) {
 #pragma unroll
@@ -128,10 +142,11 @@ struct PackedStore : StoreBase<Result, Epilogue> {
                     const int first_acc = (first_n + n) / 2 + 2 * i;
                     const WorkTile at =
                         moved(corner(tile, p), self.m() + i % 2 * kSecondRow, n + self.n() + i / 2 * 8);
-                    u32& pair = pairs[n / 16][i];
-                    pair = finish_pair(results(fragment, first_acc), results(fragment, first_acc + 1), pair, at);
+                    finish_pair(results(fragment, first_acc), results(fragment, first_acc + 1), pieces[n / 16], i, at);
                 }
-                store_piece(panel, n, pairs[n / 16]);
+#pragma unroll
+                for (int slot = 0; slot < kStores; ++slot)
+                    store_piece(panel + slot * kPanelBytes, n, pieces[n / 16][slot]);
             }
             // One barrier both publishes this panel and frees the buffer that the next one will take.
             if constexpr (kTmaStore) {
@@ -140,7 +155,10 @@ struct PackedStore : StoreBase<Result, Epilogue> {
                     if (is_storer()) tma_store_wait<kBuffers - 2>();
                 sync_group(self);
                 if (is_storer()) {
-                    tma_store(this->result.destination[0], this->result.box(corner(tile, p)), panel);
+#pragma unroll
+                    for (int slot = 0; slot < kStores; ++slot)
+                        tma_store(this->result.destination[slot], this->result.box(corner(tile, p)),
+                                  panel + slot * kPanelBytes);
                     tma_store_commit();
                 }
             } else {
@@ -148,8 +166,10 @@ struct PackedStore : StoreBase<Result, Epilogue> {
                 const auto read = [=](u32 at) { return load_shared<u32, 4>(panel + swizzled(at)); };
                 scatter.store(fragment * 64, first_n, read);
             }
+            if constexpr (kSummary) summarize(panel, corner(tile, p));
             next = next + 1 == kBuffers ? 0 : next + 1;
         }
+        if constexpr (kSummary && kAuxLoad) sync_group(self);  // the next loads overwrite what it has read
     }
 
     PRIMS_INLINE void close() const {
@@ -160,31 +180,48 @@ private:
     // Stores are counted for each thread, so the one that issues them must be the one that waits for them.
     PRIMS_INLINE bool is_storer() const { return this->self.thread() == 0; }
 
-    PRIMS_INLINE u32 buffer(int i) const { return this->shared + (this->self.group * kBuffers + i) * kPanelBytes; }
+    PRIMS_INLINE u32 buffer(int i) const {
+        return this->shared + (this->self.group * kBuffers + i) * (kSlots * kPanelBytes);
+    }
     PRIMS_INLINE Barrier fetched() const { return {this->shared + kBufferBytes + 8 * this->self.group}; }
 
     PRIMS_INLINE WorkTile corner(WorkTile tile, int panel) const {
         return moved(tile, this->self.first_m() + panel / kPanelsPerFragment * 64, panel % kPanelsPerFragment * kPanel);
     }
 
-    // Two accumulators that are neighbours along wgmma's N.
-    PRIMS_INLINE u32 finish_pair(Acc first, Acc second, u32 aux_bits, WorkTile at) const {
-        const auto aux = bit_cast<Array<Output, 2>>(aux_bits);
+    PRIMS_INLINE void summarize(u32 panel, WorkTile first) const {
+        const auto address = [=](int slot, int row, int column) {
+            return panel + slot * kPanelBytes + swizzled(row * kPitch + column * sizeof(Output));
+        };
+        this->epilogue.summary.template add<Output, kPanelBytes / kPitch, kPitch / 2>(*this, first, address);
+    }
+
+    // Two accumulators that are neighbours along wgmma's N. Word `i` of each piece has their loads, and gets a result.
+    PRIMS_INLINE void finish_pair(Acc first, Acc second, Array<Array<u32, 4>, kSlots>& pieces, int i,
+                                  WorkTile at) const {
+        Array<Array<Array<Output, kVectorSize>, kSlots>, 2 / kVectorSize> aux;
+#pragma unroll
+        for (int n = 0; n < 2 * kSlots; ++n)
+            aux[n % 2 / kVectorSize][n / 2][n % kVectorSize] = bit_cast<Array<Output, 2>>(pieces[n / 2][i])[n % 2];
         if constexpr (kSwapped) {
-            return pack(finish<1>({first}, {aux[0]}, at)[0],
-                        finish<1>({second}, {aux[1]}, moved(at, 0, 1))[0]);
+            const auto low = finish<1>({first}, aux[0], at), high = finish<1>({second}, aux[1], moved(at, 0, 1));
+#pragma unroll
+            for (int slot = 0; slot < kStores; ++slot) pieces[slot][i] = pack(low[slot][0], high[slot][0]);
         } else {
-            const auto pair = finish<2>({first, second}, aux, at);
-            return pack(pair[0], pair[1]);
+            const auto pairs = finish<2>({first, second}, aux[0], at);
+#pragma unroll
+            for (int slot = 0; slot < kStores; ++slot) pieces[slot][i] = pack(pairs[slot][0], pairs[slot][1]);
         }
     }
 
-    // An element past an edge borrows the last one's operands.
+    // A vector of each result. An element past an edge borrows the last one's operands.
     template <int N>
-    PRIMS_INLINE auto finish(const Array<Acc, N>& vec, const Array<Output, N>& aux, WorkTile at) const {
+    PRIMS_INLINE auto finish(const Array<Acc, N>& vec, const Array<Array<Output, N>, kSlots>& aux, WorkTile at) const {
         const int row = minimum(at.row, this->scheduler.rows - 1);
         auto index = this->result.index(at, row, minimum(at.column, this->scheduler.columns - kVectorSize));
-        return this->epilogue.apply(vec, WithAux<decltype(index), Output, N>{index, aux}, kVectorSize);
+        auto finished = this->epilogue.apply(vec, WithAux<decltype(index), Output, N, kSlots>{index, aux}, kVectorSize);
+        if constexpr (kStores > 1) return finished;
+        else return Array<decltype(finished), 1>{{finished}};
     }
 
     static PRIMS_INLINE u32 pack(f32 low, f32 high) { return pack2<Output>(low, high); }

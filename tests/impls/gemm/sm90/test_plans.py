@@ -156,28 +156,32 @@ def test_weights_resolve_alike_at_every_size(dtype, tag, k):
 @pytest.mark.parametrize("table", TABLES)
 def test_every_tile_has_three_stages_within_shared_memory(table):
     widest = MmaConfig(("f16", "f16"), 2, taps=2, shift=64)
-    for tile, store_kind, is_transposed in itertools.product(tiles(table), ("vectors", "packed", "aux"), (False, True)):
-        is_packed = can_pack(tile, store_kind, H100.shared_bytes)
-        store = Store(is_packed, is_packed, 2, is_packed and store_kind == "aux" and not tile.reuses_halo)
+    kinds = ("vectors", "packed", "aux")
+    for tile, store_kind, is_transposed, slots in itertools.product(tiles(table), kinds, (False, True), (1, 2)):
+        is_packed = can_pack(tile, store_kind, H100.shared_bytes, slots)
+        slots = slots if is_packed and not tile.reuses_halo else 1
+        store = Store(
+            is_packed, is_packed, 2, slots * (is_packed and store_kind == "aux" and not tile.reuses_halo), slots
+        )
         memory = storage(tile, widest, store, is_transposed, table == "gated", H100.shared_bytes)
         assert memory.stages >= 3 and memory.shared_bytes <= H100.shared_bytes, tile
 
 
 @pytest.mark.parametrize(
-    ("attr", "is_fetched"),
+    ("attr", "fetched"),
     [
-        (Attr([Binary("add", MemoryDesc((4096, 512), "f16"))]), True),
-        (Attr([Sum(0.5), Eltwise("relu")]), True),
-        (Attr([Sum(dtype="bf16")]), False),
-        (Attr([Binary("add", MemoryDesc((4096, 512), "f16", "ba"))]), False),
-        (Attr([Binary("add", MemoryDesc((4096, 512), "f16")), Sum()]), False),
-        (Attr([Binary("add", MemoryDesc((4096, 512), "f16"), name="skip")], scales={"skip": prims.Scale()}), False),
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16"))]), 1),
+        (Attr([Sum(0.5), Eltwise("relu")]), 1),
+        (Attr([Sum(dtype="bf16")]), 0),
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16", "ba"))]), 0),
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16")), Sum()]), 2),
+        (Attr([Binary("add", MemoryDesc((4096, 512), "f16"), name="skip")], scales={"skip": prims.Scale()}), 0),
     ],
 )
-def test_tma_fetches_a_lone_operand_that_is_stored_like_dst(attr, is_fetched):
+def test_tma_fetches_the_operands_that_are_stored_like_dst(attr, fetched):
     op = Matmul(MemoryDesc((4096, 128), "f16"), MemoryDesc((128, 512), "f16"))
     (launch,) = PrimitiveDesc(op, H100, attr).plan.launches()
-    assert ("kAuxLoad = true" in launch.source) == is_fetched
+    assert f"kAuxLoads = {fetched:d};" in launch.source
 
 
 def test_an_odd_pitch_is_repacked_only_where_that_pays():
