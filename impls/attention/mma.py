@@ -68,7 +68,6 @@ class Cores(NamedTuple):
 class Sdpa(Instanced):
     name = "mma:sdpa"
     kind = "sdpa"
-    needs = ("matrix_cores",)
     attrs = ATTRS
 
     def instances(self, op: prims.Sdpa, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
@@ -103,6 +102,7 @@ def trial(dtype: DType, fpmath: str) -> Trial:
 def _cores(dtype: DType, attr: prims.Attr, target: prims.Target) -> Cores:
     sets = target.features.mma_types
     has_atom = (dtype.name,) in sets or (dtype == dtypes.f32 and ("tf32",) in sets and attr.fpmath != "strict")
+    prims.require(has_atom or target.lanes == 32, "without an MMA atom for {}, it needs warps of 32 lanes", dtype)
     return Cores(target.features.matrix_cores if has_atom else "fma", dtype)
 
 
@@ -184,6 +184,8 @@ class Planner(NamedTuple):
             limit = min(limit, _MAX_ACC_ON_WMMA)
         elif self.cores.family == "fma" and tile.slice:
             limit = _MAX_ACC_IF_STREAMED_ON_FMA[self.target.vendor]
+        elif self.cores.family == "fma" and self.cores.dtype.bits == 16 and self.target.vendor == "amd":
+            limit -= 16  # for the widened operands
         limit -= self.target.features.extra_registers
         return self._registers(tile) <= limit and self._shared_bytes(tile) <= self.target.shared_bytes
 

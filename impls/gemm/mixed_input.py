@@ -13,7 +13,7 @@ from ..common import split_k
 from ..common.hardware import VECTOR_BYTES
 from ..common.instanced import Instanced
 from ..common.integers import ceil_div, ints, round_up
-from ..common.mma_atoms import Atom
+from ..common.mma_atoms import Atom, require_atom
 from .mma.self_test import is_proven
 from .zero_points import K_AXES, sum_type
 
@@ -115,6 +115,7 @@ class _Gemm:
         is_integer = not (self._groups or any(dtype.is_float for dtype in types))
         self.total = dtypes.f32 if not is_integer else dtypes.s32 if sum_type(op, attr) == dtypes.s32 else dtypes.f64
         self._operands = types if self._is_native(types) else [next(iter(wide), dtypes.bf16)] * 2
+        require_atom(self._operands[0], self._operands[1], target)
 
         weights = op.weights.expand_rank(dst.ndim)
         self._row_axes = [axis for axis in range(dst.ndim - 1) if axis == dst.ndim - 2 or weights.dims[axis] == 1]

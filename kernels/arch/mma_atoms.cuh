@@ -43,7 +43,7 @@ PRIMS_INLINE Bits<N> part(const Bits<kTotal>& whole, int index) {
 template <class A, class B>
 struct MmaSync : NoAtom {
     static constexpr int kSize = 16, kSlots = 8, kVector = 2, kStepBytes = 32;
-    static constexpr bool kCopiesAsync = true, kReadsTransposed = sizeof(A) == 2, kGathers = sizeof(A) >= 4;
+    static constexpr bool kCopiesAsync = kHasAsyncCopies, kReadsTransposed = sizeof(A) == 2, kGathers = sizeof(A) >= 4;
     using Acc = SumOf<A>;
     using Fragment = Bits<4>;
     using Accumulators = Registers<Acc, kSlots>;

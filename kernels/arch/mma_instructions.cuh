@@ -64,15 +64,29 @@ template <class T> constexpr bool kIsInteger = is_same<T, s8> || is_same<T, u8>;
 template <class T> constexpr bool kIsE4m3 = is_same<T, f8_e4m3> || is_same<T, f8_e4m3fnuz>;
 template <class T> using SumOf = conditional<kIsInteger<T>, s32, conditional<is_same<T, f64>, f64, f32>>;
 
-constexpr bool kIsRdna3 = PRIMS_GFX >> 8 == 0x11;
+constexpr bool kIsRdna3 = PRIMS_GFX >> 8 == 0x11, kIsEarlyCdna = PRIMS_GFX == 0x908 || PRIMS_GFX == 0x90a;
+constexpr bool kHasAsyncCopies = PRIMS_SM >= 80;
 
 // The registers of a lane that one instruction takes for each operand.
 template <class T>
 constexpr int kMfmaWords = is_same<T, f32>                                           ? 1
                            : PRIMS_GFX == 0x950 && (sizeof(T) == 2 || kIsInteger<T>) ? 4
-                           : PRIMS_GFX == 0x90a && kIsInteger<T>                     ? 1
+                           : kIsEarlyCdna && kIsInteger<T>                           ? 1
+                           : PRIMS_GFX == 0x908 && is_same<T, bf16>                  ? 1
                                                                                      : 2;
 template <class T> constexpr int kWmmaWords = sizeof(T) * (kIsRdna3 ? 4 : 2);
+
+#if PRIMS_SM < 80
+// Without cp.async, a copy passes through registers, and the thread waits for it.
+struct AsyncCopies {
+    template <int kBytes>
+    PRIMS_INLINE void start(u8* to, const void* from, bool exists) {
+        store_vector(to, exists ? load_vector<Raw<kBytes>>(from) : Raw<kBytes>{});
+    }
+    PRIMS_INLINE void end_group() {}
+    template <int> PRIMS_INLINE void wait() {}
+};
+#endif
 
 }  // namespace prims::mma
 
@@ -83,9 +97,36 @@ namespace prims::mma {
 
 #if PRIMS_CUDA
 
+// d (16 x 8) += a (16 x 16 bytes) * b (16 bytes x 8): the first words of `mma_sync`'s operands, in half its time.
+template <class A, class B>
+PRIMS_INLINE void mma_sync_half(Array<SumOf<A>, 4>& d, const Bits<2>& a, u32 b) {
+#define PRIMS_MMA(Type, types)                                                                                       \
+    if constexpr (is_same<A, Type>)                                                                                  \
+        asm("mma.sync.aligned.m16n8k8.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
+    PRIMS_MMA(f16, "f16.f16")
+    PRIMS_MMA(bf16, "bf16.bf16")
+#undef PRIMS_MMA
+#define PRIMS_MMA(TypeA, TypeB)                                                                           \
+    if constexpr (is_same<A, TypeA> && is_same<B, TypeB>)                                                 \
+        asm("mma.sync.aligned.m8n8k16.row.col.s32." #TypeA "." #TypeB ".s32 {%0, %1}, {%4}, {%6}, {%0, %1};" \
+            "mma.sync.aligned.m8n8k16.row.col.s32." #TypeA "." #TypeB ".s32 {%2, %3}, {%5}, {%6}, {%2, %3};" \
+            : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b));
+    PRIMS_MMA(s8, s8)
+    PRIMS_MMA(s8, u8)
+    PRIMS_MMA(u8, s8)
+    PRIMS_MMA(u8, u8)
+#undef PRIMS_MMA
+}
+
 // d (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). f32 operands count as tf32.
 template <class A, class B>
 PRIMS_INLINE void mma_sync(Array<SumOf<A>, 4>& d, const Bits<4>& a, const Bits<2>& b) {
+#if PRIMS_SM < 80
+    static_assert(is_same<A, f16> || kIsInteger<A>, "the target lacks this mma.sync");
+    mma_sync_half<A, B>(d, {{a[0], a[1]}}, b[0]);
+    mma_sync_half<A, B>(d, {{a[2], a[3]}}, b[1]);
+#else
 #define PRIMS_MMA(TypeA, TypeB, name, sum)                                                                   \
     if constexpr (is_same<A, TypeA> && is_same<B, TypeB>)                                                    \
         asm("mma.sync.aligned." name " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
@@ -118,6 +159,7 @@ PRIMS_INLINE void mma_sync(Array<SumOf<A>, 4>& d, const Bits<4>& a, const Bits<2
                 : "d"(rows[i]), "d"(column));
 #endif
     }
+#endif
 }
 
 PRIMS_INLINE u32 round_to_tf32(u32 bits) {
@@ -139,6 +181,7 @@ PRIMS_INLINE Bits<4> ldmatrix(const u8* row) {
     return m;
 }
 
+#if PRIMS_SM >= 80
 // One thread's copies from global to shared memory, which complete in the order of their groups.
 struct AsyncCopies {
     // Unless `exists`, it writes zeros and reads nothing.
@@ -158,14 +201,9 @@ struct AsyncCopies {
     template <int kUnfinishedGroups>
     PRIMS_INLINE void wait() { asm volatile("cp.async.wait_group %0;" :: "n"(kUnfinishedGroups) : "memory"); }
 };
+#endif
 
 #else
-
-// These targets stage every copy through registers.
-struct AsyncCopies {
-    PRIMS_INLINE void end_group() {}
-    template <int> PRIMS_INLINE void wait() {}
-};
 
 // d (kSize x kSize) += a * b. The target decides whether 8-bit floats are read as FNUZ or as OCP.
 template <int kSize, class A, class B>
@@ -186,8 +224,9 @@ PRIMS_INLINE void mfma(Registers<SumOf<A>, kSize * kSize / 64>& d, Bits<kMfmaWor
     PRIMS_MFMA((is_same<A, s8>), i32_16x16x64_i8, i32_32x32x32_i8, Registers<int, 4>)
 #else
     PRIMS_MFMA((is_same<A, f16>), f32_16x16x16f16, f32_32x32x8f16, Registers<_Float16, 4>)
+    PRIMS_MFMA((is_same<A, bf16> && PRIMS_GFX == 0x908), f32_16x16x8bf16, f32_32x32x4bf16, Registers<short, 2>)
     PRIMS_MFMA((is_same<A, bf16>), f32_16x16x16bf16_1k, f32_32x32x8bf16_1k, Registers<short, 4>)
-    PRIMS_MFMA((is_same<A, s8> && PRIMS_GFX == 0x90a), i32_16x16x16i8, i32_32x32x8i8, int)
+    PRIMS_MFMA((is_same<A, s8> && kIsEarlyCdna), i32_16x16x16i8, i32_32x32x8i8, int)
     PRIMS_MFMA((is_same<A, s8>), i32_16x16x32_i8, i32_32x32x16_i8, long)
 #endif
     PRIMS_MFMA(kIsE4m3<A> && kIsE4m3<B>, f32_16x16x32_fp8_fp8, f32_32x32x16_fp8_fp8, long)

@@ -37,21 +37,6 @@ PRIMS_INLINE Bits<2> ldmatrix_pair(const u8* row) {
 #endif
 }
 
-// d (16 x 8) += a (16 x 8) * b (8 x 8), in half the time of `mma_sync`.
-template <class T>
-PRIMS_INLINE void mma_sync_half(Array<f32, 4>& d, const Bits<2>& a, u32 b) {
-#if PRIMS_CUDA
-#define PRIMS_MMA(types)                                                                                   \
-    asm("mma.sync.aligned.m16n8k8.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(b))
-    if constexpr (is_same<T, f16>) PRIMS_MMA("f16.f16");
-    else PRIMS_MMA("bf16.bf16");
-#undef PRIMS_MMA
-#else
-    mma_sync<T, T>(d, {{a[0], a[1], 0, 0}}, {{b, 0}});
-#endif
-}
-
 // One m16n8 instruction: the left half of the atom.
 template <class Atom, class T>
 struct NarrowAtom {
@@ -104,7 +89,7 @@ struct NarrowAtom {
     static PRIMS_INLINE u32 k_of(u32 lane, int word) { return word * 8 + lane % 4 * 2; }
 
     static PRIMS_INLINE void multiply(Accumulators& acc, const FragmentA& a, const FragmentB& b, bool is_half = false) {
-        if (is_half) mma_sync_half<T>(acc, part<2>(a, 0), b[0]);
+        if (is_half) mma_sync_half<T, T>(acc, part<2>(a, 0), b[0]);
         else mma_sync<T, T>(acc, a, b);
     }
 };

@@ -2,7 +2,7 @@
 //
 // A block has kWarps warps with kStrips strips of 16 rows each.
 //
-// Generated: Atom (NoAtom to multiply f32 on the CUDA cores); kStrips; kBlockN, the other side's rows in a step;
+// Generated: Atom (NoAtom to multiply on the CUDA cores); kStrips; kBlockN, the other side's rows in a step;
 // kTileK, the columns in a k-tile of a streamed head, or 0 if tiles hold whole heads.
 #pragma once
 
@@ -129,7 +129,7 @@ private:
     }
 };
 
-// SIMT f32, where no MMA instruction has it, on warps of 32 lanes.
+// SIMT in f32, where no MMA instruction takes Operand, on warps of 32 lanes.
 template <>
 struct WarpGemm<mma::NoAtom> {
     template <class Own, class Other>
@@ -139,10 +139,10 @@ struct WarpGemm<mma::NoAtom> {
         for (int k = 0; k < Own::kColumns; k += 4) {
             Array<Four, 2 * kStrips> a;
 #pragma unroll
-            for (int i = 0; i < 2 * kStrips; ++i) a[i] = load_vector<Four>(own.at(row + QuadLayout::row_offset(i), k));
+            for (int i = 0; i < 2 * kStrips; ++i) a[i] = widened<4>(own.at(row + QuadLayout::row_offset(i), k));
 #pragma unroll
             for (int i = 0; i < Other::kRows / 2; ++i) {
-                const Four b = load_vector<Four>(other.at(QuadLayout::first_column() + QuadLayout::column(i), k));
+                const Four b = widened<4>(other.at(QuadLayout::first_column() + QuadLayout::column(i), k));
 #pragma unroll
                 for (int n = 0; n < 4 * kStrips; ++n) {
                     f32& element = result[n / 4][i];
@@ -167,13 +167,23 @@ struct WarpGemm<mma::NoAtom> {
 #pragma unroll
                 for (int i = 0; i < Other::kColumns / 2; ++i) {
                     const u8* address = other.at(row, QuadLayout::first_column() + QuadLayout::column(i / 2 * 2));
-                    const f32 b = load_vector<Array<f32, 2>>(address)[i % 2];
+                    const f32 b = widened<2>(address)[i % 2];
 #pragma unroll
                     for (int strip = 0; strip < kStrips; ++strip)
                         acc[strip][i] = math::fma(a[2 * strip + QuadLayout::row(i)], b, acc[strip][i]);
                 }
             }
         }
+    }
+
+private:
+    template <int N>
+    static PRIMS_INLINE Array<f32, N> widened(const u8* address) {
+        const auto stored = load_vector<Array<Operand, N>>(address);
+        Array<f32, N> values;
+#pragma unroll
+        for (int i = 0; i < N; ++i) values[i] = convert<f32>(stored[i]);
+        return values;
     }
 };
 

@@ -49,7 +49,8 @@ using emulator::Site;
 
 template <class A, class B>
 PRIMS_EMULATOR_UNCHECKED void mma_sync(Array<SumOf<A>, 4>& d, Bits<4> a, Bits<2> b, Site site = Site::here()) {
-    static_assert(PRIMS_SM >= (sizeof(A) == 1 && !kIsInteger<A> ? 89 : 80), "the target lacks this mma.sync");
+    constexpr int kSince = is_same<A, f16> || kIsInteger<A> ? 75 : sizeof(A) == 1 ? 89 : 80;
+    static_assert(PRIMS_SM >= kSince, "the target lacks this mma.sync");
     if constexpr (is_same<A, f32>) {
         for (u32& word : a.items) word &= ~0x1fffu;
         for (u32& word : b.items) word &= ~0x1fffu;
@@ -69,6 +70,11 @@ PRIMS_EMULATOR_UNCHECKED void mma_sync(Array<SumOf<A>, 4>& d, Bits<4> a, Bits<2>
     }
 }
 
+template <class A, class B>
+void mma_sync_half(Array<SumOf<A>, 4>& d, Bits<2> a, u32 b, Site site = Site::here()) {
+    mma_sync<A, B>(d, {{a[0], a[1], 0, 0}}, {{b, 0}}, site);
+}
+
 inline u32 round_to_tf32(u32 bits) { return ((bits & 0x7f800000) == 0x7f800000 ? bits : bits + 0x1000) & ~0x1fffu; }
 
 template <bool kTransposed>
@@ -76,12 +82,13 @@ Bits<4> ldmatrix(const u8* row, Site site = Site::here()) {
     return bit_cast<Bits<4>>(emulator::distribute_rows<kTransposed>(load_vector<Array<u16, 8>>(row), site));
 }
 
+#if PRIMS_SM >= 80
 // A copy may land at any time up to the wait for it. So it spoils its destination at once, and lands only then.
 class AsyncCopies {
 public:
     template <int kBytes>
     void start(u8* to, const void* from, bool exists) {
-        static_assert(PRIMS_SM >= 80 && (kBytes == 4 || kBytes == 8 || kBytes == 16), "no such cp.async");
+        static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "no such cp.async");
         using Data = Bits<kBytes / 4>;
         if (started_ - landed_ == kCapacity) emulator::fail("has too many asynchronous copies in flight");
         Copy& copy = copies_[started_++ % kCapacity];
@@ -111,12 +118,14 @@ private:
     const Bits<4> spoiled_ = {{~0u, ~0u, ~0u, ~0u}};
     int started_ = 0, landed_ = 0, groups_ = 0;
 };
+#endif
 
 template <int kSize, class A, class B>
 void mfma(Registers<SumOf<A>, kSize * kSize / 64>& d, Bits<kMfmaWords<A>> a, Bits<kMfmaWords<A>> b,
           Site site = Site::here()) {
     static_assert(PRIMS_GFX >> 8 == 0x9 && !is_same<A, u8> && !is_same<B, u8>, "the target lacks this MFMA");
-    static_assert(PRIMS_GFX != 0x90a || sizeof(A) > 1 || kIsInteger<A>, "gfx90a has no 8-bit floats");
+    static_assert(!kIsEarlyCdna || sizeof(A) > 1 || kIsInteger<A>, "the target has no 8-bit floats");
+    static_assert(PRIMS_GFX != 0x908 || sizeof(A) < 8, "gfx908 has no f64");
     static_assert(sizeof(A) < 8 || kSize == 16, "f64 has no wider MFMA");
     const auto* lanes = emulator::exchange_fragments<A, B>(a, b, site);
     const int x = emulator::lane() % kSize, g = emulator::lane() / kSize;

@@ -91,7 +91,7 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> list[str]:
     option(
         "--engine",
         "explain check bench tune",
-        help="gpu, gpu:1, cpu, emulator or emulator:ARCH; default: gpu, else cpu",
+        help="gpu, gpu:1, gpu:ARCH (an earlier target through PTX), cpu, emulator[:ARCH]; default: gpu, else cpu",
     )
     option("--target", "explain compile", help="a GPU that need not be there, such as sm_90a or gfx942")
     option(

@@ -19,6 +19,7 @@ class Engine:
     """Where primitives run: "gpu", "gpu:1", "cpu", "emulator" or "emulator:gfx942".
 
     The default is the first GPU, or the CPU if there is none. There is one `Engine` object for each device.
+    "gpu:sm_75" and "gpu:1:sm_75" run the plans and the PTX of that target on a later NVIDIA GPU.
     """
 
     backend: Backend

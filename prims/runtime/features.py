@@ -35,15 +35,9 @@ _F16, _BF16, _INT8, _FP8 = ("f16",), ("bf16",), ("s8", "u8"), ("f8_e4m3", "f8_e5
 # f64 is listed only where the matrix cores have units for it. Elsewhere, it runs on the few f64 CUDA cores.
 _F64 = ("f64",)
 
-_VOLTA = Features(cooperative_launch=True)
-_AMPERE = replace(
-    _VOLTA,
-    matrix_cores="sync",
-    mma_types=(_F16, _BF16, ("tf32",), _INT8),
-    mma_sync=True,
-    async_copies=True,
-    reserved_shared_bytes=KIB,
-)
+_VOLTA = Features(cooperative_launch=True)  # its m8n8k4 has no ldmatrix, and another layout: no atom is written for it
+_TURING = replace(_VOLTA, matrix_cores="sync", mma_types=(_F16, _INT8), mma_sync=True)
+_AMPERE = replace(_TURING, mma_types=(_F16, _BF16, ("tf32",), _INT8), async_copies=True, reserved_shared_bytes=KIB)
 _ADA = replace(_AMPERE, mma_types=(*_AMPERE.mma_types, _FP8))
 _HOPPER = replace(_ADA, mma_types=(*_ADA.mma_types, _F64), clusters=True, converts_fp8=True)
 
@@ -54,6 +48,7 @@ _RDNA3 = Features("wmma", (_F16, _BF16, _INT8), registers_per_sm=96 * KIB, inter
 _FNUZ = ("f8_e4m3", "f8_e4m3fnuz", "f8_e5m2fnuz")
 
 _BY_PATTERN = {  # the first that matches applies
+    "sm_75": _TURING,
     "sm_[1-7]?": _VOLTA,
     "sm_80": replace(_AMPERE, mma_types=(*_AMPERE.mma_types, _F64)),
     "sm_8[678]": _AMPERE,
@@ -63,10 +58,13 @@ _BY_PATTERN = {  # the first that matches applies
     "sm_100*": replace(_HOPPER, extra_registers=16),
     "sm_1[01]?*": replace(_HOPPER, mma_types=_ADA.mma_types, extra_registers=16),
     "sm_1??*": replace(_ADA, clusters=True),
+    "gfx908": _CDNA1,
     "gfx90a": replace(_CDNA1, mma_types=(*_CDNA1.mma_types, _F64)),
     "gfx942": replace(_CDNA1, mma_types=(*_CDNA1.mma_types, _FNUZ, _F64)),
     "gfx950": replace(_CDNA1, mma_types=(*_CDNA1.mma_types, _FP8, _F64), first_rocm=7),
-    "gfx11??": _RDNA3,
+    "gfx110[01]": _RDNA3,
+    "gfx1151": _RDNA3,
+    "gfx11??": replace(_RDNA3, registers_per_sm=64 * KIB),
     "gfx120?": replace(_RDNA3, mma_types=(*_RDNA3.mma_types, _FP8), interleaved_columns=False),
     "*": Features(),
 }
@@ -75,3 +73,8 @@ _BY_PATTERN = {  # the first that matches applies
 @functools.cache
 def features_of(arch: str) -> Features:
     return next(features for pattern, features in _BY_PATTERN.items() if fnmatchcase(arch, pattern))
+
+
+def capability(arch: str) -> int:
+    """An NVIDIA architecture's compute capability: 90 for sm_90a."""
+    return int(arch.removeprefix("sm_").rstrip("af"))

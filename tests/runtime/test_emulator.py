@@ -273,8 +273,8 @@ def test_targets():
     assert prims.Engine("emulator:sm_90") is prims.Engine("emulator:sm_90a")
     engine = prims.Engine("emulator:gfx942")
     assert (engine.kind, engine.device, engine.target.vendor, engine.target.lanes) == ("emulator", -1, "amd", 64)
-    with pytest.raises(prims.InvalidArguments, match=r"unknown emulator target 'sm_70'.*sm_90a.*gfx942"):
-        prims.Engine("emulator:sm_70")
+    with pytest.raises(prims.InvalidArguments, match=r"unknown emulator target 'sm_60'.*sm_90a.*gfx942"):
+        prims.Engine("emulator:sm_60")
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch):

@@ -11,6 +11,7 @@ from prims.memory import dtypes
 from prims.memory.rounding import limits
 
 from ...common.instanced import Instanced
+from ...common.mma_atoms import require_atom
 from ...gemm.mma import self_test as trials
 from ...gemm.mma.examples import Example
 from ...gemm.mma.planner import require_plain_operands
@@ -89,6 +90,7 @@ def _require_types(op: prims.Convolution, target: prims.Target) -> None:
     else:
         reason = "the operands are {} and {}, needs f16 or bf16, or 8-bit integers outside wgrad"
         prims.require(a == b and a in (dtypes.f16, dtypes.bf16), reason, a, b)
+        require_atom(a, b, target)
 
 
 def _require_narrow(op: prims.Convolution) -> None:

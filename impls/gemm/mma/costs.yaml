@@ -17,6 +17,10 @@ sync:
   launch: 4500  # of one more kernel
   overlap: 4  # limits that overlap combine as a norm of this order
 
+sync_staged:
+  {clock_mhz: 1590, multiply: 1024, shared: 135, l2: 20, memory: 4, carries: 12, barrier: 100, latency: 700,
+   start: 2500, store: 0.28, launch: 5000, overlap: 4}
+
 sync_f64:
   {clock_mhz: 1750, multiply: 1000, shared: 540, l2: 51, memory: 10.9, carries: 6, barrier: 80, latency: 900,
    start: 2700, store: 0.28, launch: 4500, overlap: 4}

@@ -17,7 +17,7 @@ _ORDERS = (("ab", "ba"), ("ba", "ab"), ("ab", "ab"), ("ba", "ba"))
 def operand_types(target: prims.Target) -> Iterator[tuple[str, str, prims.Attr]]:
     """One pair of operand types from each set that the target has."""
     for names in target.features.mma_types:
-        yield ("f32", "f32", prims.Attr(fpmath="tf32")) if names == ["tf32"] else (names[-1], names[0], prims.Attr())
+        yield ("f32", "f32", prims.Attr(fpmath="tf32")) if names == ("tf32",) else (names[-1], names[0], prims.Attr())
 
 
 def matmuls(target: prims.Target) -> Iterator[Example]:

@@ -48,7 +48,7 @@ class MmaTile(NamedTuple):
 
     @property
     def copies_async(self) -> bool:
-        return self.family.startswith("sync")
+        return self.family in ("sync", "sync_f64")
 
     @property
     def strip_n(self) -> int:

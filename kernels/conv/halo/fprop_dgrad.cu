@@ -380,7 +380,7 @@ halo_fprop_dgrad(Weights weights, const u8* packed, Filter filter, Image image, 
     load(blockIdx.y, 0);
     wait_for_previous_kernel();
     for (u32 byte = threadIdx.x * kPieceBytes; byte < kWeightBytes; byte += kThreads * kPieceBytes) {
-        start_copy<kPieceBytes>(block_weights + byte, packed + blockIdx.x * kWeightBytes + byte, true, copies);
+        copies.start<kPieceBytes>(block_weights + byte, packed + blockIdx.x * kWeightBytes + byte, true);
     }
     copies.end_group();
 

@@ -74,16 +74,6 @@ private:
     static constexpr int kTeamsC = kTeams % kC + 1, kTeamsD = kTeams / kC + 1;
 };
 
-// Copies to shared memory, or writes zeros unless the source exists. It may land only at the wait for `copies`.
-template <int kBytes>
-PRIMS_INLINE void start_copy(u8* to, const u8* from, bool exists, AsyncCopies& copies) {
-#if PRIMS_SM
-    copies.start<kBytes>(to, from, exists);
-#else
-    store_vector(to, exists ? load_vector<Raw<kBytes>>(from) : Raw<kBytes>{});
-#endif
-}
-
 // N values as a halo tile holds them. Bytes are widened to f16, which holds each exactly.
 template <class Element, int N>
 PRIMS_INLINE Raw<2 * N> widened(const Raw<sizeof(Element) * N>& stored) {
@@ -202,9 +192,9 @@ private:
     template <int N, class To, class Map>
     PRIMS_INLINE void copy(const Map& at, const Source& from, typename To::Cell first, AsyncCopies& copies) const {
         auto slot = [&](int i, int j) { return to + (first + To::cell(0, 0, 0, j)).offset() + i * To::kY; };
-        if constexpr (PRIMS_SM > 0 && kSize == 2 && N >= 2) {
+        if constexpr (kHasAsyncCopies && kSize == 2 && N >= 2) {
             at.template walk<1>([&](int i, int j) { return from.exists(i, j); }, [&](int i, int j, bool exists) {
-                start_copy<2 * N>(slot(i, j), from.address(i, j), exists, copies);
+                copies.start<2 * N>(slot(i, j), from.address(i, j), exists);
             });
         } else {
             using Stored = Raw<kSize * N>;

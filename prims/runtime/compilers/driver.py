@@ -6,6 +6,7 @@ from prims.errors import CompileError, InvalidArguments
 from prims.runtime import disk_cache
 from prims.runtime.compilers.binary import Binary
 from prims.runtime.compilers.compiler import Compiler, Job, Output, Rejected
+from prims.runtime.features import capability
 from prims.runtime.source import KernelSource
 from prims.runtime.target import Target
 
@@ -93,7 +94,7 @@ def _target_macros(target: Target) -> dict[str, object]:
         "PRIMS_ROCM": int(not nvidia and not emulated),
         "PRIMS_EMULATOR": int(emulated),
         "PRIMS_LANES": target.lanes,
-        "PRIMS_SM": target.arch.removeprefix("sm_").rstrip("af") if nvidia else 0,
+        "PRIMS_SM": capability(target.arch) if nvidia else 0,
         "PRIMS_GFX": 0 if nvidia else target.arch.replace("gfx", "0x"),
     }
 

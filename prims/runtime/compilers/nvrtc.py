@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from prims.runtime.compilers.compiler import (
     fingerprint,
     loaded_libraries,
 )
+from prims.runtime.features import capability
 from prims.runtime.target import Target
 
 _WHEEL_LIBRARIES = ("nvidia/cu13/lib/libnvrtc.so.13", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
@@ -30,12 +30,14 @@ class Nvrtc:
     prelude = ""
 
     def __init__(self, target: Target, in_worker: bool = False) -> None:
-        self._arch, self._in_worker = target.arch, in_worker
+        self._arch, self._runs_on, self._in_worker = target.arch, target.runs_on, in_worker
 
     def options(self, requested: tuple[str, ...]) -> tuple[str, ...]:
         # Subnormals are kept and division is exact unless a source asks otherwise: those are NVRTC's defaults.
         standard = () if any(option.startswith(("-std", "--std")) for option in requested) else ("-std=c++17",)
-        return (f"-arch={self._arch}", *standard, "-default-device", "--ptxas-options=-v", *requested)
+        # ptxas takes the last architecture that it is given. Left to the driver, this would happen at each load.
+        assembly = (f"--ptxas-options=-arch={_supported_arch(self._runs_on)}",) if self._runs_on else ()
+        return (f"-arch={self._arch}", *standard, "-default-device", "--ptxas-options=-v", *assembly, *requested)
 
     def identities(self) -> Iterator[str]:
         # Loading NVRTC takes longer than the rest of a cache hit, so that waits wherever only one could be loaded.
@@ -66,7 +68,7 @@ class Nvrtc:
 
 def _supported_arch(arch: str) -> str:
     """`arch`, or else the first of its generation: a cubin for sm_X0 runs on every sm_XY."""
-    supported, number = _check(_bindings().nvrtcGetSupportedArchs()), int(re.sub(r"\D", "", arch))
+    supported, number = _check(_bindings().nvrtcGetSupportedArchs()), capability(arch)
     if number in supported:
         return arch
     if number // 10 * 10 in supported:

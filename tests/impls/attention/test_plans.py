@@ -88,6 +88,8 @@ def test_the_scheduler_deals_every_tile_once_and_evenly(heads, tiles):
 )
 def test_the_examples_compile_without_spills(arch, exhaustive):
     target = prims.Target.named(arch)
+    if arch in ("sm_70", "sm_72"):
+        pytest.skip("CUDA 13's NVRTC starts at sm_75")
     for impl in [impl for impl in (hopper.Sdpa(), mma.Sdpa()) if not impl.why_not_on(target)]:
         pds = [prims.PrimitiveDesc(op, target, attr, impl=impl.name) for op, attr in impl.examples(target)]
         for pd in [each for first in pds for each in first.alternatives()] if exhaustive else pds[:1]:

@@ -7,16 +7,20 @@ import pytest
 
 import prims
 from prims.dispatch.program import kernel_source
+from prims.impls.common.mma_atoms import atom_for
 from prims.impls.conv.implicit_gemm.mma import Convolution
 from prims.impls.gemm.mma.matmul import Matmul
 from prims.impls.gemm.mma.preshuffled import Preshuffled
 from prims.impls.gemm.mma.tiles import tiles_for
+from prims.memory import dtypes
 from prims.runtime.compilers import compile_kernel
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+ARCHS += ["sm_75", "gfx908"]
 
 # The end of the instruction's name, by the type of the first operand. MFMA's is given for 16 x 16 and for 32 x 32.
 MFMA = {
+    "gfx908": {"f32": "(4|2)f32", "f16": "(16|8)f16", "bf16": "(8|4)bf16", "s8": "(16|8)i8"},
     "gfx90a": {"f32": "(4|2)f32", "f16": "(16|8)f16", "bf16": "(16|8)bf16_1k", "s8": "(16|8)i8"},
     "gfx942": {"f32": "(4|2)_f32", "f16": "(16|8)_f16", "bf16": "(16|8)_bf16", "s8": "(32|16)_i8"},
     "gfx950": {"f32": "(4|2)_f32", "f16": "(32|16)_f16", "bf16": "(32|16)_bf16", "s8": "(64|32)_i8"},
@@ -47,7 +51,8 @@ def expected_instruction(pd):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_examples_reach_every_tile_and_every_form(arch):
     target, names = prims.Target.named(arch), {pd.plan.name for pd in instances(arch)}
-    for tile in [tile for size in (None, 16, 32) for tile in tiles_for(target.features.matrix_cores, target, size)]:
+    family = atom_for(dtypes.f16, dtypes.f16, 1, prims.Attr(), target).tile_family
+    for tile in [tile for size in (None, 16, 32) for tile in tiles_for(family, target, size)]:
         assert any(name.startswith(tile.name(2)) for name in names), tile
     for form in ("split", "repack", "scalar_transpose", "vec_transpose", "unaligned", "1x1s1p0"):
         assert any(form in name for name in names), form

@@ -6,7 +6,7 @@ import pytest
 import prims
 from prims import Attr, Convolution, Matmul, MemoryDesc
 from prims.impls.gemm.mma.params import divisor
-from prims.impls.gemm.mma.tiles import tiles_for
+from prims.impls.gemm.mma.tiles import all_tiles, tiles_for
 from prims.runtime.target import TARGETS
 
 
@@ -55,7 +55,7 @@ def test_a_problem_that_it_cannot_run_falls_to_the_next_with_the_reason(op, arch
 
 
 def test_an_unknown_target_lists_the_known_ones():
-    with pytest.raises(prims.InvalidArguments, match=r"Known: .*sm_120, gfx90a, gfx942, gfx950, gfx1100, gfx1201"):
+    with pytest.raises(prims.InvalidArguments, match=r"Known: .*sm_121, gfx908, gfx90a, .*, gfx1201"):
         prims.Target.named("gfx803")
 
 
@@ -139,7 +139,7 @@ def test_a_huge_image_of_few_channels_is_read_in_place():
 
 def test_a_tile_needs_no_more_shared_memory_when_a_and_b_are_swapped():
     for target in [target for target in TARGETS.values() if target.engine == "gpu"]:
-        for tile in tiles_for(target.features.matrix_cores, target):
+        for tile in [tile for family in {tile.family for tile in all_tiles()} for tile in tiles_for(family, target)]:
             assert tile.transposed().shared_bytes <= target.shared_bytes, (target, tile)
 
 

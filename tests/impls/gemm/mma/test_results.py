@@ -7,12 +7,14 @@ import pytest
 
 import prims
 from prims import Attr, Convolution, Matmul, MemoryDesc, post_ops
+from prims.impls.common.mma_atoms import atom_for
 from prims.impls.gemm.mma.tiles import all_tiles, tiles_for
+from prims.memory import dtypes
 from prims.testing import check, run
 from prims.testing.generators import problems
 
 IMPLS = "mma:preshuffled,mma:matmul,mma:conv"
-ARCHS = ["sm_89", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+ARCHS = ["sm_89", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_75", "gfx908"]
 WHERE = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 PASSES = ["forward_inference", "backward_data", "backward_weights"]
 
@@ -78,7 +80,8 @@ def test_each_nvidia_tile_on_the_gpu(tile, kind):
 @pytest.mark.parametrize("arch", ["sm_80", *ARCHS[1:]])
 def test_tiles_in_the_emulator(arch, sample):
     target = prims.Target.named(arch)
-    tiles = [tile for size in (None, 16, 32) for tile in tiles_for(target.features.matrix_cores, target, size)]
+    family = atom_for(dtypes.f16, dtypes.f16, 1, Attr(), target).tile_family
+    tiles = [tile for size in (None, 16, 32) for tile in tiles_for(family, target, size)]
     cases = [(tile, "matmul") for tile in tiles] + [(tile, "convolution") for tile in tiles if not tile.packed]
     for tile, kind in sample(cases, 2):
         check_tile(tile, kind, f"emulator:{arch}")
