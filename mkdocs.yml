@@ -46,10 +46,12 @@ nav:
       - kinds/gather.md
       - kinds/gemm.md
       - kinds/group_normalization.md
+      - kinds/grouped_matmul.md
       - kinds/inner_product.md
       - kinds/layer_normalization.md
       - kinds/lrn.md
       - kinds/matmul.md
+      - kinds/moe.md
       - kinds/pad.md
       - kinds/pooling.md
       - kinds/prelu.md

@@ -38,6 +38,7 @@ lists:
     - generic:normalization_lines
     - generic:normalization
     - reference:normalization
+  grouped_matmul: ["generic:grouped_matmul", "reference:grouped_matmul"]
   inner_product: ["nested:inner_product", "generic:inner_product", "reference:inner_product"]
   layer_normalization:
     - hopper:normalization
@@ -56,6 +57,7 @@ lists:
     - generic:matmul_tiled
     - generic:matmul
     - reference:matmul
+  moe: ["generic:moe", "reference:moe"]
   pad: ["generic:pad_vectorized", "generic:pad", "reference:pad"]
   pooling:
     - nested:pooling_separable
@@ -135,6 +137,7 @@ modules:
   generic:gemm: gemm.blas_catch_all
   nested:gemm: gemm.blas_nested
   generic:matmul: gemm.catch_all
+  generic:grouped_matmul: gemm.grouped.catch_all
   generic:gemv: gemm.gemv
   mma:matmul: gemm.mma.matmul
   mma:mixed_input: gemm.mixed_input
@@ -151,6 +154,7 @@ modules:
   generic:scatter: indexing.scatter
   generic:scatter_vectorized: indexing.scatter
   generic:gated_mlp: linear.gated_mlp_catch_all
+  generic:moe: linear.gated_mlp_catch_all
   nested:gated_mlp: linear.gated_mlp_nested
   hopper:gated_mlp: linear.gated_mlp_sm90
   generic:inner_product: linear.inner_product_catch_all
@@ -176,6 +180,8 @@ modules:
   reference:gemm: reference.matmul
   reference:inner_product: reference.matmul
   reference:gated_mlp: reference.matmul
+  reference:grouped_matmul: reference.grouped
+  reference:moe: reference.grouped
   reference:deconv: reference.conv
   generic:rnn: rnn.catch_all
   generic:rnn_resident: rnn.persistent

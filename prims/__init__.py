@@ -54,8 +54,10 @@ if TYPE_CHECKING:
     from prims.kinds.elementwise.zero_pad import ZeroPad
     from prims.kinds.gemm.gated_mlp import GatedMlp
     from prims.kinds.gemm.gemm import Gemm
+    from prims.kinds.gemm.grouped_matmul import GroupedMatmul
     from prims.kinds.gemm.inner_product import InnerProduct
     from prims.kinds.gemm.matmul import Matmul
+    from prims.kinds.gemm.moe import Moe
     from prims.kinds.indexing.gather import Gather
     from prims.kinds.indexing.pad import Pad
     from prims.kinds.indexing.scatter import Scatter
@@ -95,6 +97,7 @@ __all__ = [
     "Gemm",
     "Graph",
     "GroupNormalization",
+    "GroupedMatmul",
     "Impl",
     "InnerProduct",
     "InvalidArguments",
@@ -104,6 +107,7 @@ __all__ = [
     "Matmul",
     "Memory",
     "MemoryDesc",
+    "Moe",
     "Nested",
     "Number",
     "Operation",

@@ -93,13 +93,18 @@ INTERNAL = {
     "program refusals replacement rivals tuning verdicts",
     "Problem": "logical_indices scales_on_load with_offsets",
     "QuantizedWeights": "expand map",
-    "Rule": "capacity fit is_plain_integer resized",
+    "Rule": "capacity fit in_pieces is_plain_integer resized",
     "Scale": "SUFFIX groups_by_axis varying_axes",
     "ZeroPoint": "SUFFIX groups_by_axis varying_axes",
 }
 INTERNAL_KEYWORDS = ("self", "likely")
 # The only members that these add to their bases. A kind's others serve its implementations.
-ADDED = {"GatedMlp": ["intermediate_dtype"], "Gemm": ["from_blas"], "Reference": ["compute"]}
+ADDED = {
+    "GatedMlp": ["intermediate_dtype"],
+    "Gemm": ["from_blas"],
+    "Moe": ["intermediate_dtype"],
+    "Reference": ["compute"],
+}
 
 
 def describe(name, value):

@@ -1,4 +1,4 @@
-"""The catch-all gated MLP."""
+"""The catch-alls of the gated MLP and of the mixture of experts."""
 
 import math
 
@@ -17,20 +17,24 @@ class GatedMlp(CatchAll):
     name = "generic:gated_mlp"
     kind = "gated_mlp"
 
-    def init(self, op: prims.GatedMlp, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+    def init(self, op: prims.GatedMlp | prims.Moe, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         problem = codegen.Problem(op, attr)
         dst, (_, channels, hidden) = problem.descs["dst"], op.sizes
         spans = [*dst.padded_dims[:-1], ceil_div(dst.padded_dims[-1], BLOCK * _COLUMNS_PER_THREAD)]
-        inputs = {"Src": "src", "Gate": "weights_gate", "Up": "weights_up", "Down": "weights_down"}
+        weights = {"Gate": "weights_gate", "Up": "weights_up", "Down": "weights_down"}
         call = f"eltwise::{op.gate.alg}(x, Gated({op.gate.alpha}), Gated({op.gate.beta}))"
         activation = f"{{ PRIMS_INLINE Gated operator()(Gated x) const {{ return {call}; }} }}"
+        experts, top_k = (op.experts, op.top_k) if isinstance(op, prims.Moe) else (1, 1)
         parameters: dict[str, codegen.Parameter] = {
-            **{type: problem.input(name, dst.ndim) for type, name in inputs.items()},
+            "Src": problem.input("src"),
+            **{type: problem.input(name, max(dst.ndim, 3)) for type, name in weights.items()},
+            "Ids": problem.input("expert_ids") if op.kind == "moe" else codegen.ABSENT,
+            "Shares": problem.input("expert_weights") if op.kind == "moe" else codegen.ABSENT,
             "Activation": codegen.Piece(activation, prims.Struct(()), ("common/eltwise.cuh",)),
             "Epilogue": problem.epilogue(),
             "Outputs": codegen.space(dst),
             "Spans": codegen.space(prims.MemoryDesc(spans, "u8")),
-            "sizes": longs([channels, hidden]),
+            "sizes": longs([channels, hidden, experts, top_k]),
         }
         constants: dict[str, codegen.Constant] = {
             "Gated": _gated_type(op),
@@ -43,7 +47,12 @@ class GatedMlp(CatchAll):
         return prims.Plan([launch], problem.descs)
 
 
-def _gated_type(op: prims.GatedMlp) -> prims.DType:
+class Moe(GatedMlp):
+    name = "generic:moe"
+    kind = "moe"
+
+
+def _gated_type(op: prims.GatedMlp | prims.Moe) -> prims.DType:
     """The accumulators of the gate and up projections, and their product. f64 also keeps a sum of integers exact."""
     src, *weights = op.src.dtype, op.weights_gate.dtype, op.weights_up.dtype
     sums_integers = not src.is_float and not all(dtype.is_float for dtype in weights)

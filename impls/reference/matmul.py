@@ -50,7 +50,9 @@ class GatedMlp(Reference):
     kind = "gated_mlp"
 
     def compute(self, op: prims.GatedMlp, args: Arguments) -> dict[str, NDArray]:
-        src = args.load("src")
-        gate = eltwise_forward(op.gate.alg, src @ args.load("weights_gate"), op.gate.alpha, op.gate.beta)
-        gated = nearest(gate * (src @ args.load("weights_up")), op.intermediate_dtype)
-        return {"dst": gated @ args.load("weights_down")}
+        return {"dst": gated_mlp(op, *[args.load(name) for name in op.factors])}
+
+
+def gated_mlp(op: prims.GatedMlp | prims.Moe, src: NDArray, gate: NDArray, up: NDArray, down: NDArray) -> NDArray:
+    activated = eltwise_forward(op.gate.alg, src @ gate, op.gate.alpha, op.gate.beta)
+    return nearest(activated * (src @ up), op.intermediate_dtype) @ down

@@ -175,6 +175,17 @@ PRIMS_INLINE T shuffle_xor(T value, int mask) {
 #endif
 }
 
+// A bit for each lane of a whole warp, set where `vote` is true.
+PRIMS_INLINE u64 ballot(bool vote) {
+#if PRIMS_ROCM && PRIMS_LANES == 64
+    return __builtin_amdgcn_ballot_w64(vote);
+#elif PRIMS_ROCM
+    return __builtin_amdgcn_ballot_w32(vote);
+#else
+    return __ballot_sync(conditional<kLanes == 32, u32, u64>(~0ull), vote);
+#endif
+}
+
 // Relaxed, at device scope; returns the old value. For float, double, and 32- and 64-bit integers.
 // NVIDIA's float atomics on global memory flush subnormals.
 template <class T>

@@ -12,7 +12,7 @@ _FOLDERS = {
     "": ("rnn", "sdpa"),
     "conv.": ("convolution", "deconvolution"),
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
-    "gemm.": ("gated_mlp", "gemm", "inner_product", "matmul"),
+    "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe"),
     "indexing.": ("gather", "pad", "scatter"),
     "logits.": ("cross_entropy",),
     "reduce.": ("batch_normalization", "group_normalization", "layer_normalization", "reduction", "softmax"),

@@ -43,10 +43,12 @@ if TYPE_CHECKING:
     from prims.ops.products import (
         gated_mlp,
         gemm,
+        grouped_matmul,
         inner_product,
         inner_product_backward_data,
         inner_product_backward_weights,
         matmul,
+        moe,
     )
     from prims.ops.recurrent import rnn, rnn_backward
     from prims.ops.reduce import reduction, softmax, softmax_backward
@@ -76,6 +78,7 @@ __all__ = [
     "group_normalization",
     "group_normalization_backward",
     "group_normalization_backward_data",
+    "grouped_matmul",
     "inner_product",
     "inner_product_backward_data",
     "inner_product_backward_weights",
@@ -85,6 +88,7 @@ __all__ = [
     "lrn",
     "lrn_backward",
     "matmul",
+    "moe",
     "pad",
     "pooling",
     "pooling_backward",

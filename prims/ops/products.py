@@ -1,28 +1,55 @@
-"""The matrix products: matmul, gemm, the gated MLP and inner product."""
+"""The matrix products: matmul, gemm, the gated MLP, the mixture of experts and inner product."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from prims.kinds.gemm.gated_mlp import GatedMlp
 from prims.kinds.gemm.gemm import Gemm
+from prims.kinds.gemm.grouped_matmul import GroupedMatmul
 from prims.kinds.gemm.inner_product import InnerProduct
 from prims.kinds.gemm.matmul import Matmul
+from prims.kinds.gemm.moe import Moe
 from prims.memory import DTypeLike
 from prims.memory.desc import integers
 from prims.ops._call import call, forward
 from prims.ops._layers import backward_data, backward_weights, weight_gradients
 
 _matmul = forward(Matmul)
+_grouped_matmul = forward(GroupedMatmul)
+_moe = forward(Moe, "activation")
 _gemm = forward(Gemm, "alpha", "beta", "transa", "transb")
 _gated_mlp = forward(GatedMlp, "activation")
 _inner_product = forward(InnerProduct)
 
 
 def matmul(
-    src: Any, weights: Any, bias: Any = None, *, out: Any = None, dtype: DTypeLike = None, **options: Any
+    src: Any,
+    weights: Any,
+    bias: Any = None,
+    *,
+    offsets: Any = None,
+    out: Any = None,
+    dtype: DTypeLike = None,
+    **options: Any,
 ) -> Any:
-    """src @ weights + bias. Both factors have two or more dims; batch dims and the bias broadcast."""
+    """src @ weights + bias. Both factors have two or more dims; batch dims and the bias broadcast.
+
+    With `offsets` it is `grouped_matmul`.
+    """
+    if offsets is not None:
+        return grouped_matmul(src, weights, offsets, bias, out=out, dtype=dtype, **options)
     return call(_matmul, (dtype,), {"src": src, "weights": weights, "bias": bias, "dst": out}, **options)
+
+
+def grouped_matmul(
+    src: Any, weights: Any, offsets: Any, bias: Any = None, *, out: Any = None, dtype: DTypeLike = None, **options: Any
+) -> Any:
+    """A matmul for each of the G groups whose ends are `offsets`, plus that group's row of the bias.
+
+    [total, K] @ [G, K, N] gives [total, N], and [M, total] @ [total, N] gives [G, M, N].
+    """
+    arrays = {"src": src, "weights": weights, "offsets": offsets, "bias": bias, "dst": out}
+    return call(_grouped_matmul, (dtype,), arrays, **options)
 
 
 def gemm(
@@ -56,6 +83,28 @@ def gated_mlp(
     """(activation(src @ weights_gate) * (src @ weights_up)) @ weights_down, with swish, gelu_erf or gelu_tanh."""
     weights = {"weights_gate": weights_gate, "weights_up": weights_up, "weights_down": weights_down}
     return call(_gated_mlp, (dtype, activation), {"src": src, **weights, "dst": out}, **options)
+
+
+def moe(
+    src: Any,
+    weights_gate: Any,
+    weights_up: Any,
+    weights_down: Any,
+    expert_ids: Any,
+    expert_weights: Any,
+    *,
+    activation: str = "swish",
+    out: Any = None,
+    dtype: DTypeLike = None,
+    **options: Any,
+) -> Any:
+    """For each token of src [..., IC], the `gated_mlp` of its experts [..., k], summed with `expert_weights`.
+
+    The gate and up weights are [E, IC, OC], and the down weights [E, OC, IC].
+    """
+    weights = {"weights_gate": weights_gate, "weights_up": weights_up, "weights_down": weights_down}
+    routing = {"expert_ids": expert_ids, "expert_weights": expert_weights}
+    return call(_moe, (dtype, activation), {"src": src, **weights, **routing, "dst": out}, **options)
 
 
 def inner_product(

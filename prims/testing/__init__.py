@@ -11,6 +11,7 @@ from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     fused,
     gated_mlp,
     graph,
+    grouped,
     indexing,
     matmul,
     normalization,

@@ -26,6 +26,9 @@ fused:
   dsts: ["33x72:f16"]
   axes: [1]
 gated_mlp: {src: "16x64:f16", weights_gate: "64x128:f16", weights_up: "64x128:f16", weights_down: "128x64:f16"}
+grouped_matmul: {src: "70x64:f16", weights: "5x64x40:f16", offsets: "5:s32"}
+moe: {src: "9x64:f16", weights_gate: "4x64x32:f16", weights_up: "4x64x32:f16", weights_down: "4x32x64:f16",
+  expert_ids: "9x2:s32", expert_weights: "9x2:f32"}
 gather: {src: "300x72:f16", indices: "4x50:s64"}
 gemm: {a: "40x72:f16", b: "72x64:f16", beta: 1}
 group_normalization: {src: "2x16x14x14:f16", scale: "16:f32", shift: "16:f32", groups: 2}

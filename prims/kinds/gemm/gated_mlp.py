@@ -13,22 +13,10 @@ from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
 ACTIVATIONS = ("swish", "gelu_erf", "gelu_tanh")
 
 
-class GatedMlp(Operation):
-    """dst = (activation(src @ weights_gate) * (src @ weights_up)) @ weights_down.
+class GatedBlock(Operation):
+    """What the gated MLP and the mixture of experts have in common."""
 
-    src and dst are [..., IC], the gate and up weights [IC, OC], and the down weights [OC, IC]. Weights may have
-    leading dims of size 1. The gate and up sums are not rounded; their gated product is, once, to `intermediate_dtype`.
-    """
-
-    kind = "gated_mlp"
     DTYPES = dtypes.IN_PRODUCTS
-    ARGUMENTS = forward_table(
-        Argument("src"),
-        Argument("weights_gate"),
-        Argument("weights_up"),
-        Argument("weights_down"),
-        Argument("dst", is_output=True),
-    )
 
     src: MemoryDesc
     weights_gate: MemoryDesc
@@ -38,20 +26,15 @@ class GatedMlp(Operation):
     dst: MemoryDesc
     dst_dtype: DType | None
 
-    def __init__(
+    def _set_block(
         self,
+        prop: str,
         src: MemoryDesc,
-        weights_gate: MemoryDesc,
-        weights_up: MemoryDesc,
-        weights_down: MemoryDesc,
-        *,
-        activation: str = "swish",
-        prop: str = "forward_inference",
-        dst: MemoryDesc | None = None,
-        dst_dtype: DTypeLike = None,
+        weights: Mapping[str, MemoryDesc],
+        activation: str,
+        dst: MemoryDesc | None,
+        dst_dtype: DTypeLike,
     ) -> None:
-        weights = {"weights_gate": weights_gate, "weights_up": weights_up, "weights_down": weights_down}
-        _check_dims(tensor("src", src).dims, {name: tensor(name, desc).dims for name, desc in weights.items()})
         activation = choice("activation", eltwise_name(activation), ACTIVATIONS)
         self._set(prop=self._prop(prop), src=src, activation=activation, **weights)
         types = [self.intermediate_dtype, src.dtype, *[desc.dtype for desc in weights.values()]]
@@ -105,12 +88,50 @@ class GatedMlp(Operation):
         return product_dtype(self.src.dtype if self.src.dtype.is_float else self.intermediate_dtype)
 
 
+class GatedMlp(GatedBlock):
+    """dst = (activation(src @ weights_gate) * (src @ weights_up)) @ weights_down.
+
+    src and dst are [..., IC], the gate and up weights [IC, OC], and the down weights [OC, IC]. Weights may have
+    leading dims of size 1. The gate and up sums are not rounded; their gated product is, once, to `intermediate_dtype`.
+    """
+
+    kind = "gated_mlp"
+    ARGUMENTS = forward_table(
+        Argument("src"),
+        Argument("weights_gate"),
+        Argument("weights_up"),
+        Argument("weights_down"),
+        Argument("dst", is_output=True),
+    )
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        weights_gate: MemoryDesc,
+        weights_up: MemoryDesc,
+        weights_down: MemoryDesc,
+        *,
+        activation: str = "swish",
+        prop: str = "forward_inference",
+        dst: MemoryDesc | None = None,
+        dst_dtype: DTypeLike = None,
+    ) -> None:
+        weights = {"weights_gate": weights_gate, "weights_up": weights_up, "weights_down": weights_down}
+        _check_dims(tensor("src", src).dims, {name: tensor(name, desc).dims for name, desc in weights.items()})
+        self._set_block(prop, src, weights, activation, dst, dst_dtype)
+
+
 def _check_dims(src: tuple[int, ...], weights: Mapping[str, tuple[int, ...]]) -> None:
     if len(src) < 2:
         raise InvalidArguments(f"src has dims {src}, but gated_mlp needs two or more: rows, then channels")
     for name, dims in weights.items():
         if not 2 <= len(dims) <= len(src) or set(dims[:-2]) - {1}:
             raise InvalidArguments(f"{name} has dims {dims}, but must be one matrix, of at most the rank of src {src}")
+    check_matrices(src, weights)
+
+
+def check_matrices(src: tuple[int, ...], weights: Mapping[str, tuple[int, ...]]) -> None:
+    """The last two dims of each of the three weights."""
     channels, hidden = src[-1], weights["weights_gate"][-1]
     for name, dims in weights.items():
         needed = (hidden, channels) if name == "weights_down" else (channels, hidden)

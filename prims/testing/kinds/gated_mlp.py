@@ -7,7 +7,8 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
-from prims.kinds.gemm.gated_mlp import ACTIVATIONS, GatedMlp
+from prims.kinds.attr import Attr
+from prims.kinds.gemm.gated_mlp import ACTIVATIONS, GatedBlock, GatedMlp
 from prims.kinds.gemm.matmul import Matmul
 from prims.memory import MemoryDesc
 from prims.memory.rounding import limits, nearest
@@ -27,7 +28,7 @@ class GatedMlpRule(Rule):
     """A sample is some rows by some columns."""
 
     kind = "gated_mlp"
-    op: GatedMlp
+    op: GatedBlock
 
     def datasets(self) -> list[dict[str, Data]]:
         """The gate's sums span the bend of the activation."""
@@ -47,7 +48,12 @@ class GatedMlpRule(Rule):
         return [{name: Data(size / 4, size) for name, size in sizes.items()}]
 
     def estimate(self, op: Any, inputs: Mapping[str, Estimate]) -> dict[str, Estimate]:
-        src, gate, up, down = (_matrix(inputs[name].value) for name in self.inputs)
+        value, error = self.block(*[_matrix(inputs[name].value) for name in self.inputs])
+        dims = (*inputs["src"].value.shape[:-1], value.shape[1])
+        return {"dst": Estimate(value.reshape(dims), error.reshape(dims))}
+
+    def block(self, src: NDArray, gate: NDArray, up: NDArray, down: NDArray) -> Estimate:
+        """The result for these four matrices."""
         gated = self._gated(self._product("weights_gate", src, gate), self._product("weights_up", src, up))
         value, error = self._product("weights_down", gated.value, down)
 
@@ -56,14 +62,23 @@ class GatedMlpRule(Rule):
         walk = _DEVIATIONS * numpy.sqrt(finite**2 @ sizes**2) + magnitude((finite * numpy.sign(gated.value)) @ down)
         error = error + numpy.minimum(walk, finite @ sizes)
         error[~numpy.isfinite(gated.error).all(axis=1)] = numpy.inf
-        dims = (*inputs["src"].value.shape[:-1], down.shape[1])
-        return {"dst": Estimate(value.reshape(dims), error.reshape(dims))}
+        return Estimate(value, error)
+
+    def matmul(self, name: str, weights: MemoryDesc) -> Matmul:
+        """The product that takes the argument `name`."""
+        return Matmul(
+            self.op.intermediate if name == "weights_down" else self.op.src, weights, dst_dtype=self.op.gate_dtype
+        )
+
+    def matmul_attr(self, name: str) -> Attr:
+        return self.attr.for_arguments({"weights": name} | ({} if name == "weights_down" else {"src": "src"}))
+
+    def matmul_rule(self, name: str) -> MatmulRule:
+        return MatmulRule(self.matmul(name, self.descs[name]), self.matmul_attr(name))
 
     def _product(self, name: str, rows: NDArray, weights: NDArray) -> Estimate:
         """rows @ weights. The product of their norms bounds the terms' magnitudes without a copy of the weights."""
-        is_down = name == "weights_down"
-        op = Matmul(self.op.intermediate if is_down else self.op.src, self.descs[name], dst_dtype=self.op.gate_dtype)
-        rule = MatmulRule(op, self.attr.for_arguments({"weights": name} | ({} if is_down else {"src": "src"})))
+        rule = self.matmul_rule(name)
         squares = numpy.outer(numpy.einsum("mk,mk->m", rows, rows), numpy.einsum("kn,kn->n", weights, weights))
         total = rows @ weights
         moved = magnitude(rows @ rule.rounding("weights", weights)) if rule.may_round("weights") else 0

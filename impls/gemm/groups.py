@@ -1,0 +1,43 @@
+"""What the kernels of grouped matmul share: the offsets of "gemm/groups.cuh", and an epilogue that knows its group."""
+
+from collections.abc import Mapping
+
+import prims
+from prims import codegen
+
+_HEADERS = ("gemm/groups.cuh",)
+
+
+class GroupedProblem(codegen.Problem):
+    """Its epilogue takes the index (group, row, column), so that a kernel sees the groups as a matmul's batches.
+
+    Where the groups divide the rows, they all lie in one matrix, and `descs` has dst with a stride of 0 between them.
+    `layouts` has the arguments as they are, for the `Plan`.
+    """
+
+    op: prims.GroupedMatmul
+
+    def __init__(
+        self, op: prims.GroupedMatmul, attr: prims.Attr, preferred: Mapping[str, prims.MemoryDesc] | None = None
+    ) -> None:
+        super().__init__(op, attr, preferred)
+        self.layouts = self.descs
+        if not op.groups_k:
+            self.attr, self.descs = op.by_group(attr), {**self.descs, "dst": repeated(self.descs["dst"], op.groups)}
+
+    def groups(self) -> codegen.Piece:
+        return groups("offsets", self.descs["offsets"], self.op.total)
+
+
+def groups(place: str | prims.Scratch, offsets: prims.MemoryDesc, total: int) -> codegen.Piece:
+    """The `Groups` whose ends are at `place`."""
+    ends = codegen.tensor(place, offsets)
+    value = prims.Struct((ends.value, codegen.longs([offsets.dims[0], total])))
+    return codegen.Piece(f"Groups<{ends.type}>", value, _HEADERS)
+
+
+def repeated(desc: prims.MemoryDesc, count: int) -> prims.MemoryDesc:
+    """The same tensor `count` times, along a new first axis."""
+    one = desc.expand_rank(desc.ndim + 1)
+    tag = one.tag if one.blocks else None
+    return prims.MemoryDesc((count, *desc.dims), desc.dtype, tag, strides=one.strides, offset=desc.offset)

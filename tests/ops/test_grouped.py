@@ -1,0 +1,99 @@
+"""Grouped matmul and the mixture of experts: the references against PyTorch, and what each engine does with indices."""
+
+import numpy
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import prims
+from prims import ops, post_ops, testing
+from prims.impls.gemm.grouped.catch_all import GroupedMatmul
+from prims.impls.linear.gated_mlp_catch_all import Moe
+
+T = prims.MemoryDesc.parse
+RNG = numpy.random.default_rng(0)
+X, W, ENDS = RNG.normal(size=(13, 8)), RNG.normal(size=(4, 8, 12)), numpy.array([3, 3, 12, 13], "i4")
+GROUP_OF_ROW = numpy.repeat(range(4), numpy.diff(ENDS, prepend=0))
+EXPERTS = [RNG.normal(size=shape) for shape in [(4, 8, 6), (4, 8, 6), (4, 6, 8)]]
+IDS, SHARES = RNG.integers(4, size=(13, 2)), RNG.random((13, 2))
+
+
+def test_the_three_passes_are_pytorchs():
+    torch = pytest.importorskip("torch")
+    x, w = (torch.tensor(each, dtype=torch.float32, requires_grad=True) for each in (X, W))
+    expected, dy = torch._grouped_mm(x, w, torch.tensor(ENDS)), RNG.normal(size=(13, 12))
+    dx, dw = torch.autograd.grad(expected, (x, w), torch.tensor(dy, dtype=torch.float32))
+    assert_allclose(ops.matmul(X, W, offsets=ENDS), expected.detach(), atol=1e-5)
+    assert_allclose(ops.matmul(dy, W.swapaxes(1, 2), offsets=ENDS), dx, atol=1e-5)
+    assert_allclose(ops.matmul(X.T, dy, offsets=ENDS), dw, atol=1e-5)
+    assert not dw[1].any()
+
+
+def test_each_row_has_its_groups_bias_scale_and_operand(engine):
+    bias, scales, gains = RNG.normal(size=(4, 12)), RNG.random((4, 12), "f4"), RNG.normal(size=(4, 1, 1))
+    attr = prims.Attr([post_ops.Binary("mul", T("4x1x1:f64"), "gains")], {"weights": prims.Scale((0, 2))})
+    got = ops.matmul(X, W, bias, offsets=ENDS, attr=attr, weights_scale=scales, gains=gains, engine=engine)
+    products = numpy.einsum("mk,mkn->mn", X, W[GROUP_OF_ROW])
+    assert_allclose(got, (products * scales[GROUP_OF_ROW] + bias[GROUP_OF_ROW]) * gains[GROUP_OF_ROW, 0])
+
+
+def test_rows_after_the_last_group_are_zero(engine):
+    out, ends = numpy.full((13, 12), 7.0), numpy.array([3, 3, 9, 10])
+    ops.matmul(X, W, numpy.ones(12), offsets=ends, out=out, engine=engine)
+    assert_allclose(out[9], X[9] @ W[3] + 1)
+    assert_array_equal(out[10:], 0)
+
+
+@pytest.mark.parametrize("activation", ["swish", "gelu_erf"])
+def test_a_mixture_is_pytorchs_loop_over_experts(activation):
+    torch = pytest.importorskip("torch")
+    function = torch.nn.functional.silu if activation == "swish" else torch.nn.functional.gelu
+    x, gate, up, down, ids, shares = map(torch.tensor, (X, *EXPERTS, IDS, SHARES))
+    expected = torch.zeros_like(x)
+    for expert in range(4):
+        token, slot = torch.where(ids == expert)
+        result = (function(x[token] @ gate[expert]) * (x[token] @ up[expert])) @ down[expert]
+        expected.index_add_(0, token, result * shares[token, slot, None])
+    assert_allclose(ops.moe(X, *EXPERTS, IDS, SHARES, activation=activation), expected)
+
+
+def test_a_traced_function_reads_new_routings(engine):
+    def layer(x, ids, ends):
+        return ops.matmul(ops.moe(x, *EXPERTS, ids, SHARES), W, offsets=ends) + 1
+
+    fast = prims.jit(layer, engine=engine)
+    for ids, ends in ((IDS, ENDS), (3 - IDS, numpy.array([0, 13, 13, 13], "i4"))):
+        assert_allclose(fast(X, ids, ends), layer(X, ids, ends))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.matmul(X, W, offsets=numpy.arange(5)), "no leading 0"),
+        (lambda: ops.matmul(X, W, offsets=ENDS * 1.0), "offsets must be s32 or s64"),
+        (lambda: ops.matmul(X[None], W, offsets=ENDS), r"\[total, K\] and \[G, K, N\]"),
+        (lambda: ops.matmul(X, W, numpy.ones((13, 12)), offsets=ENDS), "bias has dims"),
+        (lambda: ops.moe(X, *EXPERTS, IDS[:5], SHARES[:5]), "a row of ids for each token"),
+        (lambda: ops.moe(X, *EXPERTS, IDS, IDS), "needs a float"),
+        (lambda: ops.moe(X, *EXPERTS[:2], EXPERTS[2][:3], IDS, SHARES), "the same experts"),
+    ],
+)
+def test_a_wrong_shape_or_type_is_named(call, message):
+    with pytest.raises(prims.InvalidArguments, match=message):
+        call()
+
+
+@pytest.mark.parametrize("engine", ["cpu", "emulator"])
+def test_a_bad_offset_or_id_is_named(engine):
+    for bad in (2, 14, -1, 2**32 + 12):
+        with pytest.raises(prims.Error, match=rf"offsets\[2\].* {bad}, but must be from 3 to 13"):
+            ops.matmul(X, W, offsets=numpy.array([3, 3, bad, 13]), engine=engine)
+    for bad in (4, -1):
+        with pytest.raises(prims.Error, match=f"{bad}, which is out of range"):
+            ops.moe(X, *EXPERTS, numpy.where(IDS == 2, bad, IDS), SHARES, engine=engine)
+
+
+@pytest.mark.parametrize("impl", [GroupedMatmul, Moe])
+def test_the_catch_alls(impl, kernel_engine, sample):
+    cases = [*testing.problems(impl.kind, 40), *testing.hard_cases(impl.kind)]
+    for op, attr, inputs in sample(cases, 3):
+        testing.assert_correct(op, kernel_engine, attr, impl=impl.name, inputs=inputs)
