@@ -1,11 +1,34 @@
 """Casting values so that a cast to a wider type and back restores every bit, and finding what a cast loses."""
 
+import functools
+
 import numpy
 from numpy.typing import NDArray
 
+from prims.errors import InvalidArguments
 from prims.memory import DType, dtypes, rounding
 
 _IEEE = (dtypes.f64, dtypes.f32, dtypes.bf16, dtypes.f16, dtypes.f8_e5m2)  # with infinities and NaN payloads
+_WORTH_A_TABLE = 1 << 14  # elements
+
+
+def cast_into(out: NDArray, values: NDArray, old: DType, new: DType, allow_loss: bool) -> None:
+    """`cast`, which refuses a loss unless it is allowed. A look-up is several times as fast as NumPy's narrow floats."""
+    if values.size >= _WORTH_A_TABLE and (dropped := _droppable_bits(old, new)) is not None:
+        table, first_lost = _table(old, new, dropped)
+        keys = values.view(f"u{old.itemsize}")
+        if allow_loss or (keys << 1).max() < first_lost:
+            if dropped:  # they become one sticky bit, which rounds as they all would
+                sticky = keys & (mask := (1 << dropped) - 1)
+                sticky += mask
+                sticky |= keys
+                keys = numpy.right_shift(sticky, dropped, out=sticky)
+            table.take(keys, out=out.view(table.dtype), mode="wrap")  # the mode that checks least
+            return
+    out[...] = cast(values, old, new)
+    if not allow_loss and (wrong := lost(values, out, old, new)).any():
+        change = f"{values[wrong][0]!s} would become {out[wrong][0]!s} in {new}"
+        raise InvalidArguments(f"{change}. Leave it out with --select or --exclude, or pass --allow-loss")
 
 
 def cast(values: NDArray, old: DType, new: DType) -> NDArray:
@@ -36,6 +59,27 @@ def lost(values: NDArray, result: NDArray, old: DType, new: DType) -> NDArray[nu
         if any(dtype.is_integer and dtype.bits == 64 for dtype in (old, new)):  # float64 hides its low bits
             return (before != after) | (before == 2.0**63) | (cast(result, new, old) != values)
         return before != after
+
+
+def _droppable_bits(old: DType, new: DType) -> int | None:
+    """Rounding needs two bits beyond those that it keeps. None if a table would still be too large."""
+    if old.is_float and old.bits in (8, 16):
+        return 0
+    is_narrowing = old == dtypes.f32 and new.is_float and new.bits <= 16
+    return rounding.limits(old).digits - rounding.limits(new).digits - 2 if is_narrowing else None
+
+
+@functools.cache
+def _table(old: DType, new: DType, dropped: int) -> tuple[NDArray, int]:
+    """The bits of each result; and a bound on a value's bits, shifted past its sign, below which none is lost."""
+    table, first_lost = numpy.empty(1 << old.bits - dropped, f"u{new.itemsize}"), 1 << old.bits
+    for start in range(0, table.size, _WORTH_A_TABLE):
+        bits = numpy.arange(start, min(start + _WORTH_A_TABLE, table.size), dtype=f"u{old.itemsize}") << dropped
+        results = cast(values := bits.view(old.numpy), old, new)
+        table[start : start + bits.size] = results.view(table.dtype)
+        if (wrong := bits[lost(values, results, old, new)]).size:
+            first_lost = min(first_lost, int((wrong << 1).min()))
+    return table, max(0, first_lost - (2 << dropped))
 
 
 def _non_finite(bits: NDArray[numpy.uint64], old: DType, new: DType) -> NDArray:

@@ -10,13 +10,13 @@ from typing import TypeAlias
 import numpy
 from numpy.typing import NDArray
 
-from prims.errors import InvalidArguments
-from prims.io.casting import cast, lost
+from prims.io.casting import cast_into
 from prims.io.entry import Bytes, Entry, Piece
 from prims.io.streaming import spans
 from prims.memory import MemoryDesc, dtypes, host
 
 _BOX_SIZE = 1 << 16  # elements, where casts or 4-bit offsets need 8-byte temporaries; a mere copy takes 4 times as many
+_SLAB_SIZE = 1 << 22  # elements, at most
 _CARRIERS = {4: dtypes.u4, 8: dtypes.u8, 16: dtypes.f16, 32: dtypes.s32, 64: dtypes.f64}  # NumPy copies these fastest
 
 Box: TypeAlias = tuple[slice, ...]
@@ -50,14 +50,50 @@ def reorder(raw: Bytes, src: MemoryDesc, dst: MemoryDesc, allow_loss: bool = Fal
         src, dst = src.expand_rank(1), dst.expand_rank(1)
     if src.dtype == dst.dtype:
         src, dst = (desc.with_dtype(_CARRIERS[desc.dtype.bits]) for desc in (src, dst))
+    if src.dtype == dst.dtype == dtypes.u4 and (slabs := _slabs(src, dst)):
+        _reorder_slabs(raw, result, src, dst, *slabs)
+        return result
     source, target = _boxed(raw, src), _boxed(result, dst)
     for box in _boxes(src, dst):
         values = source[box]
-        target[box] = new = values if src.dtype == dst.dtype else cast(values, src.dtype, dst.dtype)
-        if src.dtype != dst.dtype and not allow_loss and (wrong := lost(values, new, src.dtype, dst.dtype)).any():
-            change = f"{values[wrong][0]!s} would become {new[wrong][0]!s} in {dst.dtype}"
-            raise InvalidArguments(f"{change}. Leave it out with --select, or pass --allow-loss")
+        if src.dtype == dst.dtype:
+            target[box] = values
+        elif isinstance(target, numpy.ndarray):
+            cast_into(target[box], values, src.dtype, dst.dtype, allow_loss)
+        else:
+            cast_into(new := numpy.empty(values.shape, dst.dtype.numpy), values, src.dtype, dst.dtype, allow_loss)
+            target[box] = new
     return result
+
+
+def _slabs(src: MemoryDesc, dst: MemoryDesc) -> tuple[int, int] | None:
+    """The outermost axis and a step along it, if small cuts give one run of whole bytes on each side, as in packing."""
+    axis = dst.tag.order[0]
+    unit = 2 * math.lcm(src.block_size(axis), dst.block_size(axis))
+    size = unit * dst.size // dst.dims[axis]
+    is_run = src.tag.order[0] == axis and src == src.with_format(src.tag) and size <= _SLAB_SIZE
+    return (axis, unit * max(1, 4 * _BOX_SIZE // size)) if is_run else None
+
+
+def _reorder_slabs(raw: Bytes, result: Bytes, src: MemoryDesc, dst: MemoryDesc, axis: int, step: int) -> None:
+    """4-bit values move as bytes, which is much faster than finding each nibble."""
+    for start in range(0, dst.dims[axis], step):
+        dims = [min(step, size - start) if each == axis else size for each, size in enumerate(dst.dims)]
+        old, new = (MemoryDesc(dims, dtypes.u8, desc.tag) for desc in (src, dst))
+        first, place = (start // desc.block_size(axis) * desc.strides[axis] // 2 for desc in (src, dst))
+        moved = reorder(split_nibbles(raw[first : first + (old.nbytes + 1) // 2])[: old.nbytes], old, new)
+        result[place : place + (new.nbytes + 1) // 2] = join_nibbles(numpy.pad(moved, (0, new.nbytes % 2)))
+
+
+def split_nibbles(raw: Bytes) -> Bytes:
+    """A byte for each half of a byte, along the last axis."""
+    wide = raw.astype("<u2", order="C")
+    return ((wide | wide << 4) & 0x0F0F).view(numpy.uint8)
+
+
+def join_nibbles(values: Bytes) -> Bytes:
+    pairs = numpy.ascontiguousarray(values).view("<u2")
+    return (pairs | pairs >> 4).astype(numpy.uint8)
 
 
 def _boxes(src: MemoryDesc, dst: MemoryDesc) -> Iterator[Box]:

@@ -3,10 +3,12 @@ import tracemalloc
 import numpy
 import pytest
 
+from prims import InvalidArguments
 from prims.io import reordering
-from prims.io.casting import cast
+from prims.io.casting import cast, cast_into, lost
 from prims.memory import MemoryDesc, dtypes, host, rounding
 
+TABLES = "f32>f16 f32>bf16 f32>f8_e4m3 f32>f4_e2m1 bf16>f16 f16>bf16 f16>f32 bf16>s8 f8_e4m3>f16 e8m0>f16"
 TAGS = ["abcd", "acdb", "dcba", "aBcd8b", "ABcd2b3a2b"]
 
 
@@ -45,6 +47,22 @@ def test_casts_round_as_the_kernels_do(old):
         for new in set(dtypes.ALL) - {old}:
             given = values[~numpy.isinf(values)] if new == dtypes.f8_e5m2 else values
             numpy.testing.assert_array_equal(cast(given, old, new).astype("f8"), rounding.nearest(given, new))
+
+
+@pytest.mark.parametrize("old, new", [pair.split(">") for pair in TABLES.split()])
+def test_a_table_gives_what_a_cast_gives_and_misses_no_loss(old, new):
+    old, new = dtypes.as_dtype(old), dtypes.as_dtype(new)
+    values = numpy.resize(every_value(old), 1 << 16)
+    if old == dtypes.f32:  # every tie of 16 bits, and its neighbours
+        ties = numpy.arange(1 << 20, dtype="u4") << 12
+        values = numpy.concatenate([values.view("u4"), ties - 1, ties, ties + 1]).view("f4")
+    expected = cast(values, old, new)
+    cast_into(out := numpy.empty_like(expected), values, old, new, allow_loss=True)
+    assert out.tobytes() == expected.tobytes()
+    if (wrong := values[lost(values, expected, old, new)]).size:
+        least = wrong[(wrong.view(f"u{old.itemsize}") << 1).argmin()]
+        with pytest.raises(InvalidArguments, match="would become"):
+            cast_into(out, numpy.full_like(values, least), old, new, allow_loss=False)
 
 
 @pytest.mark.parametrize("src, dst", [("f32:ab", "bf16:ba"), ("f16:aB16b", "f16:BA8b8a"), ("s4:ab", "s4:ba")])

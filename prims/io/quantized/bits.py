@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from prims.io.quantized.stored import Layer
 from prims.io.quantized.weights import QuantizedWeights, from_rows
+from prims.io.reordering import join_nibbles, split_nibbles
 from prims.memory import Memory, dtypes
 
 
@@ -14,15 +15,9 @@ def unpack(words: NDArray, width: int, count: int) -> NDArray[numpy.uint8]:
     if width == 8:
         return raw[..., :count]
     if width == 4:
-        wide = raw.astype(numpy.uint16)
-        return ((wide | wide << 4) & 0x0F0F).view(numpy.uint8)[..., :count]
+        return split_nibbles(raw)[..., :count]
     digits = numpy.unpackbits(raw, -1, count * width, "little").reshape(*raw.shape[:-1], count, width)
     return numpy.packbits(digits, -1, "little")[..., 0]
-
-
-def pack_nibbles(values: NDArray[numpy.uint8]) -> NDArray[numpy.uint8]:
-    pairs = numpy.ascontiguousarray(values).view(numpy.uint16)
-    return (pairs | pairs >> 4).astype(numpy.uint8)
 
 
 def integer_weights(
@@ -42,7 +37,7 @@ def integer_weights(
     if order is not None or (width, k) != (bits, 8 * rows.shape[-1] // bits):
         rows = unpack(rows, width, k)
         rows = rows if order is None else rows.take(order, -1)
-        rows = pack_nibbles(rows) if bits == 4 else rows
+        rows = join_nibbles(rows) if bits == 4 else rows
     parts = Memory.of(scales.take(taken, -2)), None, None, None if order is None else Memory.of(order)
     if (zero_points == 1 << bits - 1).all():  # as signed values they need no zero point
         signs = numpy.uint8(0x88 if bits == 4 else 0x80)

@@ -3,9 +3,9 @@
 import numpy
 
 from prims.io import linear
-from prims.io.quantized import bits
 from prims.io.quantized.stored import Layer, StoredWeights, array_of
 from prims.io.quantized.weights import QuantizedWeights, from_rows
+from prims.io.reordering import join_nibbles
 from prims.memory import Memory, MemoryDesc, dtypes
 
 _GROUP = 32
@@ -43,7 +43,7 @@ def find_gguf(layer: Layer) -> StoredWeights | None:
         scales = numpy.ascontiguousarray(blocks[..., : scale_type.itemsize].swapaxes(-2, -3))
         values = blocks[..., scale_type.itemsize :]
         if dtype.bits == 4:  # the low halves of a block's bytes come first. Q4_0 adds 8 to each
-            values = bits.pack_nibbles(numpy.concatenate([values & 15, values >> 4], -1))
+            values = join_nibbles(numpy.concatenate([values & 15, values >> 4], -1))
             values ^= 0x88 if dtype.is_integer else 0
         rows = from_rows(values.reshape(*batch, columns, -1), dtype)
         return QuantizedWeights(rows, Memory(MemoryDesc(scales.shape[:-1], scale_type), scales))
