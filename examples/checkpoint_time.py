@@ -102,9 +102,9 @@ def main() -> None:
             shutil.rmtree(out)
             ours = measured(sys.executable, "-m", "prims", "convert", model, out, *options.split())
             print(
-                f"{options}: {ours.seconds:.1f} s, {ours.seconds / copy.seconds:.2f} of cp, {ours.seconds / flushed:.2f}"
-                f" of cp to the disk; {ours.cpu_seconds:.1f} s of CPU; peak {ours.peak_bytes / 1e6:.0f} MB,"
-                f" {ours.peak_bytes / largest:.2f} of the largest tensor",
+                f"{options}: {ours.seconds:.1f} s, {ours.seconds / copy.seconds:.2f} of cp,",
+                f"{ours.seconds / flushed:.2f} of cp to the disk; {ours.cpu_seconds:.1f} s of CPU;",
+                f"peak {ours.peak_bytes / 1e6:.0f} MB, {ours.peak_bytes / largest:.2f} of the largest tensor",
                 flush=True,
             )
 

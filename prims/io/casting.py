@@ -13,7 +13,7 @@ _WORTH_A_TABLE = 1 << 14  # elements
 
 
 def cast_into(out: NDArray, values: NDArray, old: DType, new: DType, allow_loss: bool) -> None:
-    """`cast`, which refuses a loss unless it is allowed. A look-up is several times as fast as NumPy's narrow floats."""
+    """`cast`, which refuses a loss unless it is allowed. A look-up is much faster than NumPy's narrow floats."""
     if values.size >= _WORTH_A_TABLE and (dropped := _droppable_bits(old, new)) is not None:
         table, first_lost = _table(old, new, dropped)
         keys = values.view(f"u{old.itemsize}")

@@ -17,6 +17,7 @@ READERS = {
     **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), torch_file.read),
     ".gguf": gguf_file.read,
 }
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def read(path: Path) -> Contents:
@@ -30,4 +31,10 @@ def read(path: Path) -> Contents:
 def _read_file(path: Path) -> Contents:
     if path.suffix.lower() not in READERS:
         raise InvalidArguments(f"{path} is no folder, so its name must end in {', '.join(READERS)} or .index.json")
+    with reading(path):
+        if not path.is_file():
+            raise InvalidArguments("it is not a regular file")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InvalidArguments("it is only a pointer to a file that was not downloaded: run git lfs pull")
     return READERS[path.suffix.lower()](path)

@@ -136,5 +136,5 @@ class Quantizer:
 
 def _finite(value: float) -> float:
     if not math.isfinite(value):
-        raise InvalidArguments("it holds NaN, infinity or values beyond 1e19, which cannot be quantized")
+        raise InvalidArguments("it holds NaN or infinity, or values whose squares overflow: it cannot be quantized")
     return value
