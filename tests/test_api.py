@@ -54,6 +54,7 @@ ELSEWHERE = {
     "prims.kinds.reduce.reduction": ["NORMS"],
     "prims.kinds.signature": ["signature"],
     "prims.kinds.sdpa": ["FACTORS"],
+    "prims.kinds.sequences": ["INDICES", "by_rows", "put_rows", "sequences", "take_rows"],
     "prims.kinds.stencil.spatial": ["Spatial"],
     "prims.memory.dtypes": [name for name, value in vars(dtypes).items() if isinstance(value, prims.DType)],
     "prims.memory.host": ["physical_axes", "shares_bytes"],

@@ -13,7 +13,6 @@ from prims.memory import dtypes
 from ..common.cost import CostModel, waves
 from ..common.integers import ceil_div, ints, power_of_two, round_up
 
-ATTRS = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 STAT_PLANES = 3  # LSE, delta and row_max
 MAX_NARROW_HEAD = 256  # beyond it, a result's accumulators outgrow a warp's registers
 
@@ -82,6 +81,8 @@ class Attention:
 
     def __init__(self, op: prims.Sdpa, attr: prims.Attr, atom_k: int = 16, is_aligned: bool = True) -> None:
         self.op, self.attr, self.sizes, self.is_aligned = op, attr, op.sizes, is_aligned
+        is_plain = not (op.is_ragged or op.window_size or op.softcap or op.sinks or op.alibi_slopes)
+        prims.require(is_plain, "has no lengths, pages, windows, soft cap, sinks or ALiBi")
         self.problem = codegen.Problem(op, attr)
         self.descs = descs = self.problem.descs
         batch, kv_heads, group, queries, keys, head_size, value_size = self.sizes

@@ -19,7 +19,8 @@ from ..common.instanced import Instanced
 from ..common.integers import ceil_div, divisors, ints
 from ..common.mma_atoms import Atom
 from ..gemm.mma import self_test as trials
-from .flash import ATTRS, MAX_NARROW_HEAD, Attention, Pass, Slices
+from .arguments import ATTRS
+from .flash import MAX_NARROW_HEAD, Attention, Pass, Slices
 
 _MAX_ACC = 192  # registers of a lane that accumulate, out of 256
 _MAX_ACC_WITH_PREFETCH = 128  # if the next step's loads wait in registers too

@@ -13,7 +13,8 @@ from ..common.cost import CostModel
 from ..common.instanced import Instanced
 from ..common.integers import ceil_div, divisors, ints, round_up
 from ..gemm.sm90.tma_operand import Axis, axes_of, is_mappable, map_layout
-from .flash import ATTRS, STAT_PLANES, Attention, Pass, Slices
+from .arguments import ATTRS
+from .flash import STAT_PLANES, Attention, Pass, Slices
 
 _PANEL = 64  # columns
 _STRIP_PANEL_BYTES = 16 * 2 * _PANEL

@@ -53,3 +53,47 @@ def test_only_visible_scores_are_counted(causal, queries, keys):
 def test_bad_input_is_named(changes, message):
     with pytest.raises(prims.InvalidArguments, match=message):
         prims.Sdpa(**{"queries": Q, "keys": K, "values": V} | changes)
+
+
+PACKED = {"queries": D("9x8x16:f16"), "cu_seqlens_q": D("3:s32")}
+PAGED = {"keys": D("6x2x4x16:f16"), "values": D("6x2x4x24:f16"), "page_table": D("2x5:s64"), "seqlens_k": D("2:s32")}
+
+
+def test_ragged_sizes_are_bounds():
+    op = prims.Sdpa(**PACKED, **PAGED, prop="forward_training")
+    assert (op.score_dims, op.dst, op.workspace) == ((2, 8, 9, 20), D("9x8x24:f16"), D("8x9:f32"))
+    assert op.replace(max_seqlen_q=5, max_seqlen_k=99).score_dims == (2, 8, 5, 20)
+    assert op.replace(window_size=[-1, -1], softcap=0) == op
+
+
+@pytest.mark.parametrize("window", [(0, 0), (2, 1), (3, -1), (-1, 1), (20, 20)])
+@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (3, 8), (8, 3)])
+def test_only_scores_in_the_window_are_counted(window, queries, keys):
+    op = prims.Sdpa(D(f"1x1x{queries}x4:f32"), *[D(f"1x1x{keys}x4:f32")] * 2, window_size=window)
+    lower, _, upper = op.band(queries, keys)
+    below = [np.tri(queries, keys, k).sum() - np.eye(queries, keys, k).sum() / 2 for k in (upper, lower - 1)]
+    assert op.operation_count() == 2 * (below[0] - below[1]) * 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cu_seqlens_q": D("3:s32")}, r"queries has dims \(2, 8, 5, 16\), but with cu_seqlens_q needs three"),
+        (PACKED | {"cu_seqlens_q": D("3:f32")}, r"cu_seqlens_q must be s32 or s64, not f32"),
+        (PACKED | {"cu_seqlens_q": D("4:s32")}, r"needs the batch size of cu_seqlens_q, 3"),
+        ({"seqlens_k": D("3:s32")}, r"seqlens_k has dims \(3,\), but 2 sequences need \(2,\)"),
+        (PAGED | {"page_table": D("10:s32")}, r"page_table has dims \(10,\), but needs a row for each of 2"),
+        (PAGED | {"cu_seqlens_k": D("3:s32")}, r"either paged or packed"),
+        (PAGED | {"prop": "backward"}, r"a paged cache has no backward pass"),
+        ({"max_seqlen_q": 5}, r"max_seqlen_q is given, but no cu_seqlens_q"),
+        ({"window_size": 4}, r"window_size must be \(left, right\), not 4. A sliding window of W keys is \(W - 1, 0\)"),
+        ({"window_size": (-2, 0)}, r"window_size must be at least -1"),
+        ({"softcap": -1}, r"softcap must be 0, for none, or lie between"),
+        ({"sinks": D("2:f32")}, r"sinks has dims \(2,\), but needs \(8,\)"),
+        ({"alibi_slopes": D("8:s32")}, r"alibi_slopes is s32, but must have a float type"),
+        ({"prop": "backward", "diff_sinks": D("8:f32")}, r"diff_sinks is given, but there are no sinks"),
+    ],
+)
+def test_bad_sequences_are_named(changes, message):
+    with pytest.raises(prims.InvalidArguments, match=message):
+        prims.Sdpa(**{"queries": Q, "keys": K, "values": V} | changes)

@@ -19,6 +19,8 @@ from prims.memory import dtypes
 def formulas(op: Sdpa, attr: Attr, descs: Descs) -> Iterator[Formula]:
     """PyTorch's own choice, and then each GPU back end that suits the problem."""
     require(not attr.post_ops, "none takes post-ops on an sdpa")
+    is_plain = not (op.is_ragged or op.window_size or op.softcap or op.sinks or op.alibi_slopes)
+    require(is_plain, "none takes lengths, pages, windows, soft cap, sinks or ALiBi")
     types = {desc.dtype for name, desc in op.tensors().items() if name not in ("mask", "workspace")}
     is_wide = all(dtype.is_float and dtype.bits >= 16 for dtype in types)
     require(len(types) == 1 and is_wide, "PyTorch has no sdpa in {}", " and ".join(sorted(map(str, types))))
