@@ -39,7 +39,7 @@ class CrossEntropy(RowReduction):
         def add_statistics(row_max: Operand | None, row_sum: Operand | None, loss: Operand | None) -> None:
             inputs = dict.fromkeys(_FEEDS.values()) | {"Src": logits}
             outputs = dict.fromkeys(_FEEDS) | {"RowMax": row_max, "RowSum": row_sum, "Dst": loss}
-            planner.statistics(kernel("cross_entropy", inputs, outputs), _FEEDS)
+            planner.statistics(kernel("cross_entropy", inputs, outputs)._replace(held=1), _FEEDS)
 
         def gradient(row_max: Operand | None, row_sum: Operand | None, loss: Operand | None = None) -> Kernel:
             inputs = {"Logits": logits, "DiffDst": per_row("diff_dst"), "RowMax": row_max, "RowSum": row_sum}

@@ -145,6 +145,7 @@ class Planner:
         if may_finish and is_first and self._interleaved(alone, view, Pass.STATISTICS):
             return {}
         element_bytes = sum(max(desc.dtype.itemsize, self.real.itemsize // 2) for desc in kernel.whole_inputs())
+        element_bytes = max(element_bytes, kernel.held * self.real.itemsize)
         tile = tiles.statistics(view, self._vector(kernel, view), self.target, element_bytes, is_first)
         is_last = may_finish and tile.splits == 1
         partials = {key: self.temporary(view.model, kernel.reduced, tile.splits) for key in feeds if not is_last}
