@@ -59,11 +59,14 @@ nav:
       - kinds/reorder.md
       - kinds/resampling.md
       - kinds/rnn.md
+      - kinds/rope.md
+      - kinds/sample.md
       - kinds/scatter.md
       - kinds/sdpa.md
       - kinds/shuffle.md
       - kinds/softmax.md
       - kinds/sum.md
+      - kinds/top_k.md
       - kinds/zero_pad.md
   - Tools:
       - tools/command.md
@@ -99,5 +102,6 @@ nav:
       - internals/elementwise.md
       - internals/fused.md
       - internals/indexing.md
+      - internals/logits.md
       - internals/stencil.md
       - internals/emulator.md

@@ -76,11 +76,15 @@ lists:
     - generic:resampling
     - reference:resampling
   rnn: ["hopper:rnn", "generic:rnn_resident", "nested:rnn", "generic:rnn", "reference:rnn"]
+  rope: ["generic:rope_vectorized", "generic:rope", "reference:rope"]
+  rope_qkv: ["generic:rope_qkv_vectorized", "generic:rope_qkv", "reference:rope_qkv"]
+  sample: ["generic:sample_vectorized", "generic:sample", "reference:sample"]
   scatter: ["generic:scatter_vectorized", "generic:scatter", "reference:scatter"]
   sdpa: ["hopper:sdpa", "mma:sdpa", "generic:sdpa", "reference:sdpa"]
   shuffle: ["generic:shuffle_streamed", "generic:shuffle", "reference:shuffle"]
   softmax: ["hopper:softmax", "generic:softmax_lines", "generic:softmax", "reference:softmax"]
   sum: ["generic:sum_streamed", "generic:sum", "reference:sum"]
+  top_k: ["generic:top_k_vectorized", "generic:top_k", "reference:top_k"]
   zero_pad: ["generic:zero_pad_streamed", "generic:zero_pad", "reference:zero_pad"]
 
 # The order in which fusions rewrite a graph, each as the module of prims.impls that holds it and its class.
@@ -203,3 +207,15 @@ modules:
   generic:cross_entropy_lines: logits.cross_entropy
   hopper:cross_entropy: logits.cross_entropy
   reference:cross_entropy: reference.logits
+  generic:top_k: logits.top_k
+  generic:top_k_vectorized: logits.top_k
+  reference:top_k: reference.logits
+  generic:sample: logits.sample
+  generic:sample_vectorized: logits.sample
+  reference:sample: reference.logits
+  generic:rope: indexing.rope
+  generic:rope_vectorized: indexing.rope
+  reference:rope: reference.indexing
+  generic:rope_qkv: indexing.rope
+  generic:rope_qkv_vectorized: indexing.rope
+  reference:rope_qkv: reference.indexing

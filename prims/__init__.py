@@ -60,8 +60,11 @@ if TYPE_CHECKING:
     from prims.kinds.gemm.moe import Moe
     from prims.kinds.indexing.gather import Gather
     from prims.kinds.indexing.pad import Pad
+    from prims.kinds.indexing.rope import Rope
     from prims.kinds.indexing.scatter import Scatter
     from prims.kinds.logits.cross_entropy import CrossEntropy
+    from prims.kinds.logits.sample import Sample
+    from prims.kinds.logits.top_k import TopK
     from prims.kinds.reduce.batch_normalization import BatchNormalization
     from prims.kinds.reduce.group_normalization import GroupNormalization
     from prims.kinds.reduce.layer_normalization import LayerNormalization
@@ -125,6 +128,8 @@ __all__ = [
     "Repeat",
     "Resampling",
     "Rnn",
+    "Rope",
+    "Sample",
     "Scale",
     "Scatter",
     "Scratch",
@@ -136,6 +141,7 @@ __all__ = [
     "Sum",
     "Target",
     "TensorMap",
+    "TopK",
     "TuningWarning",
     "Unimplemented",
     "ZeroPad",

@@ -72,3 +72,7 @@ cases:
   - {kind: gather, src: "300x72:f16", indices: "3x333:s64"}
   - {kind: scatter, src: "200x72:f16", indices: "200:s32", dst: "90x72:f16"}
   - {kind: cross_entropy, logits: "3x50257:bf16", labels: "3:s64", label_smoothing: 0.1}
+  - {kind: top_k, src: "3x20011:bf16", k: 40}
+  - {kind: top_k, src: "70x72:f32", k: 6}
+  - {kind: sample, logits: "3x20011:bf16", seed: "3:s64", temperature: "3:f32", top_k: "3:s32", top_p: "3:f32"}
+  - {kind: rope, src: "9x3x80:bf16", cos: "50x32:f32", sin: "50x32:f32", positions: "9:s32"}

@@ -83,10 +83,13 @@ def in_runs(
 
 
 def index_tensor(problem: codegen.Problem) -> codegen.Piece:
-    op, desc = problem.op, problem.descs["indices"]
+    op = problem.op
     assert isinstance(op, prims.Gather | prims.Scatter)
-    values, wraps = codegen.tensor("indices", desc), str(isinstance(op, prims.Gather)).lower()
-    value = prims.Struct((values.value, codegen.longs([*(desc.dims or [1]), desc.size, op.axis_size])))
-    return codegen.Piece(
-        f"IndexTensor<{values.type}, {desc.ndim}, {op.axis}, {wraps}>", value, ("indexing/indices.cuh",)
-    )
+    return indices_of("indices", problem.descs["indices"], op.axis, op.axis_size, isinstance(op, prims.Gather))
+
+
+def indices_of(name: str, desc: prims.MemoryDesc, axis: int, axis_size: int, wraps: bool) -> codegen.Piece:
+    values = codegen.tensor(name, desc)
+    value = prims.Struct((values.value, codegen.longs([*(desc.dims or [1]), desc.size, axis_size])))
+    text = f"IndexTensor<{values.type}, {desc.ndim}, {axis}, {str(wraps).lower()}>"
+    return codegen.Piece(text, value, ("indexing/indices.cuh",))

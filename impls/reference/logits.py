@@ -4,6 +4,7 @@ import numpy
 from numpy.typing import NDArray
 
 import prims
+from prims.kinds.logits.sample import INTEGERS, Draw
 
 from .base import Arguments, Reference
 from .indexing import require_in_range
@@ -33,3 +34,30 @@ class CrossEntropy(Reference):
         target = (1 - smoothing) * (labels[..., None] == numpy.arange(classes)) + smoothing / classes
         gradient = (numpy.exp(x - row_max[..., None]) / row_sum[..., None] - target) * args.load("diff_dst")[..., None]
         return {"diff_logits": numpy.where(counts[..., None], gradient, 0), **({"loss": loss} if op.loss else {})}
+
+
+class TopK(Reference):
+    name = "reference:top_k"
+    kind = "top_k"
+
+    def compute(self, op: prims.TopK, args: Arguments) -> dict[str, NDArray]:
+        if not op.is_forward:
+            indices, diff_dst = args.stored("indices"), args.load_bits("diff_dst")
+            require_in_range("indices", indices, (indices < 0) | (indices >= op.row_length), op.axis, op.row_length)
+            numpy.put_along_axis(diff_src := numpy.zeros(op.src.dims, diff_dst.dtype), indices, diff_dst, op.axis)
+            return {"diff_src": diff_src}
+        x = args.load_bits("src")
+        # A stable sort of the reversed row ends with NaN, and with the lowest index of equal elements.
+        ascending = numpy.flip(x if x.dtype.kind in "iO" else args.load("src"), op.axis).argsort(op.axis, "stable")
+        indices = op.row_length - 1 - numpy.flip(ascending, op.axis).take(range(op.k), op.axis)
+        return {"dst": numpy.take_along_axis(x, indices, op.axis), "indices": indices}
+
+
+class Sample(Reference):
+    name = "reference:sample"
+    kind = "sample"
+
+    def compute(self, op: prims.Sample, args: Arguments) -> dict[str, NDArray]:
+        names = op.tensors().keys() - {"dst"}
+        draw = Draw(op, {name: args.stored(name) if name in INTEGERS else args.load(name) for name in names})
+        return {"dst": draw.tokens(draw.kept())}

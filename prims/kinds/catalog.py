@@ -13,13 +13,14 @@ _FOLDERS = {
     "conv.": ("convolution", "deconvolution"),
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
     "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe"),
-    "indexing.": ("gather", "pad", "scatter"),
-    "logits.": ("cross_entropy",),
+    "indexing.": ("gather", "pad", "rope", "rope_qkv", "scatter"),
+    "logits.": ("cross_entropy", "sample", "top_k"),
     "reduce.": ("batch_normalization", "group_normalization", "layer_normalization", "reduction", "softmax"),
     "stencil.": ("lrn", "pooling", "resampling"),
 }
 _MODULES = {name: f"prims.kinds.{folder}{name}" for folder, names in _FOLDERS.items() for name in names}
-BUILT_IN = tuple(sorted(_MODULES.keys() - {"fused"}))  # those that users describe. Only a fusion makes that one
+_FUSED = {"fused", "rope_qkv"}  # only fusions make these
+BUILT_IN = tuple(sorted(_MODULES.keys() - _FUSED))  # those that users describe
 
 
 def kind_names() -> list[str]:

@@ -1,6 +1,7 @@
 """Dropout: the arguments that `Attr.dropout` adds, and the mask that they give. "common/philox.cuh" is its twin."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 from numpy.typing import ArrayLike, NDArray
@@ -42,7 +43,7 @@ def arguments(op: Operation, attr: Attr) -> dict[str, MemoryDesc]:
     return SCALARS | {MASK: MemoryDesc(result.dims, "u8", Tag(result.axis_order))}
 
 
-def philox(counter: Sequence[ArrayLike], key: tuple[int, int]) -> NDArray[numpy.uint32]:
+def philox(counter: Sequence[ArrayLike], key: tuple[Any, Any]) -> NDArray[numpy.uint32]:
     """Philox4x32-10 of the four words of `counter`, which broadcast. The result's first axis has its four words."""
     c0, c1, c2, c3 = numpy.broadcast_arrays(*[numpy.asarray(word, numpy.uint64) for word in counter])
     for step in range(10):

@@ -28,6 +28,7 @@ class Argument(NamedTuple):
     may_alias: str | None = None  # the output that this input may be, if type, layout and address all agree
     quantizable: bool = True  # it may have a scale and a zero point
     accumulates: bool = False  # an output whose old value counts, so the caller must pass it
+    limits: tuple[float, float] | None = None  # those of a number, for an input whose one value may be passed as such
 
 
 class Operation(Frozen):
@@ -41,6 +42,7 @@ class Operation(Frozen):
     SCALES_RESULT: ClassVar[bool] = False  # whether src's scale multiplies the forward result, and not src itself
     DTYPES: ClassVar[Sequence[DType]] = dtypes.GENERAL  # those that its arguments may have
     DST: ClassVar[str] = "dst"  # the argument whose type is `dst_dtype`
+    FIXED_TYPES: ClassVar[tuple[str, ...]] = ()  # the outputs that take only a few of them, such as indices
     _ANY_PRECISION: ClassVar[tuple[str, ...]] = ("bias",)  # the arguments whose types have no say in `real_dtype`
     _inferred_gradients: ClassVar[tuple[str, ...]] = ()  # an instance's integer ones, which attributes may still widen
 
@@ -162,6 +164,10 @@ class Operation(Frozen):
     def typical_size(self, name: str) -> float:
         """The standard deviation of the random values on which a floating-point input is timed."""
         return 1.0
+
+    def typical_value(self, name: str) -> float | None:
+        """The one value on which an input is timed, for a setting that random ones would not suit."""
+        return None
 
     def index_range(self, name: str) -> range | None:
         """For an input that holds indices: the valid ones, from which checks and timings draw."""

@@ -49,6 +49,8 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         parameters[row.name] = Parameter(
             desc, row.is_output, row.is_output and (row.accumulates or summed or op.blend[1] != 0), row.may_alias
         )
+        if row.limits and desc.size == 1:
+            parameters[row.name] = Parameter(desc, is_quantization=True, limits=row.limits)
 
     def add(name: str, parameter: Parameter) -> None:
         if name in parameters or name in _KEYWORDS:

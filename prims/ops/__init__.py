@@ -26,8 +26,18 @@ if TYPE_CHECKING:
         deconvolution_backward_data,
         deconvolution_backward_weights,
     )
-    from prims.ops.copies import concat, gather, gather_backward, pad, reorder, scatter
-    from prims.ops.logits import cross_entropy, cross_entropy_backward
+    from prims.ops.copies import (
+        concat,
+        gather,
+        gather_backward,
+        pad,
+        reorder,
+        rope,
+        rope_backward,
+        scatter,
+        scatter_backward,
+    )
+    from prims.ops.logits import cross_entropy, cross_entropy_backward, sample, top_k, top_k_backward
     from prims.ops.normalizations import (
         batch_normalization,
         batch_normalization_backward,
@@ -102,7 +112,11 @@ __all__ = [
     "rnn_backward",
     "rnn_from_torch",
     "rnn_gradients_to_torch",
+    "rope",
+    "rope_backward",
+    "sample",
     "scatter",
+    "scatter_backward",
     "sdpa",
     "sdpa_backward",
     "shuffle",
@@ -110,6 +124,8 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "sum",
+    "top_k",
+    "top_k_backward",
     "where",
     "zero_pad",
 ]

@@ -1,4 +1,4 @@
-"""The operations that move data."""
+"""The operations that move data, and rope, which reads its tables at indices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,16 +12,18 @@ from prims.kinds.elementwise.reorder import Reorder
 from prims.kinds.elementwise.variadic import by_name
 from prims.kinds.indexing.gather import Gather
 from prims.kinds.indexing.pad import Pad
+from prims.kinds.indexing.rope import Rope
 from prims.kinds.indexing.scatter import Scatter
 from prims.kinds.operation import given_or
 from prims.memory import DTypeLike, Memory, MemoryDesc
 from prims.memory.desc import integers
 from prims.memory.libraries import stream_handle
-from prims.ops._call import Descs, StandIn, call, forward, sources, tracing
+from prims.ops._call import Descs, StandIn, call, forward, gradients, sources, tracing
 from prims.runtime.engine import Engine
 
 _gather = forward(Gather, "axis")
 _pad = forward(Pad, "pad_width", "mode", "value")
+_rope = forward(Rope, "interleaved")
 
 
 def reorder(
@@ -72,6 +74,50 @@ def scatter(src: Any, indices: Any, axis: int = 0, *, out: Any, **options: Any) 
     return call(_scatter, (None, axis), {"src": src, "indices": indices, "dst": out}, **options)
 
 
+def scatter_backward(
+    diff_dst: Any, indices: Any, axis: int = 0, *, out: Any = None, dtype: DTypeLike = None, **options: Any
+) -> Any:
+    """The gradient of `scatter` for its src: the slices of diff_dst, and 0 for those skipped or overwritten."""
+    return call(
+        _scatter_backward, (dtype, axis), {"diff_dst": diff_dst, "indices": indices, "diff_src": out}, **options
+    )
+
+
+def rope(
+    src: Any,
+    cos: Any,
+    sin: Any,
+    *,
+    positions: Any = None,
+    interleaved: bool = False,
+    out: Any = None,
+    dtype: DTypeLike = None,
+    **options: Any,
+) -> Any:
+    """Rotary position embeddings of src, [..., tokens, heads, head size]. `out` may be `src`.
+
+    The tables have a column for each pair, and a row for each token, or for each value of `positions`.
+    """
+    arrays = {"src": src, "cos": cos, "sin": sin, "positions": positions, "dst": out}
+    return call(_rope, (dtype, interleaved), arrays, **options)
+
+
+def rope_backward(
+    diff_dst: Any,
+    cos: Any,
+    sin: Any,
+    *,
+    positions: Any = None,
+    interleaved: bool = False,
+    out: Any = None,
+    dtype: DTypeLike = None,
+    **options: Any,
+) -> Any:
+    """The gradient of `rope` for its src."""
+    arrays = {"diff_dst": diff_dst, "cos": cos, "sin": sin, "positions": positions, "diff_src": out}
+    return call(_rope_backward, (dtype, interleaved), arrays, **options)
+
+
 def pad(
     src: Any,
     pad_width: int | Sequence[int] | Sequence[Sequence[int]],
@@ -114,3 +160,17 @@ def _gather_backward(descs: Descs, dtype: DTypeLike, src_shape: tuple[int, ...],
 
 def _scatter(descs: Descs, dtype: None, axis: int) -> Scatter:
     return Scatter(descs["src"], descs["indices"], axis, dst=descs["dst"])
+
+
+def _scatter_backward(descs: Descs, dtype: DTypeLike, axis: int) -> Scatter:
+    diff_dst, out = descs["diff_dst"], descs.get("diff_src")
+    src = Gather(diff_dst, descs["indices"], axis).dst
+    diff_src = None if out is None and dtype is None else given_or("out", out, src, dtype)
+    options: dict[str, Any] = {"prop": "backward_data", "diff_dst": diff_dst, "diff_src": diff_src}
+    return Scatter(src, descs["indices"], axis, dst=diff_dst, **options)
+
+
+def _rope_backward(descs: Descs, dtype: DTypeLike, interleaved: bool) -> Rope:
+    tables = descs["cos"], descs["sin"]
+    options = {"positions": descs.get("positions"), "interleaved": interleaved, **gradients(descs, dtype)}
+    return Rope(descs["diff_dst"], *tables, **options)

@@ -19,7 +19,9 @@ from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     reduction,
     reorder,
     rnn,
+    rope,
     sdpa,
+    selection,
     softmax,
     stencil,
 )

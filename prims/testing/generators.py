@@ -91,7 +91,7 @@ class Dice(random.Random):
 
     def output(self, op: Operation) -> Operation:
         """`op` with outputs of its own choice, unless the problem is plain."""
-        kept = ("workspace", "row_max", "row_sum")  # their types are not free
+        kept = ("workspace", *op.FIXED_TYPES)
         names = [] if self.is_plain else [row.name for row in op.table() if row.is_output and row.name not in kept]
         return op.with_tensors({name: self.tensor(op.tensors()[name].dims, True) for name in names})
 

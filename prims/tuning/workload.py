@@ -73,6 +73,9 @@ class Workload:
             return reordered(self.sets(name, original), desc, self._engine)
         if (valid := self._op.index_range(name)) is not None:
             return [self._indices(name, desc, max(valid.stop, 1)) for _ in range(self.set_count)]
+        if (value := self._op.typical_value(name)) is not None:
+            (memory := Memory.empty(desc, self._engine)).assign(numpy.full(desc.dims, value, desc.dtype.numpy))
+            return [memory] * self.set_count
         is_near_one = parameter.is_quantization or name == "variance"
         ranged = self._parameters[name.removesuffix("_zero_point")].desc.dtype  # a zero point's tensor
         bits = min(desc.dtype.bits, ranged.bits, 8)

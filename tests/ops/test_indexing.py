@@ -41,6 +41,11 @@ def test_scatter_is_index_copy(torch, axis):
     assert_array_equal(out, torch.tensor(X).index_copy(axis, torch.tensor(indices), torch.tensor(src)))
 
 
+def test_only_a_slice_that_was_written_has_a_gradient(engine):
+    gradient = ops.scatter_backward(numpy.arange(4.0) + 1, numpy.array([1, -1, 1, 3]), engine=engine)
+    assert gradient.tolist() == [0, 0, 2, 4]
+
+
 def test_scatter_skips_negative_indices_and_takes_the_last_of_equal_ones(engine):
     out, attr = numpy.full(4, 7, "i1"), prims.Attr(scales={"dst": prims.Scale()})
     src, indices = numpy.array([1, 2, 3, 4], "f4"), numpy.array([1, -1, 1, 3], "i4")
@@ -108,6 +113,13 @@ def test_kernels(kernel_engine, op):
         prims.Scatter(T("2x3x4:f32"), T("2x3:s32"), dst=T("9x4:f32")),
         prims.Pad(T("2x3x4x5:f32"), [(0, 0), (0, 0), (0, 0), (2, 1)], "reflect"),
         prims.Pad(T("2x3:f32"), (1, -1), value=2),
+        prims.Rope(T("3x2x10:f32"), T("9x4:f32"), T("9x4:f32"), positions=T("3:s64")),
+        prims.Rope(T("3x2x8:f32"), T("3x8:f32"), T("3x8:f32"), interleaved=True, prop="backward"),
+        prims.TopK(T("3x9:f32"), 2),
+        *[
+            prims.CrossEntropy(T("3x9:f32"), T("3:s64"), label_smoothing=0.1, prop=p)
+            for p in ("forward_training", "backward")
+        ],
         prims.Binary(T("2x3:f32"), T("3:f32"), "select", src2=T("2x3:bool")),
         *[prims.Eltwise(T("9:f32"), alg, prop="backward") for alg in ("cos", "erf", "floor", "sin")],
     ],

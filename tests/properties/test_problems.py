@@ -42,7 +42,8 @@ def test_every_implementation_that_accepts_agrees_with_the_reference(kernel_engi
 
 def run(op, **values):
     pd = prims.PrimitiveDesc(op, CPU)
-    return testing.run(pd, **{name: values[name] for name, p in pd.parameters.items() if not p.is_output})
+    old = {name: 0 for name, p in pd.parameters.items() if p.accumulates}
+    return testing.run(pd, **old, **{name: values[name] for name, p in pd.parameters.items() if not p.is_output})
 
 
 def in_f64(fields):

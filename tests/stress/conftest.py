@@ -43,11 +43,14 @@ reduction: {src: "300x1000:f32", alg: sum}
 reorder: {src: "3x40x9x9:f16", to: nhwc}
 resampling: {src: "2x16x7x7:f16:nhwc", alg: linear, sizes: [14, 14]}
 rnn: {cell: vanilla_lstm, src_layer: "3x8x32:f16", weights_layer: "1x1x32x4x192:f16", weights_iter: "1x1x192x4x192:f16"}
+rope: {src: "9x4x64:bf16", cos: "50x32:f32", sin: "50x32:f32", positions: "9:s32"}
+sample: {logits: "3x20000:bf16", seed: "3:s64", top_k: "3:s32"}
 scatter: {src: "100x72:f16", indices: "100:s32", dst: "150x72:f16"}
 sdpa: {queries: "1x2x8x64:f16", keys: "1x2x1100x64:f16", values: "1x2x1100x64:f16"}
 shuffle: {src: "2x16x7x7:f16", group_size: 4}
 softmax: {src: "2x40000:f32"}
 sum: {srcs: ["33x72:f16", "33x72:f16"], scales: [2, -1]}
+top_k: {src: "3x20000:bf16", k: 40}
 zero_pad: {dst: "2x3x5x5:f32:nChw16c"}
 """)
 PROBLEMS = {

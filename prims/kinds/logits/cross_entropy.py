@@ -23,6 +23,7 @@ class CrossEntropy(Operation):
     """
 
     kind = "cross_entropy"
+    FIXED_TYPES = STATISTICS
     _ANY_PRECISION = ("labels",)
     ARGUMENTS = forward_table(*_INPUTS, _DST) | {
         "forward_training": (*_INPUTS, _DST, *[Argument(name, True, quantizable=False) for name in STATISTICS]),

@@ -21,23 +21,33 @@ from prims.testing.oracle import reference, wide
 from prims.testing.rule import Data, register_rule
 
 
-class IndexedRule(PointwiseRule):
-    """A part has every index, and some of the other axes."""
-
-    def carried_axes(self, name: str) -> Mapping[int, int]:
-        op, slices = self.op, ("src",) if self.kind == "scatter" else ("dst", "diff_dst")
-        pairs = [(axis, op.axis_in_slices(axis)) for axis in range(op.indexed.ndim) if axis != op.axis]
-        return {} if name == "indices" else {pair[name in slices]: pair[op.result in slices] for pair in pairs}
+class MovingRule(PointwiseRule):
+    """The result holds values of the first input, at other indices."""
 
     def data_up_to(self, limit: float) -> dict[str, Data]:
         size = self.fit(self.inputs[0], limit)
         return dict.fromkeys([self.inputs[0], self.op.result], Data(size / 64, size))
 
+    def resized(self, descs: Mapping[str, MemoryDesc]) -> Operation:
+        forward = {"src": descs.get("diff_src"), "dst": descs.get("diff_dst"), "dst_dtype": None}
+        return self.op.replace(**{**forward, **descs})
+
+
+class IndexedRule(MovingRule):
+    """A part has every index, and some of the other axes."""
+
+    def carried_axes(self, name: str) -> Mapping[int, int]:
+        op, slices = self.op, ("src", "diff_src") if self.kind == "scatter" else ("dst", "diff_dst")
+        pairs = [(axis, op.axis_in_slices(axis)) for axis in range(op.indexed.ndim) if axis != op.axis]
+        return {} if name == "indices" else {pair[name in slices]: pair[op.result in slices] for pair in pairs}
+
     def moved(self, op: Any, inputs: Mapping[str, Estimate], values: numpy.ndarray) -> numpy.ndarray:
         """What the operation makes of `values` in place of its first input."""
         name = self.inputs[0]
         arrays = {name: numpy.broadcast_to(values, inputs[name].value.shape), "indices": inputs["indices"].value}
-        return reference(op, arrays | ({"dst": numpy.zeros(op.dst.dims)} if self.kind == "scatter" else {}))[op.result]
+        return reference(
+            op, arrays | ({"dst": numpy.zeros(op.dst.dims)} if self.kind == "scatter" and op.is_forward else {})
+        )[op.result]
 
     def estimate(self, op: Any, inputs: Mapping[str, Estimate]) -> dict[str, Estimate]:
         return {op.result: Estimate(*(self.moved(op, inputs, each) for each in inputs[self.inputs[0]]))}
@@ -65,17 +75,13 @@ class GatherRule(IndexedRule):
                 error = error + self.math.summation(length, sizes, value)
         return {op.result: Estimate(value, error)}
 
-    def resized(self, descs: Mapping[str, MemoryDesc]) -> Operation:
-        forward = {"src": descs.get("diff_src"), "dst": descs.get("diff_dst"), "dst_dtype": None}
-        return self.op.replace(**{**forward, **descs})
-
 
 @register_rule
 class ScatterRule(IndexedRule):
     kind = "scatter"
 
-    def written(self, op: Any, inputs: Mapping[str, Estimate]) -> numpy.ndarray:
-        return self.moved(op, inputs, numpy.ones(())) != 0
+    def written(self, op: Any, inputs: Mapping[str, Estimate]) -> numpy.ndarray | None:
+        return self.moved(op, inputs, numpy.ones(())) != 0 if op.is_forward else None
 
 
 @register_rule
@@ -113,7 +119,8 @@ def _gather(dice: Dice) -> Gather:
 @register_generator("scatter")
 def _scatter(dice: Dice) -> Scatter:
     dims, indices, axis, slices = _indexed(dice)
-    return Scatter(dice.tensor(slices), indices, axis, dst=dice.tensor(dims, is_output=True))
+    op = Scatter(dice.tensor(slices), indices, axis, dst=dice.tensor(dims, is_output=True))
+    return op if dice.chance(0.6) else op.replace(prop="backward_data", diff_dst=dice.tensor(dims))
 
 
 @register_generator("pad")

@@ -41,11 +41,13 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "reorder": elementwise.reorder,
     "resampling": stencil.formulas,
     "rnn": rnn.formulas,
+    "rope": indexing.rope,
     "scatter": indexing.scatter,
     "sdpa": attention.formulas,
     "shuffle": elementwise.shuffle,
     "softmax": elementwise.softmax,
     "sum": elementwise.scaled_sum,
+    "top_k": logits.top_k,
 }
 
 

@@ -7,7 +7,17 @@ import torch
 from torch.nn import functional
 
 from prims.dispatch.impl import require
-from prims.harness.peers.torch.formula import EAGER, OLD, Descs, Formula, Tensors, require_one_float_type, with_post_ops
+from prims.harness.peers.torch.formula import (
+    EAGER,
+    FLOATS,
+    OLD,
+    Descs,
+    Formula,
+    Tensors,
+    require_one_float_type,
+    torch_dtype,
+    with_post_ops,
+)
 from prims.kinds.attr import Attr
 
 
@@ -32,6 +42,9 @@ def gather(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
 def scatter(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
     require_one_float_type(op, but="indices")
     require(not attr.post_ops, "none takes post-ops on a scatter")
+    if not op.is_forward:
+        yield Formula(EAGER, lambda t: t["diff_dst"].index_select(op.axis, t["indices"].flatten()).view(op.src.dims))
+        return
 
     def copy(t: Tensors) -> Any:
         return t[OLD].index_copy_(op.axis, t["indices"].flatten(), _as_rows(op, t["src"]))
@@ -40,6 +53,25 @@ def scatter(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
         return {**t, "indices": t["indices"].long(), OLD: t[OLD].clone()}
 
     yield Formula(EAGER, copy, worth_compiling=False, prepare=prepare)
+
+
+def rope(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    require(op.src.dtype in FLOATS, "PyTorch has no arithmetic in {}", op.src.dtype)
+    count, real = op.pair_count(op.src.dims[-1]), torch_dtype(op.real_dtype())
+
+    def members(x: Any) -> Any:
+        return x[..., : 2 * count].unflatten(-1, (count, 2) if op.interleaved else (2, count)).unbind(axis)
+
+    def rotate(t: Tensors) -> Any:
+        x = t["src" if op.is_forward else "diff_dst"]
+        tables = [(t[name][t["positions"]] if op.positions else t[name]).unsqueeze(-2) for name in ("cos", "sin")]
+        (cos_a, cos_b), (sin_a, sin_b) = [members(each) if each.shape[-1] > count else (each, each) for each in tables]
+        (a, b), (sin_a, sin_b) = members(x.to(real)), (sin_a, sin_b) if op.is_forward else (-sin_b, -sin_a)
+        rotated = torch.stack([a * cos_a - b * sin_a, b * cos_b + a * sin_b], axis).flatten(-2).to(x.dtype)
+        return torch.cat([rotated, x[..., 2 * count :]], -1) if 2 * count < x.shape[-1] else rotated
+
+    axis = -1 if op.interleaved else -2
+    yield with_post_ops(Formula(EAGER, rotate), attr)
 
 
 def pad(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:

@@ -7,7 +7,16 @@ import torch
 from torch.nn import functional
 
 from prims.dispatch.impl import require
-from prims.harness.peers.torch.formula import EAGER, FLOATS, Descs, Formula, Tensors, torch_dtype, with_post_ops
+from prims.harness.peers.torch.formula import (
+    EAGER,
+    FLOATS,
+    Descs,
+    Formula,
+    Tensors,
+    require_one_float_type,
+    torch_dtype,
+    with_post_ops,
+)
 from prims.kinds.attr import Attr
 
 
@@ -28,3 +37,13 @@ def cross_entropy(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
         return torch.where(labels != op.ignore_index, (shares - target) * t["diff_dst"][..., None], 0)
 
     yield with_post_ops(Formula(EAGER, (lambda t: loss(t).view(op.dst.dims)) if op.is_forward else gradient), attr)
+
+
+def top_k(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    require_one_float_type(op, but="indices")
+
+    def gradient(t: Tensors) -> Any:
+        return t["diff_dst"].new_zeros(op.src.dims).scatter_(op.axis, t["indices"].long(), t["diff_dst"])
+
+    function = (lambda t: t["src"].topk(op.k, op.axis).values) if op.is_forward else gradient
+    yield with_post_ops(Formula(EAGER, function), attr)
