@@ -55,6 +55,7 @@ pooling backward: {src: "Nx64xHxW:f16", alg: max, kernel: 3, stride: 2, padding:
 gather: {src: "50257x768:bf16", indices: "NxL:s64"}
 gather backward: {src: "50257x768:bf16", indices: "NxL:s64", prop: backward_data}
 scatter: {src: "Lx8x128:bf16", indices: "L:s64", dst: "65536x8x128:bf16"}
+filter: {src: "NxHxW:f32", weights: "1x5x5:f32", padding: same, mode: symmetric}
 pad: {src: "Nx64xHxW:f16:nhwc", pad_width: [[0, 0], [0, 0], [1, 1], [1, 1]], mode: reflect}
 fused:
   srcs: ["NxLx768:bf16", "768:bf16"]

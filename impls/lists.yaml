@@ -9,6 +9,8 @@ lists:
   binary: ["generic:binary_streamed", "generic:binary", "reference:binary"]
   concat: ["generic:concat_streamed", "generic:concat", "reference:concat"]
   convolution:
+    - nested:conv_border
+    - generic:conv_filter
     - generic:depthwise
     - nested:conv_patches
     - mma:narrow_conv
@@ -28,6 +30,7 @@ lists:
     - reference:cross_entropy
   deconvolution: ["nested:deconv", "generic:deconv", "reference:deconv"]
   eltwise: ["generic:eltwise_streamed", "generic:eltwise", "reference:eltwise"]
+  filter: ["generic:filter_tiled", "generic:filter", "reference:filter"]
   fused: ["generic:fused_vectorized", "hopper:fused", "generic:fused_rows", "generic:fused", "reference:fused"]
   gated_mlp: ["hopper:gated_mlp", "nested:gated_mlp", "generic:gated_mlp", "reference:gated_mlp"]
   gather: ["generic:gather_vectorized", "generic:gather", "reference:gather"]
@@ -105,11 +108,15 @@ modules:
   generic:sdpa: attention.catch_all
   mma:sdpa: attention.mma
   hopper:sdpa: attention.sm90
+  nested:conv_border: conv.border_nested
   generic:conv: conv.catch_all
   generic:deconv: conv.catch_all
   nested:deconv: conv.deconv_nested
   generic:depthwise: conv.direct.planner
   generic:conv_direct: conv.direct.planner
+  generic:conv_filter: conv.filter.tiled
+  generic:filter_tiled: conv.filter.tiled
+  generic:filter: conv.filter.window
   mma:narrow_conv: conv.halo.narrow
   mma:conv: conv.implicit_gemm.mma
   generic:conv_tiled: conv.implicit_gemm.simt

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from prims.io import Checkpoint, QuantizedWeights, load, save
     from prims.kinds.conv.convolution import Convolution
     from prims.kinds.conv.deconvolution import Deconvolution
+    from prims.kinds.conv.filter import Filter
     from prims.kinds.elementwise.binary import Binary
     from prims.kinds.elementwise.concat import Concat
     from prims.kinds.elementwise.eltwise import Eltwise
@@ -95,6 +96,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "Error",
+    "Filter",
     "GatedMlp",
     "Gather",
     "Gemm",
@@ -182,7 +184,7 @@ def __getattr__(name: str) -> Any:
     """The kinds, and whatever else running a primitive can do without, come on first use, for a quick import."""
     if name in _HOMES:
         return globals().setdefault(name, getattr(importlib.import_module(f"prims.{_HOMES[name]}"), name))
-    if name in ("codegen", "graph", "testing", "torch"):
+    if name in ("codegen", "graph", "ndimage", "signal", "testing", "torch"):
         return importlib.import_module(f"prims.{name}")
     if name in __all__:
         return globals().setdefault(name, _kind_class(re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()))
@@ -191,4 +193,4 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     """The public names. `torch` is left out, since tools read every name listed, and PyTorch is optional."""
-    return [*__all__, "__version__", "codegen", "graph", "testing"]
+    return [*__all__, "__version__", "codegen", "graph", "ndimage", "signal", "testing"]

@@ -33,6 +33,12 @@ cases:
      attr: {zero_points: {src: {}}}}
   - {kind: convolution, src: "2x3x19x21:u8:nhwc", weights: "16x3x3x3:u8", stride: 2, padding: 1, prop: forward_inference,
      attr: {zero_points: {src: {}, weights: {}}}}
+  - {kind: filter, src: "70x150:f32", weights: "5x4:f32", padding: same, mode: reflect, sparse: true}
+  - {kind: filter, src: "7x19x70:c64", weights: "3x2x5:c64", padding: full}
+  - {kind: convolution, src: "2x1x5000:s16", weights: "1x1x75:f32", padding: same, padding_mode: circular}
+  - {kind: convolution, src: "2x16x14x15:f16:nhwc", weights: "24x16x3x3:f16:ohwi", padding: 1, padding_mode: reflect}
+  - {kind: convolution, src: "2x16x14x15:f16:nhwc", weights: "24x16x3x3:f16:ohwi", padding: 1, padding_mode: reflect,
+     prop: backward_data}
   - {kind: convolution, src: "2x4x700:f32", weights: "4x1x101:f32", groups: 4, padding: 50}
   - {kind: convolution, src: "2x3x33x33:f16:nhwc", weights: "32x3x7x7:f16:ohwi", bias: "32:f32", stride: 2, padding: 3}
   - {kind: convolution, src: "1x32x6x9x9:f16:ndhwc", weights: "32x8x3x3x3:f16:any", groups: 4, padding: 1}

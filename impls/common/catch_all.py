@@ -76,6 +76,7 @@ def launch_per_output(
 def sum_type(problem: codegen.Problem) -> codegen.Constant:
     """The accumulator of a GEMM or a convolution: exact for integers, unless a scale varies along K."""
     assert isinstance(problem.op, Product)
-    if any(problem.descs[name].dtype.is_float or problem.scales_on_load(name) for name in problem.op.factors):
-        return problem.op.real_dtype()
+    real = problem.op.real_dtype()
+    if real.is_complex or any(problem.descs[n].dtype.is_float or problem.scales_on_load(n) for n in problem.op.factors):
+        return real
     return codegen.Type("i64")

@@ -9,8 +9,10 @@ import prims
 from prims import codegen
 from prims.codegen import longs
 from prims.kinds.conv.convolution import Filtering
+from prims.kinds.window import BORDERS
 
 from ..common.catch_all import BLOCK, CatchAll, grid_size, launch_per_output, sum_type
+from .geometry import padded_range
 
 _TERMS_PER_THREAD = 16  # fewer would cost less than the reduction across threads does
 
@@ -30,12 +32,13 @@ class Convolution(CatchAll):
             return prims.Plan(steps, problem.descs)
 
         output = problem.descs[op.result]
-        parameters = {
+        parameters: dict[str, codegen.Parameter] = {
             "Input": first,
             "Weights": second,
             "Epilogue": problem.epilogue(),
             "Outputs": codegen.space(output),
             "Geometry": geometry_piece(op),
+            "padded": longs(padded_range(op)),
         }
         launch = launch_per_output(
             "conv/catch_all_fprop_dgrad.cu",
@@ -81,5 +84,5 @@ def geometry_piece(op: Filtering) -> codegen.Piece:
     ]
     channels = op.src.dims[1] // op.groups, op.dst.dims[1] // op.groups
     fields = longs([*channels, *op.image_sizes, *op.window_counts, *op.filter, *op.stride, *steps, *shifts])
-    type = f"ConvGeometry<{op.spatial_rank}, {op.has_group_axis:d}, {op.is_transposed:d}>"
+    type = f"ConvGeometry<{op.spatial_rank}, {op.has_group_axis:d}, {op.is_transposed:d}, {BORDERS.index(op.border)}>"
     return codegen.Piece(type, fields, ("conv/catch_all.cuh",))

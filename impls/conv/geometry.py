@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import prims
+from prims.kinds.conv.convolution import Filtering
+from prims.kinds.window import is_within_one_image
 from prims.runtime.tensor_map import Window
 
 from ..common.integers import ceil_div
@@ -55,6 +57,20 @@ def fprop_windows(op: prims.Convolution) -> list[AxisWindow]:
     """They are wgrad's too."""
     starts, taps = [-low for low, _ in op.padding], map(range, op.filter)
     return [*map(AxisWindow, op.image_sizes, op.window_counts, starts, op.stride, op.dilation, taps)][::-1]
+
+
+def padded_range(op: Filtering) -> list[int]:
+    """The first index of the padded image on each axis, in dims' order, and then the end of each."""
+    ends = [size + max(high, 0) for size, (_, high) in zip(op.image_sizes, op.padding, strict=True)]
+    return [*[-low for low, _ in op.padding], *ends]
+
+
+def require_near_border(op: prims.Convolution) -> None:
+    """For a kernel that handles a `padding_mode` by moving each load's address, with `border::near_source`."""
+    if op.border != "constant":
+        prims.require(op.prop != "backward_data", "dgrad sums over a pixel's images in the border")
+        is_near = is_within_one_image(op.border, op.image_sizes, op.padding) and max(op.image_sizes) < 2**29
+        prims.require(is_near, "padding {} repeats an image of {} more than once", op.padding, op.image_sizes)
 
 
 class StridePhase(NamedTuple):

@@ -43,7 +43,7 @@ def launch_copy(
 def moved_type(problem: codegen.Problem, name: str) -> prims.DType | codegen.Type:
     """The type in which a copy holds the values of an input: its own, unless they change on the way."""
     dtype, attr, real = problem.descs[name].dtype, problem.attr, problem.op.real_dtype()
-    is_converted = dtype.is_float and dtype != problem.descs[problem.op.result].dtype and real.bits == 32
+    is_converted = dtype.is_float and dtype != problem.descs[problem.op.result].dtype and real.component.bits == 32
     return problem.value_type() if is_converted or name in attr.scales or name in attr.zero_points else dtype
 
 

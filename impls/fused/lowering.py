@@ -23,6 +23,7 @@ class Lowered:
         assert isinstance(op, prims.Operation)
         prims.require(not node.impl, "it has an impl= of its own")
         prims.require(not attr.dropout, "it has dropout")
+        prims.require(not op.real_dtype().is_complex, "it has complex numbers")
         prims.require(
             len(node.outputs) == 1 and op.result not in node.inputs, "it has a second output, or adds to its own"
         )

@@ -1,4 +1,4 @@
-"""SIMT GEMM: matmul in f32 or f64 on the CUDA cores, from any storage types, with workspace split-K."""
+"""SIMT GEMM: matmul in f32, f64, c64 or c128 on the CUDA cores, from any storage types, with workspace split-K."""
 
 import math
 from collections.abc import Iterator
@@ -17,13 +17,14 @@ from .simt_tiles import THREADS, TILES, Choice, Read, Work, rank
 
 _TINY = 16  # outputs in a matrix. Many such are better off with the catch-all
 _SPLITS_IN_FLIGHT, _MAX_TEAM = 8, 16
+_EXAMPLES = (("f32", 512, "ab", "ab"), ("f64", 511, "ba", "ba"), ("c64", 2048, "ab", "ab"), ("c128", 512, "ab", "ba"))
 _FALLBACK = Choice(TILES[1])  # it seldom runs, so one kernel serves every size
 
 
 class MatmulTiled(Instanced):
     name = "generic:matmul_tiled"
     kind = "matmul"
-    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
+    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout", "complex")
 
     def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         problem, (m, n, _) = codegen.Problem(op, attr), op.mnk
@@ -36,7 +37,7 @@ class MatmulTiled(Instanced):
         yield prims.Plan(launches(problem, target, whole, aligned=False), problem.descs, name=f"{whole.name}_unaligned")
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
-        for dtype, size, src_tag, weights_tag in (("f32", 512, "ab", "ab"), ("f64", 511, "ba", "ba")):
+        for dtype, size, src_tag, weights_tag in _EXAMPLES:
             src, weights = (prims.MemoryDesc((size, size), dtype, tag) for tag in (src_tag, weights_tag))
             yield prims.Matmul(src, weights), prims.Attr()
         yield prims.Matmul(prims.MemoryDesc((40, 8192), "f32"), prims.MemoryDesc((8192, 40), "f32")), prims.Attr()
@@ -70,7 +71,7 @@ def launches(
     epilogue = problem.epilogue(runs=codegen.Runs(column_axis, vector) if aligned else None)
     tiles, sizes = codegen.space(prims.MemoryDesc(counts, "u8")), longs([m, n, k])
     # Two blocks leave a thread 128 registers: too few for 8 x 8 in f64, or for a fallback's loop over tiles.
-    blocks_per_sm = 1 if flags or tile.thread_tile * problem.op.real_dtype().itemsize == 64 else 2
+    blocks_per_sm = 1 if flags or tile.thread_tile * problem.op.real_dtype().itemsize >= 64 else 2
     constants: dict[str, codegen.Constant] = {
         **tile.constants(vector, read_a, read_b),
         "A": a,

@@ -16,12 +16,13 @@ _DEPTH = 6  # of the nodes that one expression may have above its leaves, so tha
 
 def is_wide_float(dtype: prims.DType) -> bool:
     """Rounding to such a type is all that storing it does: nothing saturates, and so a fusion may skip it."""
-    return dtype.is_float and dtype.bits >= 16
+    return dtype.kind == "float" and dtype.bits >= 16
 
 
 def is_plain(node: Node) -> bool:
     """A forward operation with nothing fused into it, and no wishes of its own."""
     is_forward = isinstance(node.op, prims.Operation) and node.op.is_forward and node.op.blend == (1, 0)
+    is_forward = is_forward and not any(value.dtype.is_complex for value in node.inputs.values())
     return is_forward and not node.impl and not node.attr.demands and len(node.outputs) == 1
 
 

@@ -79,7 +79,9 @@ def _family(graph: Rewriter, node: Node) -> Hashable | None:
     else:
         if getattr(op, "groups", 1) != 1 or len(weights.dims) != len(op.src.dims):
             return None
-        fields = [getattr(op, name, None) for name in ("stride", "padding", "dilation", "flip", "alpha")]
+        fields = [
+            getattr(op, name, None) for name in ("stride", "padding", "padding_mode", "dilation", "flip", "alpha")
+        ]
         geometry = (weights.dims[1:], *fields)
     return op.kind, node.inputs["src"], node.attr, weights.dtype, bias and bias.dtype, node.result.dtype, geometry
 

@@ -32,14 +32,19 @@ class Arguments:
     def __init__(self, attr: prims.Attr, memories: Mapping[str, prims.Memory], is_exact: bool = False) -> None:
         self.attr, self._memories, self.is_exact = attr, memories, is_exact
 
+    @functools.cached_property
+    def is_complex(self) -> bool:
+        return any(memory.desc.dtype.is_complex for memory in self._memories.values())
+
     def stored(self, name: str, dtype: prims.DType | None = None) -> NDArray:
         """The values as memory holds them, or those bits taken as another `dtype`. It may be a view: do not write."""
         memory = self._memories[name]
         return (memory.reinterpret(memory.desc.with_dtype(dtype)) if dtype else memory).to_numpy()
 
     def load(self, name: str) -> NDArray:
-        """(stored value - zero point) * scale, in float64; or in Python integers, where `Operation.is_exact`."""
-        values = self.stored(name).astype(object if self.is_exact else numpy.float64)
+        """(stored value - zero point) * scale: float64, complex128, or Python integers where `Operation.is_exact`."""
+        values = self.stored(name)
+        values = values.astype(object if self.is_exact else complex if self.is_complex else numpy.float64)
         if name in self.attr.zero_points:
             values -= self.spread(name, self.attr.zero_points[name])
         if name in self.attr.scales:
@@ -48,6 +53,8 @@ class Arguments:
 
     def widened(self, values: NDArray) -> NDArray:
         """`values` in the type that `load` gives."""
+        if self.is_complex:
+            return numpy.asarray(values, complex)
         return numpy.asarray(values, object) if self.is_exact else as_float(values)
 
     def load_bits(self, name: str) -> NDArray:
@@ -112,8 +119,8 @@ class Reference(prims.Impl):
 
 def load_factors(op: Product, args: Arguments) -> tuple[NDArray, NDArray]:
     """Both factors of a sum of products: in float64, or as Python integers where that could round an integer sum."""
-    first, second = (args.load(name) for name in op.factors)
-    if any(op.tensors()[name].dtype.is_float or name in args.attr.scales for name in op.factors):
+    first, second = (args.load(name).conj() if op.conjugates(name) else args.load(name) for name in op.factors)
+    if args.is_complex or any(op.tensors()[name].dtype.is_float or name in args.attr.scales for name in op.factors):
         return first, second
     if abs(first).max(initial=0) * abs(second).max(initial=0) * op.sum_length < 2**53:
         return first, second

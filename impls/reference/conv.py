@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import prims
 from prims.kinds.conv.convolution import Filtering
+from prims.kinds.window import border_indices
 
 from .base import Arguments, Reference, load_factors
 
@@ -23,12 +24,20 @@ class Convolution(Reference):
     kind = "convolution"
 
     def compute(self, op: Filtering, args: Arguments) -> dict[str, NDArray]:
-        first, second = load_factors(op, args)
-        if op.is_forward:
-            return {"dst": _forward(op, _by_group(op, first), _by_tap(op, second))}
+        (first, second), plain, borders = load_factors(op, args), op, []
+        if isinstance(op, prims.Convolution) and op.border != "constant":
+            axes = zip(op.image_sizes, op.padding, strict=True)
+            plain, borders = op.padded(), [border_indices(op.border, n, low, max(high, 0)) for n, (low, high) in axes]
         if op.prop == "backward_data":
-            return {"diff_src": _backward_data(op, _by_group(op, first), _by_tap(op, second))}
-        outputs = {"diff_weights": _backward_weights(op, _by_group(op, first), _by_group(op, second))}
+            gradient = _backward_data(plain, _by_group(op, first), _by_tap(op, second))
+            for axis, indices in enumerate(borders, 2):
+                gradient = _fold(gradient, axis, indices, op.src.dims[axis])
+            return {"diff_src": gradient}
+        for axis, indices in enumerate(borders, 2):
+            first = first.take(indices, axis)
+        if op.is_forward:
+            return {"dst": _forward(plain, _by_group(op, first), _by_tap(op, second))}
+        outputs = {"diff_weights": _backward_weights(plain, _by_group(op, first), _by_group(op, second))}
         if op.diff_bias is not None:
             outputs["diff_bias"] = second.sum(axis=(0, *range(2, second.ndim)))
         return outputs
@@ -53,6 +62,13 @@ def _backward_weights(op: Filtering, src: NDArray, diff_dst: NDArray) -> NDArray
     for tap, inputs, outputs in _taps(op):
         diff_weights[tap] = _rows(diff_dst[outputs]).mT @ _rows(src[inputs])
     return numpy.moveaxis(diff_weights, (-3, -2, -1), (0, 1, 2)).reshape(op.weights.dims)
+
+
+def _fold(gradient: NDArray, axis: int, indices: NDArray, size: int) -> NDArray:
+    """The adjoint of `take`."""
+    folded = numpy.zeros((*gradient.shape[:axis], size, *gradient.shape[axis + 1 :]), gradient.dtype)
+    numpy.add.at(folded.swapaxes(0, axis), indices, gradient.swapaxes(0, axis))
+    return folded
 
 
 def _taps(op: Filtering) -> Iterator[tuple[tuple[int, ...], Box, Box]]:

@@ -38,7 +38,7 @@ class Sum(Reference):
 
     def compute(self, op: prims.Sum, args: Arguments) -> dict[str, NDArray]:
         total = args.widened(numpy.zeros(op.dst.dims, int))
-        for name, scale in zip(op.sources(), nearest(op.scales, op.real_dtype()), strict=True):
+        for name, scale in zip(op.sources(), nearest(op.scales, op.real_dtype().component), strict=True):
             total += constant(scale, total) * args.load(name)
         return {"dst": total}
 

@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 import prims
 from prims.kinds.indexing.rope import Rotating
 from prims.kinds.indexing.rope_qkv import PARTS
+from prims.kinds.window import border_indices
 from prims.memory.rounding import convert
 
 from .base import Arguments, Reference
-
-_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "symmetric": "symmetric"}
 
 
 class Gather(Reference):
@@ -66,7 +65,7 @@ class Pad(Reference):
         x = args.stored("src") if keeps_bits else args.load("src")
         if op.mode != "constant":
             for axis in op.padded_axes:
-                x = x.take(numpy.pad(range(x.shape[axis]), op.pad_width[axis], _NUMPY_MODES[op.mode]), axis)
+                x = x.take(border_indices(op.mode, x.shape[axis], *op.pad_width[axis]), axis)
             return {"dst": x}
         value = numpy.array(int(op.value), object) if args.is_exact else numpy.float64(op.constant(op.value))
         dst = numpy.full(op.dst.dims, convert(value, op.dst.dtype) if keeps_bits else value, x.dtype)

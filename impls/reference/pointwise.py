@@ -1,6 +1,6 @@
 """The eltwise and binary algorithms for the kinds and the post-ops alike.
 
-Arrays are float64, or for the integer-valued algorithms may hold Python integers.
+Arrays are float64 or complex128, or for the integer-valued algorithms may hold Python integers.
 """
 
 import math
@@ -51,6 +51,8 @@ def _power(x: Values, exponent: float) -> Values:
 
 
 def _sigmoid(x: Values) -> Values:
+    if x.dtype.kind == "c":  # a complex infinity has no reciprocal
+        return where(x.real < 0, exp(x) / (1 + exp(x)), 1 / (1 + exp(-x)))
     return 1 / (1 + exp(-x))
 
 
@@ -87,8 +89,10 @@ def _gelu_tanh_slope(x: Values) -> Values:
 
 _FORWARD: dict[str, Callable[[Values, float, float], Values]] = {
     "abs": lambda x, a, b: numpy.abs(x),
+    "angle": lambda x, a, b: numpy.angle(x),
     "clip": numpy.clip,
     "clip_v2": numpy.clip,
+    "conj": lambda x, a, b: numpy.conj(x),
     "cos": lambda x, a, b: numpy.cos(x),
     "elu": lambda x, a, b: where(x > 0, x, a * numpy.expm1(x)),
     "erf": lambda x, a, b: _each(math.erf, x),
@@ -98,11 +102,13 @@ _FORWARD: dict[str, Callable[[Values, float, float], Values]] = {
     "gelu_tanh": lambda x, a, b: x * _sigmoid(_gelu_logit(x)),
     "hardsigmoid": lambda x, a, b: numpy.clip(a * x + b, 0, 1),
     "hardswish": lambda x, a, b: x * numpy.clip(a * x + b, 0, 1),
+    "imag": lambda x, a, b: x.imag,
     "linear": lambda x, a, b: a * x + b,
     "log": lambda x, a, b: numpy.log(x),
     "logistic": lambda x, a, b: _sigmoid(x),
     "mish": lambda x, a, b: x * numpy.tanh(_softplus(x)),
     "pow": lambda x, a, b: a * _power(x, b),
+    "real": lambda x, a, b: x.real,
     "relu": lambda x, a, b: where(x <= 0, _leak(x, a), x),
     "round": lambda x, a, b: x if x.dtype == object else numpy.rint(x),
     "rsqrt": lambda x, a, b: 1 / numpy.sqrt(x),

@@ -1,4 +1,5 @@
 // The binary algorithms, for float, double and, except div, WideInt. Comparisons give 1 or 0; max and min pass NaN on.
+// Those that need no order take complex numbers too.
 #pragma once
 
 #include "common/math.cuh"

@@ -27,8 +27,16 @@ PRIMS_UNARY(tanh, tanh)
 
 #undef PRIMS_UNARY
 
-PRIMS_INLINE float pow(float x, float y) { return ::powf(x, y); }
-PRIMS_INLINE double pow(double x, double y) { return ::pow(x, y); }
+#define PRIMS_BINARY(name)                                                \
+    PRIMS_INLINE float name(float x, float y) { return ::name##f(x, y); } \
+    PRIMS_INLINE double name(double x, double y) { return ::name(x, y); }
+
+PRIMS_BINARY(atan2)
+PRIMS_BINARY(copysign)
+PRIMS_BINARY(hypot)
+PRIMS_BINARY(pow)
+
+#undef PRIMS_BINARY
 
 PRIMS_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 PRIMS_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }

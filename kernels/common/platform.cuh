@@ -143,9 +143,13 @@ namespace detail {
 // Shuffles move 32 bits at a time.
 template <class T, class Move>
 PRIMS_INLINE T move_words(T value, Move move) {
-    static_assert(sizeof(T) == 4 || sizeof(T) == 8, "a shuffle moves 4 or 8 bytes");
+    static_assert(sizeof(T) == 4 || sizeof(T) == 8 || sizeof(T) == 16, "a shuffle moves 4, 8 or 16 bytes");
     if constexpr (sizeof(T) == 4) {
         return bit_cast<T>(u32(move(bit_cast<u32>(value))));
+    } else if constexpr (sizeof(T) == 16) {
+        struct Halves { u64 low, high; };
+        const Halves halves = bit_cast<Halves>(value);
+        return bit_cast<T>(Halves{move_words(halves.low, move), move_words(halves.high, move)});
     } else {
         const u64 bits = bit_cast<u64>(value);
         const u32 low = move(u32(bits)), high = move(u32(bits >> 32));

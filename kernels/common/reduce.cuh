@@ -1,7 +1,7 @@
 // All-reduce over a warp, a block or a part of one, by butterfly shuffles and shared memory.
 //
 // The order of combination is fixed, so every run gives the same bits, and all threads of a group get the same result.
-// Values take 4 or 8 bytes, or are WideInts. Blocks are one-dimensional, and a whole number of warps.
+// Values take 4, 8 or 16 bytes, or are WideInts. Blocks are one-dimensional, and a whole number of warps.
 #pragma once
 
 #include "common/divisor.cuh"

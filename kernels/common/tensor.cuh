@@ -215,6 +215,18 @@ struct Single {
     PRIMS_INLINE Array<To, N> load_run(const At& at, int) const { return repeated<N>(load<To>(at)); }
 };
 
+// A factor of a backward pass over complex numbers, which is the forward pass's adjoint.
+template <class Stored>
+struct Conjugated : Stored {
+    template <class To>
+    PRIMS_INLINE To load(const typename Stored::At& at) const { return conjugate(Stored::template load<To>(at)); }
+
+    template <class To, int N>
+    Array<To, N> load_run(const typename Stored::At&, int) const = delete;
+};
+template <class T> constexpr bool kIsConjugated = false;
+template <class T> constexpr bool kIsConjugated<Conjugated<T>> = true;
+
 // Stands for an optional parameter that a problem does not have.
 struct Absent {};
 template <class T> constexpr bool kIsGiven = !is_same<T, Absent>;

@@ -6,12 +6,14 @@
 //   to fp8         the same, but saturates, infinities too; NaN stays NaN
 //   to f4_e2m1     as to fp8, but NaN gives 0, since it has none
 //   to e8m0        the nearest power of two, ties upward, saturating at both ends; NaN stays NaN
+//   from complex   to another complex type part by part, and else its real part
 //   to boolean     x != 0
 //   to WideInt     as to s64, but what is not 0 stays so, since the only floats loaded that way are conditions
 //
 // Subnormals are kept throughout.
 #pragma once
 
+#include "common/complex.cuh"
 #include "common/wide_int.cuh"
 
 namespace prims {
@@ -216,6 +218,11 @@ template <class To, class From>
 PRIMS_INLINE To convert(From from) {
     if constexpr (is_same<To, From>) {
         return from;
+    } else if constexpr (kIsComplex<From>) {
+        if constexpr (kIsComplex<To>) return {Component<To>(from.re), Component<To>(from.im)};
+        else return convert<To>(from.re);
+    } else if constexpr (kIsComplex<To>) {
+        return convert<Component<To>>(from);
     } else if constexpr (is_same<From, WideInt>) {
         return is_same<To, s64> || from.fits() ? convert<To>(from.saturated()) : convert<To>(from.estimate);
     } else if constexpr (is_same<To, WideInt>) {

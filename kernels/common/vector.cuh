@@ -32,7 +32,8 @@ struct Vector {
 
     // `i` must be a constant once loops are unrolled, or the vector leaves the registers.
     PRIMS_INLINE T operator[](int i) const {
-        if constexpr (kBits<T> == 64) return bit_cast<T>(u64(words[2 * i + 1]) << 32 | words[2 * i]);
+        if constexpr (kBits<T> == 128) return bit_cast<Array<T, N>>(*this)[i];
+        else if constexpr (kBits<T> == 64) return bit_cast<T>(u64(words[2 * i + 1]) << 32 | words[2 * i]);
         else if constexpr (kBits<T> == 32) return bit_cast<T>(words[i]);
         else if constexpr (kBits<T> == 16) return bit_cast<T>(u16(words[i / 2] >> i % 2 * 16));
         else return bit_cast<T>(u8(words[i / kPerWord] >> i % kPerWord * kBits<T> & ((1 << kBits<T>) - 1)));
@@ -113,7 +114,12 @@ PRIMS_INLINE Array<To, N> unpack(const Vector<T, N>& stored) {
 template <class T, class From, int N>
 PRIMS_INLINE Vector<T, N> pack(const Array<From, N>& x) {
     Vector<T, N> stored;
-    if constexpr (kBits<T> == 64) {
+    if constexpr (kBits<T> == 128) {
+        Array<T, N> elements;
+#pragma unroll
+        for (int i = 0; i < N; ++i) elements[i] = convert<T>(x[i]);
+        stored = bit_cast<Vector<T, N>>(elements);
+    } else if constexpr (kBits<T> == 64) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             const u64 bits = bit_cast<u64>(convert<T>(x[i]));

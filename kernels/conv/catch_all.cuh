@@ -1,12 +1,13 @@
 // The geometry of a convolution or a deconvolution, for naive kernels. All of it arrives with the launch.
 #pragma once
 
-#include "common/space.cuh"
+#include "common/border.cuh"
 
 namespace prims {
 
-template <int kAxes, bool kHasGroupAxis, bool kIsTransposed>
+template <int kAxes, bool kHasGroupAxis, bool kIsTransposed, int kBorder_>
 struct ConvGeometry {
+    static constexpr int kBorder = kBorder_;  // a `border::Mode`
     using At = Index<2 + kAxes>;  // in an activation: image, channel, position
     using WeightsAt = Index<2 + kHasGroupAxis + kAxes>;
     using Spatial = Index<kAxes>;
@@ -54,6 +55,7 @@ struct ConvGeometry {
     }
 
     // They move a position in one activation to the one in the other that `tap` joins it to. False if there is none.
+    // One in the image's border may be moved from. Moving to it gives the pixel that it repeats.
     PRIMS_INLINE bool to_src(At& at, const Spatial& tap) const { return move<kIsTransposed>(at, tap); }
     PRIMS_INLINE bool to_dst(At& at, const Spatial& tap) const { return move<!kIsTransposed>(at, tap); }
 
@@ -68,7 +70,9 @@ struct ConvGeometry {
                 exists &= distance % stride[axis] == 0 && u64(at[2 + axis]) < u64(window_counts[axis]);
             } else {
                 at[2 + axis] = at[2 + axis] * stride[axis] + tap[axis] * step[axis] + shift[axis];
-                exists &= u64(at[2 + axis]) < u64(image_sizes[axis]);
+                if (u64(at[2 + axis]) < u64(image_sizes[axis])) continue;
+                if (kBorder == border::kConstant) exists = false;
+                else at[2 + axis] = border::source<kBorder>(at[2 + axis], image_sizes[axis]);
             }
         }
         return exists;

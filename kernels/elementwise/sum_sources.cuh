@@ -10,7 +10,7 @@ namespace prims {
 template <class Real, class Source, int kCapacity, class Next>
 struct SumSources {
     int count;
-    struct { Source source; Real scale; } items[kCapacity];
+    struct { Source source; Component<Real> scale; } items[kCapacity];
     Next next;
 
     // The weighted sum, as an accessor gives its run.

@@ -79,7 +79,7 @@ struct Loader : TileLoader<kMn, kRead> {
             } else {
 #pragma unroll
                 for (int i = 0; i < kVectorSize; ++i)
-                    vecs[pass][i] = !kIsPartial || k + i < k_count ? cursors[pass].element(operand, i) : 0;
+                    vecs[pass][i] = !kIsPartial || k + i < k_count ? cursors[pass].element(operand, i) : Real(0);
             }
             cursors[pass].advance(operand, k_count);
         }

@@ -1,4 +1,4 @@
-// The SIMT GEMM mainloop: register tiling and double buffering on the CUDA cores, in f32 or f64.
+// The SIMT GEMM mainloop: register tiling and double buffering on the CUDA cores, in f32, f64, c64 or c128.
 //
 // A block owns the tile, and each thread a thread tile of it in registers. The operands pass through two stages of
 // shared memory, converted and MN-major, so that one 16-byte read gives a thread a vector of its rows or columns. The
@@ -97,8 +97,8 @@ PRIMS_INLINE void multiply_add(ThreadRow (&acc)[kThreadTile], const ThreadRow& a
 #pragma unroll
         for (int turn = 0; turn < kThreadTile; ++turn) {
             const int j = i % 2 ? kThreadTile - 1 - turn : turn;  // back and forth, to reuse an operand's register
-            acc[i][j / kVectorSize][j % kVectorSize] +=
-                a[i / kVectorSize][i % kVectorSize] * b[j / kVectorSize][j % kVectorSize];
+            mac(acc[i][j / kVectorSize][j % kVectorSize], a[i / kVectorSize][i % kVectorSize],
+                b[j / kVectorSize][j % kVectorSize]);
         }
     }
 }

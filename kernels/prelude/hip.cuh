@@ -82,10 +82,19 @@ PRIMS_NO_BUILTIN(rsqrt) PRIMS_NO_BUILTIN(sin) PRIMS_NO_BUILTIN(tanh)
 #undef PRIMS_LIBRARY
 #undef PRIMS_BUILTIN
 
-extern "C" __device__ __attribute__((const, visibility("default"))) float __ocml_pow_f32(float, float);
-extern "C" __device__ __attribute__((const, visibility("default"))) double __ocml_pow_f64(double, double);
-__device__ inline float powf(float x, float y) { return __ocml_pow_f32(x, y); }
-__device__ inline double pow(double x, double y) { return __ocml_pow_f64(x, y); }
+#define PRIMS_LIBRARY(function, T, symbol)                                                  \
+    extern "C" __device__ __attribute__((const, visibility("default"))) T symbol(T, T);     \
+    __device__ inline T function(T x, T y) { return symbol(x, y); }
+#define PRIMS_BINARY(name) \
+    PRIMS_LIBRARY(name##f, float, __ocml_##name##_f32) PRIMS_LIBRARY(name, double, __ocml_##name##_f64)
+
+PRIMS_BINARY(atan2) PRIMS_BINARY(hypot) PRIMS_BINARY(pow)
+
+#undef PRIMS_BINARY
+#undef PRIMS_LIBRARY
+
+__device__ inline float copysignf(float x, float y) { return __builtin_copysignf(x, y); }
+__device__ inline double copysign(double x, double y) { return __builtin_copysign(x, y); }
 __device__ inline float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 __device__ inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 __device__ inline float fmaxf(float x, float y) { return __builtin_fmaxf(x, y); }

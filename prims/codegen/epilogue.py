@@ -66,7 +66,7 @@ class EpilogueWriter:
 
     def constant(self, value: float) -> str:
         """Adds a launch argument, so that other values reuse the kernel, and returns its name."""
-        return self._member("Real", "constant", scalar(value, self._real))
+        return self._member("Component<Real>", "constant", scalar(value, self._real))
 
     def step(self, expression: str, header: str | None = None) -> None:
         """Adds `x = expression`."""

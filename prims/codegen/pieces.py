@@ -37,11 +37,11 @@ def type_name(dtype: DType | Type) -> str:
 
 
 def scalar(value: float, type: DType | Type) -> Value:
-    """A launch argument of a float type, or of `WIDE_INT`."""
+    """A launch argument of a float type, or of `WIDE_INT`. Constants are real, so a complex type gives its parts'."""
     if isinstance(type, Type):
         return Struct((numpy.uint64(int(value) % 2**64 if math.isfinite(value) else 0), numpy.float64(value)))
     with numpy.errstate(over="ignore"):
-        return type.numpy.type(value)
+        return type.component.numpy.type(value)
 
 
 def source(kernel: str, declarations: Mapping[str, Constant]) -> str:

@@ -80,6 +80,8 @@ class Problem:
         `rank` adds leading axes, so that it broadcasts against an index of that rank.
         """
         values, scale, zero_point = parts = self.input_parts(name, rank, runs)
+        if self.op.conjugates(name):
+            return values._replace(type=f"Conjugated<{values.type}>")
         if scale is ABSENT and zero_point is ABSENT:
             return values
         types = ", ".join(part.type for part in parts)

@@ -37,7 +37,7 @@ class Impl:
     engines: ClassVar[Sequence[str]] = ("gpu", "emulator")  # "cpu" is the third
     archs: ClassVar[Sequence[str]] = ("*",)  # patterns for the target's architecture
     needs: ClassVar[Sequence[str]] = ()  # fields of `Target.features`, such as "matrix_cores"
-    attrs: ClassVar[Sequence[str]] = ()  # those of `Attr.demands` that it meets
+    attrs: ClassVar[Sequence[str]] = ()  # those of `Attr.demands` and `Operation.demands` that it meets
     catch_all: ClassVar[bool] = False  # it accepts every problem. Only such a one is offered empty tensors
     symbolic: ClassVar[bool] = False  # a plugin whose `init` may run on symbolic sizes, as the built-in ones do
     before: ClassVar[str | None] = None  # a plugin's place: ahead of the first name that matches this pattern,

@@ -87,7 +87,8 @@ def _usable_plans(impl: Impl, candidate: Candidate, request: Request, every_inst
     op, attr, target, parameters = request[:4]
     if failure := blocklist.failure(impl, target):
         raise Declined(f"failed its self-test: {failure}")
-    if attr.demands and (unmet := [demand for demand in attr.demands if demand not in impl.attrs]):
+    demands = attr.demands if impl.catch_all else attr.demands + op.demands
+    if demands and (unmet := [demand for demand in demands if demand not in impl.attrs]):
         raise Declined(f"does not handle {' or '.join(unmet)}")
     for name, parameter in parameters.items():
         if 0 in parameter.desc.dims and not impl.catch_all:

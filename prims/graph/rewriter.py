@@ -67,7 +67,7 @@ class Rewriter:
         """Its elements' one value, if it is a literal of one element or a view of that."""
         while (node := self.producer(value)) and isinstance(node.op, View):
             value = node.inputs["src"]
-        if node is None or not isinstance(node.op, Literal) or value.desc.size != 1:
+        if node is None or not isinstance(node.op, Literal) or value.desc.size != 1 or value.dtype.is_complex:
             return None
         element = node.op.memory.to_numpy()
         return element.astype(numpy.float64 if value.dtype.is_float else numpy.int64).item()

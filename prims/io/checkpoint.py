@@ -37,7 +37,7 @@ class Checkpoint(Mapping[str, Any]):
         """A linear layer's weights as `matmul` takes them, [..., K, N], whether they are quantized or not."""
         if isinstance(item := self._items[name], StoredWeights):
             return self[name]
-        if (desc := item.desc) is None or desc.ndim < 2 or not desc.dtype.is_float or desc.dtype.bits < 16:
+        if (desc := item.desc) is None or desc.ndim < 2 or desc.dtype.kind != "float" or desc.dtype.bits < 16:
             raise InvalidArguments(f"{name!r} is {item}: no matrix of plain weights, nor of a known quantization")
         memory = self[name]
         return memory if name in self._k_first else memory.view(swapped(memory.desc))

@@ -196,11 +196,9 @@ def _plan(
         if request.dtype and is_named and entry.name in frozen:
             raise InvalidArguments("it is part of quantized weights, which a cast would ruin")
         # A checkpoint's integers are indices, masks or packed bits, which a float type is not meant for. Nor is
-        # any type meant for the elements or scales of a block format.
-        is_block_format = entry.name in frozen or src.dtype.name in ("f4_e2m1", "e8m0")
-        applies = request.dtype and (
-            is_named or (not is_block_format and (src.dtype.is_float or not request.dtype.is_float))
-        )
+        # any type meant for the elements or scales of a block format, or for complex numbers.
+        is_exempt = entry.name in frozen or src.dtype.name in ("f4_e2m1", "e8m0") or src.dtype.is_complex
+        applies = request.dtype and (is_named or (not is_exempt and (src.dtype.is_float or not request.dtype.is_float)))
         dst = MemoryDesc(src.dims, request.dtype if applies else src.dtype, tag)
         old = replace(entry, record=src)
         changes[entry.name] = old, reordered(old, dst, request.allow_loss)

@@ -53,4 +53,4 @@ def k_first_names(entries: Sequence[Entry]) -> set[str]:
 
 def _rank_of_floats(entry: Entry) -> int:
     desc = entry.desc
-    return desc.ndim if desc and desc.dtype.is_float and desc.dtype.bits >= 16 and desc.size else 0
+    return desc.ndim if desc and desc.dtype.kind == "float" and desc.dtype.bits >= 16 and desc.size else 0

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy
 from numpy.typing import NDArray
 
+from prims.errors import InvalidArguments
 from prims.io.casting import cast_into
 from prims.io.entry import Bytes, Entry, Piece
 from prims.io.streaming import spans
@@ -17,7 +18,8 @@ from prims.memory import MemoryDesc, dtypes, host
 
 _BOX_SIZE = 1 << 16  # elements, where casts or 4-bit offsets need 8-byte temporaries; a mere copy takes 4 times as many
 _SLAB_SIZE = 1 << 22  # elements, at most
-_CARRIERS = {4: dtypes.u4, 8: dtypes.u8, 16: dtypes.f16, 32: dtypes.s32, 64: dtypes.f64}  # NumPy copies these fastest
+# NumPy copies these fastest.
+_CARRIERS = {4: dtypes.u4, 8: dtypes.u8, 16: dtypes.f16, 32: dtypes.s32, 64: dtypes.f64, 128: dtypes.c128}
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -43,6 +45,8 @@ def reorder(raw: Bytes, src: MemoryDesc, dst: MemoryDesc, allow_loss: bool = Fal
     """The bytes of the gapless `dst`, from those of `src.byte_reach`."""
     if src == dst:
         return raw
+    if src.dtype != dst.dtype and (src.dtype.is_complex or dst.dtype.is_complex):
+        raise InvalidArguments(f"a complex type changes only its layout here: cast {src.dtype} with prims.ops.reorder")
     result = (numpy.zeros if dst.dtype.bits == 4 else numpy.empty)(dst.nbytes, numpy.uint8)
     if dst.size == 0:
         return result

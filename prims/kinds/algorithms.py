@@ -42,6 +42,13 @@ ELTWISE |= {alg + USE_DST: ELTWISE[alg] for alg in ("clip_v2", "elu", "exp", "lo
 
 BINARY = ("add", "sub", "mul", "div", "max", "min", "ge", "gt", "le", "lt", "eq", "ne", "select")
 
+COMPLEX_ONLY = ("angle", "conj", "imag", "real")  # eltwise algorithms with no constants and no gradient
+REAL_VALUED = ("abs", "angle", "imag", "real", "eq", "ne")
+ON_COMPLEX = (
+    *("abs", *COMPLEX_ONLY, "cos", "exp", "linear", "log", "logistic", "pow", "rsqrt", "sin", "sqrt", "square", "tanh"),
+    *("add", "sub", "mul", "div", "eq", "ne", "select"),
+)
+
 _OTHER_NAMES = {"sigmoid": "logistic", "silu": "swish", "gelu": "gelu_erf", "softplus": "soft_relu"}
 
 
@@ -69,8 +76,8 @@ def eltwise_name(alg: Any) -> Any:
 
 def eltwise_constants(alg: Any, alpha: Any, beta: Any) -> tuple[str, float, float]:
     """The algorithm's name and its two constants, with defaults filled in and unused ones set to 0."""
-    alg = choice("eltwise algorithm", eltwise_name(alg), ELTWISE)
-    default_alpha, default_beta = ELTWISE[alg]
+    alg = choice("eltwise algorithm", eltwise_name(alg), (*ELTWISE, *COMPLEX_ONLY))
+    default_alpha, default_beta = ELTWISE.get(alg, (None, None))
     alpha = 0.0 if default_alpha is None else real("alpha", default_alpha if alpha is None else alpha)
     beta = 0.0 if default_beta is None else real("beta", default_beta if beta is None else beta)
     if alg.startswith("clip") and not alpha <= beta:

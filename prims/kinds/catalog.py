@@ -10,7 +10,7 @@ from prims.kinds.operation import Operation
 # A kind is the class NAME, in CamelCase, of the module NAME in its folder of prims.kinds.
 _FOLDERS = {
     "": ("rnn", "sdpa"),
-    "conv.": ("convolution", "deconvolution"),
+    "conv.": ("convolution", "deconvolution", "filter"),
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
     "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe"),
     "indexing.": ("gather", "pad", "rope", "rope_qkv", "scatter"),

@@ -1,6 +1,6 @@
 """What every operation descriptor has in common."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 FORWARD = ("forward_inference", "forward_training")
 
-_WIDE = frozenset({dtypes.f64, dtypes.s32, dtypes.s64})
+_WIDE = frozenset({dtypes.c128, dtypes.f64, dtypes.s32, dtypes.s64})
 
 
 class Argument(NamedTuple):
@@ -73,6 +73,23 @@ class Operation(Frozen):
         return self.tensors()[self.result].dims
 
     @property
+    def takes_complex(self) -> bool:
+        """Whether its arguments may be c64 and c128, beside `DTYPES`."""
+        return False
+
+    @derived
+    def demands(self) -> list[str]:
+        """What it has that an implementation must declare in its `attrs`, unless that is a catch-all."""
+        return self._demands()
+
+    def _demands(self) -> list[str]:
+        return ["complex"] if self.takes_complex and self.real_dtype().is_complex else []
+
+    def conjugates(self, name: str) -> bool:
+        """Whether it reads the conjugate of this complex input."""
+        return False
+
+    @property
     def parameter_dims(self) -> tuple:
         """The dims of its trained weights, which tell one layer from another."""
         return ()
@@ -100,6 +117,12 @@ class Operation(Frozen):
         """This operation with whatever inference had to wait for the attributes."""
         names = (self.DST,) if self._awaits_attr else self._inferred_gradients
         return self.replace(**{name: retyped_for(attr, self, name) for name in names}) if names else self
+
+    def _without_attributes(self, attr: "Attr", advice: str) -> Self:
+        """`for_attr` of a kind that has no epilogue."""
+        if unmet := [demand for demand in attr.demands if demand != "deterministic"]:
+            raise InvalidArguments(f"{self.kind} takes no {' or '.join(unmet)}: {advice}")
+        return self
 
     def replace(self, **changes: Any) -> Self:
         copy = super().replace(**changes)
@@ -135,7 +158,10 @@ class Operation(Frozen):
         return self.SCALES_RESULT and self.is_forward and "src" in attr.scales
 
     def real_dtype(self) -> DType:
-        """The type of the floating-point arithmetic: f32, or f64 where f32 could not hold a tensor's values."""
+        """The type of the floating-point arithmetic: f32, or f64 where f32 could not hold a tensor's values.
+
+        With a complex tensor it is the complex type of that precision.
+        """
         return self._real_dtype
 
     @derived
@@ -159,7 +185,7 @@ class Operation(Frozen):
     def constant(self, value: float) -> numpy.floating:
         """`value` as the arithmetic sees it: rounded to `real_dtype()`."""
         with numpy.errstate(over="ignore"):
-            return self.real_dtype().numpy.type(value)
+            return self.real_dtype().component.numpy.type(value)
 
     def typical_size(self, name: str) -> float:
         """The standard deviation of the random values on which a floating-point input is timed."""
@@ -326,6 +352,8 @@ def result_dtype(*inputs: MemoryDesc) -> DType:
     dtype, shaped = dtypes.promote(*[desc.dtype for desc in inputs]), [desc.dtype for desc in inputs if desc.ndim]
     if shaped and (preferred := dtypes.promote(*shaped)).kind == dtype.kind:
         return preferred
+    if shaped and dtype.is_complex and preferred.is_float:
+        return dtypes.promote(preferred, dtypes.c64)
     return dtype
 
 
@@ -344,12 +372,15 @@ def first_float_dtype(*factors: DType) -> DType:
 
 def gradient_like(model: MemoryDesc, dtype: DType = dtypes.f32) -> MemoryDesc:
     """The default of a gradient: its tensor's layout and type, or `dtype` if that tensor holds integers."""
+    if dtype.is_complex:  # the adjoint of a complex operator, which a real tensor could not hold
+        return model.like(dtype=dtypes.promote(model.dtype, dtypes.c64))
     return model.like(dtype=model.dtype if model.dtype.is_float else dtype)
 
 
-def real_dtype_for(types: Iterable[DType]) -> DType:
-    """f32, or f64 if f32 could not hold the values of one of `types`."""
-    return dtypes.f32 if _WIDE.isdisjoint(types) else dtypes.f64
+def real_dtype_for(types: Collection[DType]) -> DType:
+    """f32, or f64 if f32 could not hold the values of one of `types`; c64 or c128 if one is complex."""
+    narrow, wide = (dtypes.c64, dtypes.c128) if any(dtype.is_complex for dtype in types) else (dtypes.f32, dtypes.f64)
+    return narrow if _WIDE.isdisjoint(types) else wide
 
 
 def broadcast_dims(**dims: tuple[int, ...]) -> tuple[int, ...]:

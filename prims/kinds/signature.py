@@ -6,6 +6,7 @@ from typing import NamedTuple
 from prims.errors import InvalidArguments
 from prims.kinds import dropout
 from prims.kinds.attr import Attr
+from prims.kinds.complex_rules import check_complex
 from prims.kinds.operation import Operation, require_broadcasts
 from prims.kinds.post_ops import Sum
 from prims.memory import MemoryDesc, dtypes
@@ -70,8 +71,10 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         default, limits = dropout.DEFAULTS.get(name), dropout.LIMITS.get(name)
         scalar = Parameter(desc, is_quantization=True, default=default, limits=limits)
         add(name, scalar if name in dropout.SCALARS else Parameter(desc, is_output=True))
+    if op.kind != "graph":  # each of its nodes has been checked
+        check_complex(op, attr, {name: parameter.desc.dtype for name, parameter in parameters.items()})
     for name, parameter in parameters.items():
-        dtype = parameter.desc.dtype
+        dtype = parameter.desc.dtype.component
         is_own_type = dtype == dtypes.e8m0 if parameter.is_quantization else op.index_range(name) is not None
         if dtype not in op.DTYPES and not is_own_type:
             raise InvalidArguments(f"{name} is {dtype}, which {op.kind} does not take: reorder it to s32 or to a float")

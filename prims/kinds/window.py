@@ -3,11 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy
+from numpy.typing import NDArray
+
 from prims.errors import InvalidArguments
 from prims.kinds.frozen import integer, plain
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+
+BORDERS = ("constant", "reflect", "replicate", "circular", "symmetric")  # what may lie beyond the ends of an axis
+_NUMPY_BORDERS: dict[str, Any] = {"replicate": "edge", "circular": "wrap"}
 
 
 def per_axis(name: str, value: Any, count: int) -> tuple[int, ...]:
@@ -23,10 +29,15 @@ def per_axis(name: str, value: Any, count: int) -> tuple[int, ...]:
 def padding_pairs(
     padding: Any, sizes: Sequence[int], extents: Sequence[int], strides: Sequence[int]
 ) -> tuple[tuple[int, int], ...]:
-    """(low, high) for each axis. "same" gives ceil(size / stride) outputs, with the odd element on the high side."""
+    """(low, high) for each axis. "same" gives ceil(size / stride) outputs, with the odd element on the high side.
+
+    "full" gives every window that meets the input.
+    """
     if isinstance(padding, str):
+        if padding.lower() == "full":
+            return tuple([(extent - 1, extent - 1) for extent in extents])
         if padding.lower() not in ("same", "valid"):
-            raise InvalidArguments(f"padding must be numbers, 'same' or 'valid', not {padding!r}")
+            raise InvalidArguments(f"padding must be numbers, 'full', 'same' or 'valid', not {padding!r}")
         totals = [max(0, (-(-n // s) - 1) * s + e - n) for n, e, s in zip(sizes, extents, strides, strict=True)]
         return tuple((t // 2, t - t // 2) if padding.lower() == "same" else (0, 0) for t in totals)
 
@@ -55,6 +66,19 @@ def output_sizes(
             )
         outputs.append(max(0, (size + low + high - extent) // stride + 1))
     return outputs
+
+
+def border_indices(border: str, size: int, low: int, high: int) -> NDArray:
+    """For each element of a padded axis, the index that it repeats. `border` is not "constant"."""
+    return numpy.pad(numpy.arange(size), (low, high), _NUMPY_BORDERS.get(border, border))
+
+
+def is_within_one_image(border: str, sizes: Sequence[int], padding: Sequence[tuple[int, int]]) -> bool:
+    """Whether one reflection, or one turn, takes every element of the border to the input."""
+    if border in ("constant", "replicate"):
+        return True
+    pairs = zip(sizes, padding, strict=True)
+    return all(max(pair) <= max(0, size - (border == "reflect")) for size, pair in pairs)
 
 
 def _repeat(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -16,12 +16,22 @@ class DType(NamedTuple):
 
     name: str
     bits: int
-    kind: str  # "float", "int" or "bool"
+    kind: str  # "float", "complex", "int" or "bool"
     long_name: str  # what NumPy, ml_dtypes and PyTorch call it
 
     @property
     def is_float(self) -> bool:
-        return self.kind == "float"
+        """Whether it holds floating-point numbers, real or complex."""
+        return self.kind == "float" or self.kind == "complex"
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @property
+    def component(self) -> "DType":
+        """The type of a complex number's two parts. Any other type is its own."""
+        return _BY_NAME[f"f{self.bits // 2}"] if self.is_complex else self
 
     @property
     def is_integer(self) -> bool:
@@ -44,6 +54,8 @@ class DType(NamedTuple):
         return self.name
 
 
+c128 = DType("c128", 128, "complex", "complex128")
+c64 = DType("c64", 64, "complex", "complex64")
 f64 = DType("f64", 64, "float", "float64")
 f32 = DType("f32", 32, "float", "float32")
 bf16 = DType("bf16", 16, "float", "bfloat16")
@@ -66,10 +78,11 @@ boolean = DType("bool", 8, "bool", "bool")
 
 FP8 = (f8_e4m3, f8_e5m2, f8_e4m3fnuz, f8_e5m2fnuz)
 GENERAL = (f64, f32, bf16, f16, *FP8, s64, s32, s16, u16, s8, u8, s4, u4, boolean)  # what most kinds take
-ALL = (*GENERAL, f4_e2m1, e8m0)
+ALL = (*GENERAL, f4_e2m1, e8m0)  # of the real types
+COMPLEX = (c128, c64)
 IN_PRODUCTS = tuple([dtype for dtype in GENERAL if dtype not in (s64, s16, u16)])  # what the kinds built on GEMMs take
 
-_BY_NAME = {dtype.name: dtype for dtype in ALL} | {dtype.long_name: dtype for dtype in ALL}
+_BY_NAME = {name: dtype for dtype in (*ALL, *COMPLEX) for name in (dtype.name, dtype.long_name)}
 _BY_NAME |= {"fp64": f64, "double": f64, "fp32": f32, "float": f32, "fp16": f16, "half": f16}
 _BY_NAME |= {"i64": s64, "i32": s32, "i16": s16, "i8": s8, "i4": s4, "float4_e2m1fn_x2": f4_e2m1}
 
@@ -86,6 +99,8 @@ def as_dtype(value: DTypeLike) -> DType:
 
 def promote(*types: DType) -> DType:
     """`torch.promote_types` of them all. Where PyTorch has no answer, a type that holds the values of each."""
+    if any(dtype.is_complex for dtype in types):
+        return c128 if f64 in [dtype.component for dtype in types] else c64
     result, *others = sorted(types, key=lambda dtype: (dtype.is_float, dtype.is_integer, dtype.bits), reverse=True)
     for other in others:
         if other in (result, boolean):
@@ -105,9 +120,11 @@ def _lookup(value: DTypeLike) -> DType:
         return _BY_NAME[name]
     if name == "float8_e4m3":
         raise InvalidArguments("float8_e4m3 (largest value 240) is not f8_e4m3 (largest 448): use float8_e4m3fn")
-    if name in ("f2", "f4"):
-        raise InvalidArguments(f"dtype {name!r} counts bytes, but prims counts bits: write 'f{8 * int(name[1])}'")
-    raise unknown("dtype", name, (dtype.name for dtype in ALL))
+    if name in ("f2", "f4", "c8", "c16"):
+        raise InvalidArguments(
+            f"dtype {name!r} counts bytes, but prims counts bits: write '{name[0]}{8 * int(name[1:])}'"
+        )
+    raise unknown("dtype", name, (dtype.name for dtype in (*ALL, *COMPLEX)))
 
 
 def _name_of(value: DTypeLike) -> str:

@@ -32,6 +32,8 @@ _DL_TYPES = {  # (type code, bits)
     (2, 32): dtypes.f32,
     (2, 64): dtypes.f64,
     (4, 16): dtypes.bf16,
+    (5, 64): dtypes.c64,
+    (5, 128): dtypes.c128,
     (6, 8): dtypes.boolean,
     (10, 8): dtypes.f8_e4m3,
     (11, 8): dtypes.f8_e4m3fnuz,

@@ -25,7 +25,7 @@ def array_at(
     if 0 in shape:
         return numpy.empty(shape, dtype)
     interface = {"version": 3, "data": (address, False), "shape": shape, "strides": byte_strides}
-    return numpy.asarray(_Address(owner, interface | {"typestr": f"=u{dtype.itemsize}"})).view(dtype)
+    return numpy.asarray(_Address(owner, interface | {"typestr": f"|V{dtype.itemsize}"})).view(dtype)
 
 
 def physical_axes(desc: MemoryDesc) -> list[tuple[int, int, int]]:

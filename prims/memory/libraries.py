@@ -231,14 +231,14 @@ class CuPy(Library):
 
 class PyTorch(Library):
     name = "PyTorch"
-    EXPRESSIONS = "x.data_ptr()", "x.shape", "x.stride()", "x.dtype", "x.is_neg()", "x.requires_grad"
+    EXPRESSIONS = "x.data_ptr()", "x.shape", "x.stride()", "x.dtype", "x.is_neg()", "x.is_conj()", "x.requires_grad"
 
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
 
     @staticmethod
     def probe(x: Any) -> tuple[int, Hashable]:
-        return x.data_ptr(), (x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), x.requires_grad)
+        return x.data_ptr(), (x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), x.is_conj(), x.requires_grad)
 
     def address(self, array: Any) -> int:
         return array.data_ptr()
@@ -264,6 +264,8 @@ class PyTorch(Library):
             raise InvalidArguments("the tensor has no memory: its storage is empty")
         if array.is_neg():
             raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() on it")
+        if array.is_conj():
+            raise InvalidArguments("the tensor is lazily conjugated: call .resolve_conj() on it")
         dims, strides = array.shape, array.stride()
         if not (likely and _is_exactly(likely, dims, array.dtype) and likely.strides == strides):
             likely = _strided(dims, array.dtype, strides)

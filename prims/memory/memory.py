@@ -99,9 +99,13 @@ class Memory:
     def constant(value: NDArray, library: Library, device: int, stream: int) -> "Memory":
         """One element, for work on `stream`. A kernel writes it, since a graph cannot capture a copy from the host."""
         desc = MemoryDesc(value.shape, value.dtype)
-        memory, bits = Memory(desc, library.scratch_allocator(value.nbytes, device)(stream)), _integers_like(desc.dtype)
+        memory, bits = (
+            Memory(desc, library.scratch_allocator(value.nbytes, device)(stream)),
+            _integers_like(desc.dtype.component),
+        )
         with library.on_stream(device, stream):
-            library.fill(memory._array(memory.address, (1,), (1,), bits), value.view(bits.numpy).item())
+            for index, word in enumerate(value.reshape(1).view(bits.numpy).tolist()):
+                library.fill(memory._array(memory.address + index * bits.itemsize, (1,), (1,), bits), word)
         return memory
 
     @property
@@ -228,7 +232,8 @@ class Memory:
             is_whole = self.desc.dtype.bits >= 8
         if not (self.desc.is_plain and is_whole):
             raise BufferError(f"DLPack cannot express {self.desc}: reorder it to a plain layout of whole bytes")
-        bits = self._array(self.address, dims, strides, _integers_like(self.desc.dtype))
+        carrier = self.desc.dtype if self.desc.dtype.is_complex else _integers_like(self.desc.dtype)
+        bits = self._array(self.address, dims, strides, carrier)
         with default_library(self.device).on_stream(self.device, None):
             return foreign.retyped(bits.__dlpack__(**options), self.desc.dtype)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy
 from numpy.typing import ArrayLike, NDArray
 
+from prims.errors import InvalidArguments
 from prims.memory import dtypes
 from prims.memory.dtypes import DType
 
@@ -42,7 +43,9 @@ def limits(dtype: DType) -> Limits:
 
 
 def nearest(values: ArrayLike, dtype: DType) -> NDArray[numpy.float64]:
-    """What `values` become in `dtype`, as float64."""
+    """What `values` become in `dtype`, as float64; or for a complex type as complex128."""
+    if dtype.is_complex:
+        return as_float(convert(values, dtype))
     lowest, highest, digits, least = limits(dtype)
     with numpy.errstate(all="ignore"):
         x = numpy.asarray(values, numpy.float64)
@@ -65,6 +68,13 @@ def convert(values: ArrayLike, dtype: DType) -> NDArray:
     values = numpy.asarray(values)
     if values.dtype == dtype.numpy and dtype not in (dtypes.s4, dtypes.u4):
         return values
+    if dtype.is_complex:
+        with numpy.errstate(over="ignore"):
+            return (values if values.dtype.kind == "c" else convert(values, dtype.component)).astype(dtype.numpy)
+    if values.dtype.kind == "c":
+        if values.imag.any():
+            raise InvalidArguments(f"the values are complex, and {dtype} would drop their imaginary parts")
+        return convert(values.real, dtype)
     with numpy.errstate(invalid="ignore"):
         is_wide = values.dtype.kind in "iuO" and values.itemsize == 8
         if dtype == dtypes.s64:  # float64 does not hold its highest value
@@ -81,8 +91,8 @@ def convert(values: ArrayLike, dtype: DType) -> NDArray:
 
 
 def as_float(values: ArrayLike) -> NDArray[numpy.float64]:
-    """`values` in float64. Python integers beyond its range become infinite."""
+    """`values` in float64, or complex128. Python integers beyond its range become infinite."""
     values = numpy.asarray(values)
     if values.dtype == object:
         values = numpy.where(values >= 2**1023, numpy.inf, numpy.where(values <= -(2**1023), -numpy.inf, values))
-    return numpy.asarray(values, numpy.float64)
+    return numpy.asarray(values, numpy.complex128 if values.dtype.kind == "c" else numpy.float64)

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         scatter,
         scatter_backward,
     )
+    from prims.ops.filters import filter
     from prims.ops.logits import cross_entropy, cross_entropy_backward, sample, top_k, top_k_backward
     from prims.ops.normalizations import (
         batch_normalization,
@@ -81,6 +82,7 @@ __all__ = [
     "deconvolution_backward_weights",
     "eltwise",
     "eltwise_backward",
+    "filter",
     "gated_mlp",
     "gather",
     "gather_backward",
@@ -142,6 +144,7 @@ _MODULES = (
     "attention",
     "recurrent",
     "logits",
+    "filters",
     "torch_weights",
 )
 

@@ -8,7 +8,16 @@ from prims.kinds.operation import given_or, product_dtype
 from prims.memory import DTypeLike, MemoryDesc
 from prims.ops._call import Descs, outputs, wants_gradient
 
-WINDOW = ("stride", "padding", "dilation", "groups", "flip", "alpha", "beta")
+WINDOW = (
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "flip",
+    "alpha",
+    "beta",
+    "padding_mode",
+)  # a deconvolution has no mode
 
 
 def weight_gradients(out: Any, bias: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from prims.ops._call import call, forward
 from prims.ops._layers import WINDOW, backward_data, backward_weights, weight_gradients
 
 _convolution = forward(Convolution, *WINDOW)
-_deconvolution = forward(Deconvolution, *WINDOW)
+_deconvolution = forward(Deconvolution, *WINDOW[:-1])
 
 
 def convolution(
@@ -22,6 +22,7 @@ def convolution(
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: PerAxis = 1,
     groups: int = 1,
     flip: bool = False,
@@ -33,10 +34,13 @@ def convolution(
 ) -> Any:
     """Cross-correlates src [N, IC, ...] with weights [OC, IC / groups, ...], or truly convolves if `flip` is set.
 
-    `padding` is an integer, one for each axis, ((low, high), ...) or "same". out = alpha * result + beta * out.
+    `padding` is an integer, one for each axis, ((low, high), ...), "same" or "full". `padding_mode` fills it with
+    "zeros", or as "reflect", "replicate", "circular" or "symmetric" do in `pad`. out = alpha * result + beta * out.
     """
     arrays = {"src": src, "weights": weights, "bias": bias, "dst": out}
-    return call(_convolution, (dtype, stride, padding, dilation, groups, flip, alpha, beta), arrays, **options)
+    return call(
+        _convolution, (dtype, stride, padding, dilation, groups, flip, alpha, beta, padding_mode), arrays, **options
+    )
 
 
 def convolution_backward_data(
@@ -46,6 +50,7 @@ def convolution_backward_data(
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: PerAxis = 1,
     groups: int = 1,
     flip: bool = False,
@@ -57,7 +62,7 @@ def convolution_backward_data(
 ) -> Any:
     """The gradient of `convolution` with respect to src."""
     shape = integers("src_shape", src_shape)
-    constants = (dtype, Convolution, shape, stride, padding, dilation, groups, flip, alpha, beta)
+    constants = (dtype, Convolution, shape, stride, padding, dilation, groups, flip, alpha, beta, padding_mode)
     return call(backward_data, constants, {"diff_dst": diff_dst, "weights": weights, "diff_src": out}, **options)
 
 
@@ -69,6 +74,7 @@ def convolution_backward_weights(
     bias: bool = False,
     stride: PerAxis = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: PerAxis = 1,
     groups: int = 1,
     flip: bool = False,
@@ -80,7 +86,7 @@ def convolution_backward_weights(
 ) -> Any:
     """The gradient of `convolution` with respect to the weights, or with `bias=True` (diff_weights, diff_bias)."""
     shape = integers("weights_shape", weights_shape)
-    constants = (dtype, Convolution, shape, bias, stride, padding, dilation, groups, flip, alpha, beta)
+    constants = (dtype, Convolution, shape, bias, stride, padding, dilation, groups, flip, alpha, beta, padding_mode)
     arrays = {"src": src, "diff_dst": diff_dst} | weight_gradients(out, bias)
     return call(backward_weights, constants, arrays, **options)
 

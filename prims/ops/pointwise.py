@@ -15,9 +15,10 @@ from prims.kinds.elementwise.variadic import by_name
 from prims.kinds.frozen import plain, real
 from prims.memory import DType, DTypeLike, Memory, as_dtype, dtypes
 from prims.memory.libraries import stream_handle
+from prims.memory.rounding import convert
 from prims.ops._call import Descs, StandIn, call, desc_of, forward, gradients, sources, tracing
 
-_NUMBERS = (int, float, numpy.number, numpy.bool_)
+_NUMBERS = (int, float, complex, numpy.number, numpy.bool_)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _eltwise = forward(Eltwise, "alg", "alpha", "beta")
 _binary = forward(Binary, "alg")
@@ -73,10 +74,12 @@ def where(condition: Any, x: Any, y: Any, *, out: Any = None, dtype: DTypeLike =
     if not (isinstance(x, _NUMBERS) and isinstance(y, _NUMBERS)):
         return binary(x, y, "select", src2=condition, out=out, dtype=dtype, **options)
     values = numpy.array([plain(x), plain(y)])
-    if values.dtype.kind not in "bif":
+    if values.dtype.kind not in "bifc":
         raise InvalidArguments(f"x and y are {x} and {y}, of which one is beyond the range of s64")
     if dtype is None and out is None and values.dtype.kind == "f":
         dtype = dtypes.f32
+    if dtype is None and out is None and values.dtype.kind == "c":
+        dtype = dtypes.c64
     if values.dtype.kind == "f" and (desc_of("out", out).dtype if dtype is None else as_dtype(dtype)).bits < 64:
         with numpy.errstate(over="ignore"):
             values = values.astype(numpy.float32)
@@ -104,6 +107,9 @@ def _with_number(src0: Any, src1: Any, alg: str, stream: Any) -> tuple[dict[str,
     (name, array), (other, number) = reversed(operands) if isinstance(src0, _NUMBERS) else operands
     number, alg = plain(number), str(alg).strip().lower()
     result = stored = desc_of(name, array).dtype
+    if isinstance(number, complex):
+        result = dtypes.promote(stored, dtypes.c64)
+        return {name: array, other: _beside(array, convert(number, result), stream)}, result
     if not result.is_float and (isinstance(number, float) or alg == "div"):
         result = dtypes.f32
     elif result == dtypes.boolean and not isinstance(number, bool):
@@ -112,7 +118,7 @@ def _with_number(src0: Any, src1: Any, alg: str, stream: Any) -> tuple[dict[str,
         if not -(2**63) <= number < 2**63:
             raise InvalidArguments(f"{other} is {number}, which is beyond the range of s64")
         stored = dtypes.s64 if abs(number) >= 2**31 else dtypes.s32 if not 0 <= number < 128 else dtypes.s8
-    elif result != dtypes.f64 and not (alg in _COMPARISONS and stored.is_float):  # f16(0.1) equals 0.1
+    elif result.component != dtypes.f64 and not (alg in _COMPARISONS and stored.is_float):  # f16(0.1) equals 0.1
         stored = dtypes.f32
     with numpy.errstate(over="ignore"):
         value = numpy.array(real(other, number) if stored.is_float else number).astype(stored.numpy)

@@ -8,6 +8,7 @@ from prims.testing.hard_cases import hard_cases
 from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     convolution,
     cross_entropy,
+    filter,
     fused,
     gated_mlp,
     graph,

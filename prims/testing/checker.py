@@ -176,9 +176,14 @@ class _Pass:
 
 def _mismatch(expected: Expected, output: Tensor) -> str | None:
     """Describes the element that is furthest outside its tolerance."""
+    with numpy.errstate(all="ignore"):
+        got = gather(output, expected.picks).astype(expected.low.dtype)
+    return (_complex_mismatch if got.dtype.kind == "c" else _real_mismatch)(expected, got)
+
+
+def _real_mismatch(expected: Expected, got: NDArray) -> str | None:
     (value, error), low, high = expected.estimate, expected.low, expected.high
     with numpy.errstate(all="ignore"):
-        got = gather(output, expected.picks).astype(low.dtype)
         is_nan = numpy.isnan(got) & (numpy.isnan(low) | expected.may_be_nan)
         is_right = ((low <= got) & (got <= high)) | is_nan | ~numpy.isfinite(error)
         if is_right.all():
@@ -193,6 +198,17 @@ def _mismatch(expected: Expected, output: Tensor) -> str | None:
         f"{expected.name}{index} is {got[at]:{digits}}, expected {value[at]:{digits}} with tolerance {error[at]:.3g}, "
         f"so {allowed} once stored; {numpy.count_nonzero(~is_right):,} of {got.size:,} values compared are wrong"
     )
+
+
+def _complex_mismatch(expected: Expected, got: NDArray) -> str | None:
+    """Judges each part. Where one is not finite, which of them are NaN depends on the order of the operations."""
+    (value, error), low, high = expected.estimate, expected.low, expected.high
+    error = numpy.where(numpy.isfinite(got) | numpy.isfinite(low), error, numpy.inf)
+    for label, part in (("real", numpy.real), ("imag", numpy.imag)):
+        own = expected._replace(name=f"{expected.name}.{label}", estimate=Estimate(part(value), error))
+        if complaint := _real_mismatch(own._replace(low=part(low), high=part(high)), part(got)):
+            return complaint
+    return None
 
 
 def _typed_inputs(pd: PrimitiveDesc, given: Mapping[str, ArrayLike]) -> dict[str, NDArray]:

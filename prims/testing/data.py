@@ -94,6 +94,9 @@ def draw(desc: MemoryDesc, data: Data, rng: numpy.random.Generator, middle: floa
     if data.masked:
         values[rng.random(count) < data.masked] = -numpy.inf
 
+    if desc.dtype.is_complex:
+        values = values + 1j * rng.permutation(values) * (rng.integers(2, size=count) * 2 - 1) * (values != 0)
+
     stored, order = convert(values + int(middle), desc.dtype), desc.axis_order
     if count < desc.size and Repeating.can_have(desc):
         return Repeating(desc, stored)

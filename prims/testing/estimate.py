@@ -11,7 +11,7 @@ from prims.kinds.algorithms import USE_DST
 from prims.kinds.elementwise.binary import Binary
 from prims.kinds.elementwise.eltwise import Eltwise
 from prims.memory import DType, dtypes
-from prims.memory.rounding import limits, nearest
+from prims.memory.rounding import as_float, limits, nearest
 from prims.testing.oracle import reference, wide
 
 EXACT = numpy.zeros(())
@@ -43,29 +43,30 @@ def propagate(function: Callable[[NDArray], NDArray], x: Estimate) -> Estimate:
     value, error = function(x.value), 0 * x.error
     if x.error.any():
         low, high = x.value - x.error, x.value + x.error
-        for probe in map(function, (low, high, numpy.clip(0, low, high))):
+        for probe in map(function, (low, high, numpy.clip(0, low.real, high.real) + (x.value - x.value.real))):
             same = (probe == value) | (numpy.isnan(probe) & numpy.isnan(value))
             error = numpy.maximum(error, numpy.where(same, 0, abs(probe - value)))
     return Estimate(value, error)
 
 
 class Arithmetic:
-    """The steps of a kernel that computes in `real`, f32 or f64. Values come from the references."""
+    """The steps of a kernel that computes in `real`: f32 or f64, or c64 or c128, whose errors are distances in the
+    plane. Values come from the references."""
 
     def __init__(self, real: DType) -> None:
         self.real = real
-        # The reference computes in f64 too, so there its own error counts as well.
-        self.unit = limits(real).roundoff * (2 if real == dtypes.f64 else 1)
+        # The reference computes in f64 too, so there its own error counts as well. A complex step rounds twice.
+        self.unit = limits(real).roundoff * (2 if real.component == dtypes.f64 else 1) * (2 if real.is_complex else 1)
         self.underflow = 4 * limits(real).least
 
     def held(self, values: ArrayLike) -> Estimate:
         """A constant or a stored value, once it is converted to `real`."""
-        values = numpy.asarray(values, numpy.float64)
+        values = as_float(values)
         return Estimate(values, magnitude(nearest(values, self.real) - values))
 
     def rounded(self, x: Estimate) -> Estimate:
         """After one correctly rounded operation. An exact result that f32 holds stays exact."""
-        is_exact = (x.error == 0) & (nearest(x.value, dtypes.f32) == x.value)
+        is_exact = (x.error == 0) & (nearest(x.value, dtypes.c64 if self.real.is_complex else dtypes.f32) == x.value)
         return Estimate(x.value, numpy.where(is_exact, 0, self.blurred(x, 2).error))
 
     def blurred(self, x: Estimate, roundings: float | NDArray) -> Estimate:
@@ -83,7 +84,7 @@ class Arithmetic:
     def binary(self, alg: str, a: Estimate, b: Estimate) -> Estimate:
         """Any binary algorithm but select."""
         a, b = self.in_range(a), self.in_range(b)
-        op = Binary(wide(a.value.shape), wide(b.value.shape), alg)
+        op = Binary(wide(a.value.shape, self.real.is_complex), wide(b.value.shape, self.real.is_complex), alg)
         value, either = reference(op, {"src0": a.value, "src1": b.value})["dst"], a.error + b.error
         if alg in ("add", "sub"):
             return self.rounded(Estimate(value, either))
@@ -103,8 +104,13 @@ class Arithmetic:
 
     def eltwise(self, alg: str, x: Estimate, alpha: float, beta: float) -> Estimate:
         alg = alg.removesuffix(USE_DST)
-        op = Eltwise(wide(x.value.shape), alg, alpha, beta)
+        op = Eltwise(wide(x.value.shape, self.real.is_complex), alg, alpha, beta)
         y = propagate(lambda src: reference(op, {"src": src})["dst"], self.argument(op, self.in_range(x)))
+        if alg in ("abs", "angle", "conj", "imag", "real") and self.real.is_complex:  # the probes miss their slope
+            error = x.error * (magnitude(2 / x.value) if alg == "angle" else 1)
+            is_near_cut = (x.value.real < 0) & (abs(x.value.imag) < x.error) & (alg == "angle")
+            y = Estimate(y.value, numpy.where(is_near_cut, numpy.inf, error))
+            return self.blurred(y, 4) if alg in ("abs", "angle") else y
         if alg in ("abs", "floor", "round") or (alg == "relu" and alpha == 0):
             return y
         if alg in ("cos", "sin"):  # they turn between the probes, but their slope is at most 1

@@ -10,7 +10,7 @@ from prims.kinds import dropout, post_ops
 from prims.kinds.attr import Quantization
 from prims.kinds.operation import Product
 from prims.memory import MemoryDesc, dtypes, host
-from prims.memory.rounding import nearest
+from prims.memory.rounding import as_float, nearest
 from prims.testing.estimate import Estimate
 from prims.testing.oracle import wide
 from prims.testing.rule import Rule
@@ -47,12 +47,16 @@ class Expectations:
             if attr.dropout and not dropout.is_in_epilogue(op, attr, op.result):
                 inputs |= {name: Estimate(numpy.asarray(self._inputs[name])) for name in dropout.SCALARS}
             for name, x in self._rule.estimate(part.op, inputs).items():
-                x = Estimate(numpy.asarray(x.value, numpy.float64), numpy.asarray(x.error))
+                x = Estimate(as_float(x.value), numpy.asarray(x.error).real)
                 value, error = self._epilogue(name, part.picks[name], x)
                 if (written := self._rule.written(part.op, inputs)) is not None:
                     old = Estimate(gather(self._inputs[name], part.picks[name]).astype(numpy.float64))
                     value, error = self._math.select(written, Estimate(value, error), old)
-                low, high = (nearest(bound, self._descs[name].dtype) for bound in (value - error, value + error))
+                if (dtype := self._descs[name].dtype).is_complex:  # each part has its own bounds
+                    spread = error * (1 + 1j)
+                else:
+                    value, spread = value.real, error
+                low, high = (nearest(bound, dtype) for bound in (value - spread, value + spread))
                 if self._descs[name].dtype == dtypes.boolean:  # the one conversion that is not monotonic
                     low, high = numpy.where(abs(value) <= error, 0.0, 1.0), numpy.maximum(low, high)
                 x = Estimate(*numpy.broadcast_arrays(value, error))
@@ -125,7 +129,7 @@ class Expectations:
 
     def _load(self, name: str, picks: Picks) -> Estimate:
         """(stored value - zero point) * scale."""
-        attr, values = self._rule.attr, gather(self._inputs[name], picks).astype(numpy.float64)
+        attr, values = self._rule.attr, as_float(gather(self._inputs[name], picks))
         if name in attr.zero_points:
             values = values - self._quantization(name, attr.zero_points[name], picks)
         if name in attr.scales and not (name == "src" and self._rule.op.has_late_scale(attr)):
@@ -133,7 +137,9 @@ class Expectations:
         x, dtype = Estimate(numpy.asarray(values)), self._descs[name].dtype
         if dtype == dtypes.s64:
             x = Estimate(x.value, numpy.where(abs(values) < 2**53, 0, abs(values) * 2.0**-52))
-        is_converted = dtype in (dtypes.s32, dtypes.s64, dtypes.f64) and self._math.real == dtypes.f32
+        is_converted = (
+            dtype in (dtypes.s32, dtypes.s64, dtypes.f64, dtypes.c128) and self._math.real.component.bits == 32
+        )
         return self._math.rounded(x) if is_converted or name in attr.scales or name in attr.zero_points else x
 
     def _quantization(self, name: str, form: Quantization, picks: Picks) -> NDArray:

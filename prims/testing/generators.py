@@ -156,7 +156,7 @@ def problems(
         if kind in ("fused", "zero_pad"):  # they draw their own outputs, and take no attributes
             return Problem(op)
         op = dice.output(op)
-        return Problem(op, dice.attr(op) if attributes else NO_ATTR)
+        return Problem(op, dice.attr(op) if attributes and kind != "filter" else NO_ATTR)
 
     return map(one, itertools.count() if count is None else range(count))
 

@@ -221,5 +221,5 @@ def _element(dtype: DType, byte: int) -> NDArray:
 
 def _holds(values: NDArray, dtype: DType, byte: int) -> NDArray:
     """Where `values` have exactly the bits of `_element`."""
-    bits = f"u{dtype.itemsize}"
+    bits = f"u{dtype.itemsize}" if dtype.itemsize <= 8 else f"V{dtype.itemsize}"
     return numpy.asarray(values.view(bits) == _element(dtype, byte).view(bits))

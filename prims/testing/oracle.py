@@ -26,6 +26,6 @@ def reference_name(op: Operation) -> str:
     return built_in[-1] if built_in else f"reference:{op.kind}"
 
 
-def wide(dims: tuple[int, ...]) -> MemoryDesc:
+def wide(dims: tuple[int, ...], is_complex: bool = False) -> MemoryDesc:
     """A tensor of the problems that the checker hands to a reference."""
-    return MemoryDesc(dims, "f64")
+    return MemoryDesc(dims, "c128" if is_complex else "f64")

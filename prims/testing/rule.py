@@ -120,7 +120,7 @@ class Rule:
 
     def part(self, picks: Picks) -> Part:
         """The problem that yields at least these elements of the result."""
-        chosen, descs = {}, {}
+        chosen, descs, widest = {}, {}, dtypes.promote(self.math.real, dtypes.f64)
         for row in self.op.table():
             desc, carried = self.descs[row.name], self.carried_axes(row.name)
             chosen[row.name] = [
@@ -128,7 +128,7 @@ class Rule:
                 for axis, indices in enumerate(everything(desc.dims))
             ]
             is_number = desc.dtype.is_float or row.quantizable  # rather than a mask or an index
-            descs[row.name] = MemoryDesc(map(len, chosen[row.name]), dtypes.f64 if is_number else desc.dtype)
+            descs[row.name] = MemoryDesc(map(len, chosen[row.name]), widest if is_number else desc.dtype)
         return Part(self.resized(descs), chosen)
 
     def in_pieces(self, inputs: Mapping[str, Tensor], picks: Picks) -> "list[Expected] | None":

@@ -22,7 +22,7 @@ _THREADS, _MAX_BLOCKS = 256, 4096
 
 
 def is_worthwhile(desc: MemoryDesc, engine: Engine) -> bool:
-    return desc.nbytes >= _MIN_BYTES.get(engine.kind, float("inf"))
+    return desc.nbytes >= _MIN_BYTES.get(engine.kind, float("inf")) and not desc.dtype.is_complex
 
 
 class Screen:

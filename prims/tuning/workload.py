@@ -135,7 +135,9 @@ def _pool(dtype: DType, is_quantization: bool, size: float, bits: int, device: i
 
 def _normal_values(dtype: DType, is_quantization: bool, size: float, bits: int) -> Memory:
     values: NDArray = numpy.random.default_rng(0).standard_normal(_POOL_SIZE, numpy.float32)
-    if dtype.is_float:
+    if dtype.is_complex:
+        values = (values + 1j * values[::-1]) * size
+    elif dtype.is_float:
         values = numpy.exp(values / 4) if is_quantization else values * size
     elif dtype.is_integer:
         half = 2 ** (bits - 1)

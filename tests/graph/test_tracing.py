@@ -120,6 +120,7 @@ CALLS = {
     "concat": lambda x, w: ops.concat([x, ops.eltwise(x, "exp")], 1),
     "reduction": lambda x, w: ops.reduction(x, "mean", (0, 2)),
     "where": lambda x, w: (ops.where(c := ops.binary(x, 0, "gt"), x, 0), ops.where(c, 1.5, 2, out=ops.reorder(x))),
+    "filter": lambda x, w: ops.filter(x, x, padding="same", mode="reflect"),
     "pad": lambda x, w: ops.pad(x, 1, "reflect"),
     "gather": with_gradients(
         lambda x, w: ops.gather(x, PICKS, 1), lambda y, x, w: ops.gather_backward(y, PICKS, x.shape, 1)

@@ -63,6 +63,7 @@ PROBLEMS = [
     (prims.TopK(X, 2, 0, indices=D("2x6:s32")), Attr()),
     (prims.Sample(X, seed=D("scalar:s64"), top_p=D("4:f32")), Attr()),
     (prims.Rope(D("4x2x8:f16"), D("9x3:f32"), D("9x3:f32"), positions=D("4:s32"), interleaved=True), Attr()),
+    (prims.Filter(X, X, padding="full", value=0.5, sparse=True), Attr()),
     (prims.Pad(X, [(1, -1), (0, 2)], value=float("-inf")), Attr()),
     (prims.Pooling(IMAGE, "max", (3, 2), stride=2, padding="same", ceil_mode=True, prop="backward"), Attr()),
     (prims.Resampling(IMAGE, "linear", factors=1.5), Attr()),

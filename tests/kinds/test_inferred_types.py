@@ -159,7 +159,7 @@ def test_products_refuse_the_types_that_no_matrix_instruction_takes(dtype):
     half, other, heads = x("f16"), x(dtype), x(dtype, (1, 1, 2, 2))
     for op, attr in (
         (prims.Matmul(other, half), None),
-        (prims.Convolution(half, half, dst_dtype=dtype), None),
+        ((prims.Convolution if dtype == "s64" else prims.Deconvolution)(half, half, dst_dtype=dtype), None),
         (prims.Gemm(half, half), Attr([post_ops.Binary("add", other)])),
         (prims.GatedMlp(other, *[x("f16", (2, 2))] * 3), None),
         (prims.Sdpa(heads, heads, heads), None),

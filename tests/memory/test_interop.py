@@ -105,7 +105,7 @@ def test_dlpack_carries_read_only():
     ("array", "message"),
     [
         (numpy.zeros(2, "u8"), "uint64"),
-        (numpy.zeros(2, "c8"), "complex64"),
+        (numpy.zeros(2, "u4"), "uint32"),
         (DLPackOnly(numpy.zeros(2, "u8")), "not a prims dtype"),
         (DLPackOnly(torch.zeros(2, requires_grad=True)), "detach"),
         (numpy.zeros(2, ml_dtypes.int4), "not packed"),

@@ -36,6 +36,7 @@ inner_product: {src: "16x128:f16", weights: "64x128:f16", bias: "64:f16"}
 layer_normalization: {src: "67x256:f16", scale: "256:f32", shift: "256:f32"}
 lrn: {src: "2x16x7x7:f16:nhwc"}
 matmul: {src: "16x4096:f16", weights: "4096x64:f16"}
+filter: {src: "20x70:f32", weights: "3x5:f32", padding: same, mode: reflect}
 pad: {src: "2x16x7x7:f16", pad_width: 1, mode: reflect}
 pooling: {src: "2x16x14x14:f16:nhwc", alg: max, kernel: 2}
 prelu: {src: "8x16x14x14:f16:nhwc", weights: "1x16x1x1:f16"}

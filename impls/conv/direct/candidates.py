@@ -75,7 +75,13 @@ def _shapes(conv: DirectShape) -> Iterator[Tiling]:
                 tiling = _with_columns(conv, Tiling(tile, outputs, inputs, rolled))
                 yield tiling
                 dim, is_one_step = conv.axes[first_axis], rolled == 0 and inputs == conv.group_inputs
-                if is_one_step and conv.rank > 1 and tile[first_axis] == dim.down and dim.overlaps:
+                if (
+                    is_one_step
+                    and conv.rank > 1
+                    and tile[first_axis] == dim.down
+                    and dim.overlaps
+                    and not conv.has_border
+                ):
                     yield tiling._replace(strip_length=2)
             if (found := found + 1) == 2:  # to roll still more would only lose reuse
                 break
@@ -145,6 +151,7 @@ def _fit(conv: DirectShape, tiling: Tiling, target: prims.Target) -> Tiling | No
         held
         + prefetched * row_registers
         + 2 * min(rows, 16 if tiling.tap_phases > 1 else rows)
+        + conv.has_border * 2 * (x.slots + rows)
         + (10 if z.is_whole and y.is_whole and x.is_whole else 22)
     )
     if registers > _MAX_REGISTERS[target.vendor]:

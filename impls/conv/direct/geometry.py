@@ -12,7 +12,7 @@ from prims.memory import dtypes
 from ...common.catch_all import sum_type
 from ...common.hardware import SECTOR_BYTES, VECTOR_BYTES
 from ...common.integers import ceil_div
-from ..geometry import AxisWindow, fprop_windows
+from ..geometry import AxisWindow, fprop_windows, require_near_border
 from ..size_class import SizeClass
 from ..zero_point import fold_zero_point
 
@@ -161,6 +161,7 @@ class DirectShape(NamedTuple):
     acc_size: int
     input_vectors: Vectors
     output_vectors: Vectors
+    has_border: bool = False  # the padding repeats the image
 
     @property
     def taps(self) -> int:
@@ -211,6 +212,7 @@ class DirectProblem:
     """Declines what the direct kernels cannot do. Without `aligned`, no tensor is accessed in vectors."""
 
     def __init__(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target, aligned: bool = True) -> None:
+        require_near_border(op)
         form = attr.zero_points.get("weights")
         keeps_weights = form is not None and form.dtype.bits <= 8  # it subtracts that as it loads them
         self.op, self.zero_point = op, fold_zero_point(codegen.Problem(op, attr), target, keeps_weights=keeps_weights)
@@ -223,7 +225,8 @@ class DirectProblem:
         self._require_simple_tensors()
         self._require_32_bits()
 
-        is_channels_first = _is_channels_first(self.input)
+        is_channels_first, has_border = _is_channels_first(self.input), op.border != "constant"
+        loaded = _vectors(self.input) if aligned else Vectors()
         self.shape = DirectShape(
             self.output.dims[0],
             self.axes,
@@ -237,8 +240,9 @@ class DirectProblem:
             self.input.dtype.itemsize,
             self.output.dtype.itemsize,
             self.acc.itemsize,
-            _vectors(self.input) if aligned else Vectors(),
+            loaded._replace(columns=1) if has_border else loaded,
             _vectors(self.output) if aligned else Vectors(),
+            has_border,
         )
 
     def _axis(self, window: AxisWindow) -> UpDownAxis:
@@ -252,6 +256,8 @@ class DirectProblem:
         if isinstance(real, prims.DType):
             return real
         are_bytes = all(self.problem.descs[name].dtype.bits <= 8 for name in self.op.factors)
+        if not self.is_wgrad and any(self.problem.descs[name].dtype.bits == 16 for name in self.op.factors):
+            return dtypes.s64
         is_short = self.op.sum_length * 255 * (383 if "weights" in self.problem.attr.zero_points else 255) < 2**31
         prims.require(are_bytes and is_short and not self.is_wgrad, "its integer accumulators might not fit in s32")
         return dtypes.s32

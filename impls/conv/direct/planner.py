@@ -1,10 +1,12 @@
 """Direct convolution of depthwise and small groups, which would leave the tiles of an implicit GEMM mostly empty."""
 
+import itertools
 from collections.abc import Iterator
 
 import prims
 from prims import codegen
 from prims.dispatch.plan import Value
+from prims.kinds.window import BORDERS
 
 from ...common.instanced import Instanced
 from ...common.integers import ints
@@ -23,7 +25,7 @@ _THIN = 4  # channels in one tensor, beside which the other may have any number
 
 class Direct(Instanced):
     kind = "convolution"
-    attrs = ("post_ops", "scales", "zero_points", "deterministic")
+    attrs = ("post_ops", "scales", "zero_points", "deterministic", "complex", "padding_mode", "16-bit integers")
 
     def require_groups(self, op: prims.Convolution, inputs: int, outputs: int) -> None:
         """Declines unless it is meant for groups with this many channels in src and in dst."""
@@ -70,6 +72,9 @@ class Grouped(Direct):
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         src, weights = prims.MemoryDesc((8, 64, 28, 28), "f32", "nhwc"), prims.MemoryDesc((64, 4, 3, 3), "f32", "any")
         yield prims.Convolution(src, weights, padding=1, groups=16), prims.Attr()
+        for prop, dtype in itertools.product(("forward_inference", "backward_weights"), ("f32", "c64", "c128")):
+            src, weights = prims.MemoryDesc((8, 3, 256, 256), dtype), prims.MemoryDesc((8, 3, 7, 7), dtype)
+            yield prims.Convolution(src, weights, padding=3, padding_mode="reflect", prop=prop), prims.Attr()
 
 
 def direct_plan(conv: DirectProblem, shape: DirectShape, tiling: Tiling, target: prims.Target) -> prims.Plan:
@@ -102,6 +107,7 @@ def direct_plan(conv: DirectProblem, shape: DirectShape, tiling: Tiling, target:
         "kInputPlanes": tiling.input_planes(shape),
         "kOutputColumns": tiling.output_columns,
         "kOutputChannels": stored,
+        "kBorder": BORDERS.index(op.border),
         "kPrefetchRows": tiling.prefetch_rows,
     }
     image = constants["Input"] = problem.input(conv.input_name, runs=input_vectors)

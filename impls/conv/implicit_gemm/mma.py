@@ -15,15 +15,16 @@ from collections.abc import Iterator, Sequence
 
 import prims
 from prims import MemoryDesc, codegen
+from prims.kinds.window import BORDERS
 
 from ...common.mma_atoms import Atom
-from ...gemm.mma.contraction import Contraction, Halo, OperandView, OutputMode, Phase, output_layout
+from ...gemm.mma.contraction import Border, Contraction, Halo, OperandView, OutputMode, Phase, output_layout
 from ...gemm.mma.examples import Example, operand_types
 from ...gemm.mma.launches import OperandPath, launches
 from ...gemm.mma.layout import UNIT, Mode, Operand, axis_mode, chain, linear
 from ...gemm.mma.planner import ContractionImpl, candidates
 from ...gemm.mma.tiles import MmaTile
-from ..geometry import PASSES, AxisWindow, fprop_windows
+from ..geometry import PASSES, AxisWindow, fprop_windows, require_near_border
 from ..zero_point import fold_zero_point
 
 _MIN_CHANNELS = 4  # of a group; with fewer, nearly all of an MMA tile would be padding
@@ -33,8 +34,10 @@ _MAX_PHASES = 256
 class Convolution(ContractionImpl):
     name = "mma:conv"
     kind = "convolution"
+    attrs = (*ContractionImpl.attrs, "padding_mode")
 
     def contraction(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Contraction:
+        require_near_border(op)
         channels = max(op.src.dims[1], op.dst.dims[1]) // op.groups
         prims.require(op.groups == 1 or channels >= _MIN_CHANNELS, "a group has only {} channels", channels)
         problem = codegen.Problem(op, attr)
@@ -73,6 +76,9 @@ class Convolution(ContractionImpl):
         src, weights = MemoryDesc((1, 32, 4, 4), "s8", "nhwc"), MemoryDesc((16, 32, 3, 3), "s8", "any")
         zero_points = {"src": prims.ZeroPoint(), "weights": prims.ZeroPoint()}
         yield prims.Convolution(src, weights, padding=1), prims.Attr(zero_points=zero_points)
+        src, weights = MemoryDesc((8, 256, 64, 64), "f16", "nhwc"), MemoryDesc((256, 256, 3, 3), "f16", "any")
+        for prop in PASSES[::2]:
+            yield prims.Convolution(src, weights, padding=1, padding_mode="reflect", prop=prop), prims.Attr()
         for prop in PASSES:  # channels first, with diff_bias
             src, weights = MemoryDesc((1, 24, 4, 4), "f16"), MemoryDesc((24, 24, 3, 3), "f16")
             yield prims.Convolution(src, weights, MemoryDesc((24,), "f16"), padding=1, prop=prop), prims.Attr()
@@ -108,9 +114,10 @@ def _spatial_modes(desc: MemoryDesc, op: prims.Convolution) -> dict[str, Mode]:
     return {"xyz"[i]: axis_mode(desc, desc.ndim - 1 - i) for i in range(op.spatial_rank)}
 
 
-def _im2col(image: Operand, windows: Sequence[AxisWindow]) -> OperandView:
+def _im2col(image: Operand, windows: Sequence[AxisWindow], border: str) -> OperandView:
     """Positions by (channel, tap). Only the axes on which a window leaves the image get a bit field in the key."""
     positions, taps, offset, key, guards, slack, shift = [], [], 0, 0, 0, 0, 0
+    edges = []
     for name, (size, count, start, step, gap, used, _) in zip("xyz", windows, strict=False):
         stride, unit, span = image.modes[name].stride, 0, (len(used) - 1) * gap
         low, high = start + min(span, 0), start + (count - 1) * step + max(span, 0)
@@ -118,12 +125,14 @@ def _im2col(image: Operand, windows: Sequence[AxisWindow]) -> OperandView:
             bits = (max(size, -low, high + 1) - 1).bit_length()
             unit, guard = 1 << shift, 1 << shift + bits
             key, guards, slack = key + guard + start * unit, guards + guard, slack + guard - size * unit
+            edges += [(shift, 1 << bits, size, stride)] * (border != "constant")
             shift += bits + 1
         positions.append(linear(count, stride * step, unit * step))
         taps += [] if len(used) == 1 else [linear(len(used), stride * gap, unit * gap)]
         offset += start * stride
     mn, k = chain([*positions, image.modes["image"]]), chain([image.modes["channel"], *taps])
-    return OperandView(chain([image.modes["group"]]), mn, k, offset, Halo(key, guards, slack))
+    repeated = Border(BORDERS.index(border), tuple(edges))
+    return OperandView(chain([image.modes["group"]]), mn, k, offset, Halo(key, guards, slack), repeated)
 
 
 def _filter(op: prims.Convolution, weights: Operand, windows: Sequence[AxisWindow]) -> OperandView:
@@ -145,7 +154,7 @@ def _fprop_dgrad(op: prims.Convolution, image: Operand, weights: Operand) -> lis
     for windows in itertools.product(*[[w] if op.is_forward else w.stride_phases() for w in fprop_windows(op)]):
         pixels = [OutputMode(result.ndim - 1 - i, window.positions, steps[i]) for i, window in enumerate(windows)]
         rows, origin = output_layout(*pixels, OutputMode(0, result.dims[0])), [w.origin for w in windows[::-1]]
-        a, b = _im2col(image, windows), _filter(op, weights, windows)
+        a, b = _im2col(image, windows, op.border), _filter(op, weights, windows)
         phases.append(Phase(a, b, groups, rows, columns, (0, 0, *origin)))
     return sorted(phases, key=lambda phase: -phase.length)
 
@@ -157,7 +166,7 @@ def _gradients(op: prims.Convolution, diff_dst: Operand) -> OperandView:
 
 
 def _wgrad(op: prims.Convolution, diff_dst: Operand, src: Operand) -> list[Phase]:
-    im2col, rank, lead = _im2col(src, fprop_windows(op)), op.weights.ndim, int(op.has_group_axis)
+    im2col, rank, lead = _im2col(src, fprop_windows(op), op.border), op.weights.ndim, int(op.has_group_axis)
     outputs, inputs = op.dst.dims[1] // op.groups, op.src.dims[1] // op.groups
     taps = [OutputMode(rank - 1 - i, size, -1 if op.flip else 1) for i, size in enumerate(op.filter[::-1]) if size > 1]
     phase = Phase(

@@ -1,4 +1,4 @@
-"""SIMT implicit GEMM convolution in f32 or f64, with workspace split-K: fprop, dgrad and wgrad.
+"""SIMT implicit GEMM convolution in f32, f64, c64 or c128, with workspace split-K: fprop, dgrad and wgrad.
 
 The contraction is the one that `mma:conv` runs, and the tiles are those of `generic:matmul_tiled`.
 """
@@ -41,7 +41,7 @@ class ImplicitGemm(NamedTuple):
 class ConvTiled(Instanced):
     name = "generic:conv_tiled"
     kind = "convolution"
-    attrs = ("post_ops", "scales", "zero_points", "deterministic")
+    attrs = ("post_ops", "scales", "zero_points", "deterministic", "complex", "padding_mode", "16-bit integers")
 
     def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         """Every tile, then the best that needs no scratchpad, then that one for any pointers."""
@@ -68,9 +68,16 @@ class ConvTiled(Instanced):
         yield plan(f"{unsplit[0].name}_unaligned", unsplit, aligned=False)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
-        for dtype in ("f32", "f64"):
+        for dtype, mode in (
+            ("f32", "zeros"),
+            ("f64", "zeros"),
+            ("f32", "reflect"),
+            ("c64", "zeros"),
+            ("c128", "circular"),
+        ):
             src = prims.MemoryDesc((8, 64, 28, 28), dtype, "nhwc")
-            yield prims.Convolution(src, prims.MemoryDesc((64, 64, 3, 3), dtype, "any"), padding=1), prims.Attr()
+            weights = prims.MemoryDesc((64, 64, 3, 3), dtype, "any")
+            yield prims.Convolution(src, weights, padding=1, padding_mode=mode), prims.Attr()
 
 
 def fallback_plan(
@@ -108,9 +115,11 @@ def _launches(
     k_tile, stored = tile.k_vectors * vector, vector_length(phases, output, vector) if aligned else 1
     epilogue = contraction.problem.epilogue(contraction.output, codegen.Runs(phases[0].columns.modes[0].axis, stored))
     views_a, views_b = [phase.a for phase in phases], [phase.b for phase in phases]
-    word = params.word_type(views_a + views_b)
-    pointer_a, traits_a, read_a = _operand(a, views_a, word, vector, aligned, is_ones=False)
-    pointer_b, traits_b, read_b = _operand(b, views_b, word, vector, aligned, is_ones=contraction.output == "diff_bias")
+    op, word = contraction.problem.op, params.word_type(views_a + views_b)
+    pointer_a, traits_a, read_a = _operand(op, a, views_a, word, vector, aligned, is_ones=False)
+    pointer_b, traits_b, read_b = _operand(
+        op, b, views_b, word, vector, aligned, is_ones=contraction.output == "diff_bias"
+    )
     constants: dict[str, codegen.Constant] = {
         **tile.constants(vector, read_a, read_b),
         "Real": contraction.problem.op.real_dtype(),
@@ -148,7 +157,13 @@ def _launches(
 
 
 def _operand(
-    operand: Operand, views: Sequence[OperandView], word: str, vector: int, aligned: bool, is_ones: bool
+    op: prims.Operation,
+    operand: Operand,
+    views: Sequence[OperandView],
+    word: str,
+    vector: int,
+    aligned: bool,
+    is_ones: bool,
 ) -> tuple[prims.Arg, codegen.Piece, Read]:
     """Its pointer, its traits, and how to read it."""
     access = widest_access(views, VECTOR_BYTES // vector)
@@ -159,4 +174,5 @@ def _operand(
         access = Access(1, access.is_k_major)
     assert isinstance(operand.place, prims.Arg)
     pointer = operand.place._replace(align=access.vector * operand.dtype.itemsize)
-    return pointer, params.operand_traits(views, operand.dtype, word, access, vector, kIsOnes=is_ones), read
+    flags = {"kIsOnes": is_ones, "kConjugates": op.conjugates(pointer.name)}
+    return pointer, params.operand_traits(views, operand.dtype, word, access, vector, "SmemLoader", **flags), read

@@ -23,6 +23,13 @@ class Halo(NamedTuple):
     slack: int = 0
 
 
+class Border(NamedTuple):
+    """Padding that repeats the image. `Borders` in "gemm/mma/layout.cuh" explains the words of an axis."""
+
+    mode: int = 0  # a `border::Mode`
+    axes: tuple[tuple[int, int, int, int], ...] = ()
+
+
 class OperandView(NamedTuple):
     """How the contraction reads one operand. `mn` is the row of A or the column of B."""
 
@@ -31,6 +38,7 @@ class OperandView(NamedTuple):
     k: Mode
     offset: int = 0
     halo: Halo = Halo()
+    border: Border = Border()
 
     @property
     def modes(self) -> tuple[Mode, Mode, Mode]:

@@ -74,6 +74,7 @@ def operand_traits(
     template <class Traits, class Shape, class Atom> using Loader = mma::{loader}<Traits, Shape, Atom>;
     static constexpr int kBatchModes = {ranks.batch}, kMnModes = {ranks.mn}, kKModes = {ranks.k};
     static constexpr int kVector = {access.vector};
+    static constexpr int kBorder = {views[0].border.mode}, kBorderAxes = {len(views[0].border.axes)};
     static constexpr bool {", ".join([f"{name} = {str(flag).lower()}" for name, flag in flags.items()])};
 }}"""
     return codegen.Piece(text, Struct(()), HEADERS)
@@ -89,7 +90,7 @@ def outputs_type(phase: Phase, word: str) -> codegen.Piece:
 
 def view_words(view: OperandView, ranks: Ranks) -> list[int]:
     modes = [word for mode, rank in zip(view.modes, ranks, strict=True) for word in _mode_words(mode, rank)]
-    return [*modes, view.offset, *view.halo]
+    return [*[word for axis in view.border.axes for word in axis], *modes, view.offset, *view.halo]
 
 
 def phase_structs(phases: Sequence[Phase], word: str, rest: Callable[[Phase], Sequence[int]]) -> list[numpy.ndarray]:

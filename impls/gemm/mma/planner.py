@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import prims
 from prims import codegen
@@ -32,7 +32,7 @@ class ContractionImpl(Instanced):
     """An implementation that runs "gemm/mma/contraction.cu". A subclass says what the contraction is."""
 
     needs = ("matrix_cores",)
-    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
+    attrs: ClassVar[Sequence[str]] = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
     def contraction(self, op: Any, attr: prims.Attr, target: prims.Target) -> Contraction:
         raise NotImplementedError

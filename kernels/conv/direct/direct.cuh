@@ -15,9 +15,11 @@
 //   kInputPitch, kOutputPitch       elements from one column to the next
 //   kInputColumns, kInputPlanes     columns in one load of the input, and the loads that bring kInputs channels
 //   kOutputColumns, kOutputChannels columns, or else channels, in one access to the output
+//   kBorder                         a `border::Mode`. Any but the constant one rules out strips and kInputColumns
 //   kPrefetchRows                   rows of the window that are in flight during one row's FMAs
 #pragma once
 
+#include "common/border.cuh"
 #include "common/vector.cuh"
 
 using At = Index<2 + kAxes>;
@@ -52,7 +54,7 @@ struct TiledAxis : Config {
         if constexpr (kIsRolled) {
             const u32 scaled = origin * kUp + rolled_tap * kDilation + kShift;
             first = scaled / kDown;
-            return scaled < u32(size * kDown) && scaled % kDown == 0;
+            return kBorder != border::kConstant || (scaled < u32(size * kDown) && scaled % kDown == 0);
         } else {
             first = u32(origin) / kDown * kUp + (kShift - kLead * kDilation) / kDown;
             if constexpr (kTapPhases > 1) first += rolled_tap * (kDilation / kTapPhases);
@@ -191,11 +193,11 @@ struct ThreadTile {
     }
 };
 
-// The slots of three axes in kChannels neighbouring channels of a tensor. Slots outside the image read as zero.
-// The channels are one vector, or else kPlanes with a load each. Rows are numbered on past the last, into the window
-// that a move leads to.
+// The slots of three axes in kChannels neighbouring channels of a tensor. Slots outside the image read as zero, or as
+// kMode says. The channels are one vector, or else kPlanes with a load each. Rows are numbered on past the last, into
+// the window that a move leads to.
 template <class Source, class AxisZ, class AxisY, class AxisX, i64 kPitch, int kChannels, int kColumns,
-          int kPlanes = 1>
+          int kPlanes = 1, int kMode = border::kConstant>
 struct Window {
     static_assert(kChannels == kPlanes || kColumns == 1, "a load runs along one axis");
     static constexpr int kRows = AxisZ::kSlots * AxisY::kSlots, kLoads = (AxisX::kSlots + kColumns - 1) / kColumns;
@@ -223,18 +225,25 @@ struct Window {
         corner += i64(distance) * (kAxes > 2 ? plane_stride : row_stride);
     }
 
+    // From the first slot of an axis to the input that lies this far from it, or that stands for the border there.
+    PRIMS_INLINE int distance(int axis, int inputs) const {
+        if (kMode == border::kConstant || axis < kFirstAxis) return inputs;
+        return border::near_source<kMode>(first[axis] + inputs, sizes[axis]) - first[axis];
+    }
+
     PRIMS_INLINE Row load(int row) const {
         const int z = kAxes > 2 ? row / AxisY::kSlots : 0, y = row - z * AxisY::kSlots;
         const bool exists = AxisZ::exists(first[0], z, sizes[0]) & AxisY::exists(first[1], y, sizes[1]);
         const Element* start =
-            corner + i64(z * AxisZ::kDilation) * plane_stride + i64(y * AxisY::kDilation) * row_stride;
+            corner + i64(distance(0, z * AxisZ::kDilation)) * plane_stride +
+            i64(distance(1, y * AxisY::kDilation)) * row_stride;
         Row loaded = {};
 #pragma unroll
         for (int load = 0; load < kPlanes * kLoads; ++load) {
             const int slot = load % kLoads * kColumns;
-            if (!(exists & AxisX::exists(first[2], slot, sizes[2]))) continue;
+            if (kMode == border::kConstant && !(exists & AxisX::exists(first[2], slot, sizes[2]))) continue;
             const Element* channel = start + load / kLoads * channel_stride;
-            const auto stored = vector::load<kLength>(channel + slot * AxisX::kDilation * kPitch);
+            const auto stored = vector::load<kLength>(channel + distance(2, slot * AxisX::kDilation) * kPitch);
 #pragma unroll
             for (int i = 0; i < stored.kWords; ++i) loaded[load].words[i] = stored.words[i];
         }
@@ -247,7 +256,8 @@ struct Window {
     }
 };
 
-using InputWindow = Window<Input, Z, Y, X, kInputPitch, kLoaded, kInputColumns, kInputPlanes>;
+using InputWindow = Window<Input, Z, Y, X, kInputPitch, kLoaded, kInputColumns, kInputPlanes, kBorder>;
+static_assert(kBorder == border::kConstant || (!kHasStrips && kInputColumns == 1));
 
 // The window of a strip's first tile. It sees nothing beyond the strip's last.
 PRIMS_INLINE InputWindow strip_window(const Input& input, const Worker& worker, const ThreadTile& tile,

@@ -74,7 +74,7 @@ using LiveAcc = Acc[kLiveSize][kOutputs];
 PRIMS_INLINE void mac_step(LiveAcc& acc, const InputWindow& window, RowPrefetch& prefetch, const StepWeights& weights) {
     for_each_product(window, prefetch, [&](int position, int tap, int pair, Acc x) {
         if (!weights.has(tap)) return;
-        acc[position][pair / kInputs] += x * weights.vectors[tap][pair / kWeightVector][pair % kWeightVector];
+        mac(acc[position][pair / kInputs], x, weights.vectors[tap][pair / kWeightVector][pair % kWeightVector]);
     });
 }
 
@@ -130,7 +130,7 @@ PRIMS_INLINE void mac_strip(const Input& input, const StepWeights& weights, cons
 #pragma unroll
         for (int i = 0; i < kLiveSize * kOutputs; ++i) {
             const int from = i / kOutputs + kTileSize;
-            acc[i / kOutputs][i % kOutputs] = from < kLiveSize ? acc[from][i % kOutputs] : 0;
+            acc[i / kOutputs][i % kOutputs] = from < kLiveSize ? acc[from][i % kOutputs] : Acc(0);
         }
     };
     RowPrefetch prefetch(window);

@@ -48,7 +48,8 @@ struct Gradients {
 PRIMS_INLINE void mac_step(Accumulators& acc, const InputWindow& window, RowPrefetch& prefetch,
                            const LiveGradients& live) {
     for_each_product(window, prefetch, [&](int position, int tap, int pair, Acc x) {
-        acc[(tap * kInputs + pair % kInputs) * kOutputs + pair / kInputs] += x * live[position][pair / kInputs];
+        mac(acc[(tap * kInputs + pair % kInputs) * kOutputs + pair / kInputs], kIsConjugated<Input> ? conjugate(x) : x,
+            live[position][pair / kInputs]);
     });
 }
 
@@ -107,7 +108,7 @@ PRIMS_INLINE void mac_strip(Accumulators& acc, const Input& input, const DiffDst
 
 // The accumulators pass through shared memory a few at a time. One thread adds up each for all the workers.
 PRIMS_INLINE void store_partial(const Accumulators& acc, Acc* partial, u32 channels) {
-    constexpr int kAtOnce = minimum(kAccs, 4096 / kThreads);
+    constexpr int kAtOnce = minimum(kAccs, (sizeof(Acc) > 8 ? 2048 : 4096) / kThreads);
     constexpr int kPitch = kThreads + (kChannelsFirst ? 1 : 32 / kOutputs);  // so that readers use all the banks
     static_assert(kAtOnce % kOutputs == 0, "a round takes whole rows of the partial");
     __shared__ Acc shared[kAtOnce * kPitch];

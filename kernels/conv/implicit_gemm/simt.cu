@@ -61,16 +61,18 @@ struct Loader : TileLoader<kExtent, kRead> {
             vecs[pass] = {};
             if constexpr (Traits::kVector == kVectorSize) {
                 if ((!kIsPartial || k < count) & view.is_inside(first.key))
-                    vecs[pass] = vector::unpack<Real>(vector::load<kVectorSize>(data + first.signed_offset()));
+                    vecs[pass] = vector::unpack<Real>(vector::load<kVectorSize>(data + view.source(first)));
             } else {
 #pragma unroll
                 for (int i = 0; i < kVectorSize; ++i) {
                     const auto position =
                         Traits::kEvenTiles ? first + view.k.step() * i : rows[pass] + view.k(next_k + k + i);
                     if ((!kIsPartial || k + i < count) & view.is_inside(position.key))
-                        vecs[pass][i] = Traits::kIsOnes ? 1 : convert<Real>(data[position.signed_offset()]);
+                        vecs[pass][i] = Traits::kIsOnes ? Real(1) : convert<Real>(data[view.source(position)]);
                 }
             }
+#pragma unroll
+            for (int i = 0; Traits::kConjugates && i < kVectorSize; ++i) vecs[pass][i] = conjugate(vecs[pass][i]);
         }
         next_k += count;
     }

@@ -7,6 +7,7 @@
 // negative steps too. Indices are always below 2^31.
 #pragma once
 
+#include "common/border.cuh"
 #include "common/divisor.cuh"
 #include "common/epilogue.cuh"
 
@@ -69,15 +70,24 @@ struct Mode<Word, 1> {
     PRIMS_INLINE Position<Word> operator()(u32 index) const { return consume(index); }
 };
 
+// The axes on which a window meets padding that repeats the image: where each one's field lies in a key, the field's
+// guard bit once it is shifted down, and the image's size and stride.
+template <class Word, int kAxes>
+struct Borders {
+    struct { Word shift, guard, size, stride; } axes[kAxes];
+};
+template <class Word> struct Borders<Word, 0> {};
+
 // One operand. `mn` is the row of A or the column of B. Its Traits have
 //
 //     Element, Word, and the number of submodes of each mode
 //     kVector      the elements of one access, which are aligned, and either all exist or all do not
 //     kKMajor      whether they are neighbours along K, or else along M or N
 //     kHasHalo     whether a position may lie in a convolution's padding, where it reads as zero
+//     kBorder      a `border::Mode`. With any but the constant one it reads a pixel there instead, on kBorderAxes axes
 //     kEvenTiles   whether no carry of k falls inside a k-tile
 template <class Traits>
-struct OperandView {
+struct OperandView : Borders<typename Traits::Word, Traits::kBorderAxes> {
     using Word = typename Traits::Word;
 
     Mode<Word, Traits::kBatchModes> batch;
@@ -88,7 +98,21 @@ struct OperandView {
 
     // A field of a key holds G + position, where G is its guard bit, and of `slack` G - size. So the guard bit is set
     // in the key if position >= 0, and in their sum if position < size. Only a field that fails can carry.
-    PRIMS_INLINE bool is_inside(Word key) const { return !Traits::kHasHalo || (~(key & (key + slack)) & guards) == 0; }
+    PRIMS_INLINE bool is_inside(Word key) const {
+        return !Traits::kHasHalo || Traits::kBorderAxes > 0 || (~(key & (key + slack)) & guards) == 0;
+    }
+
+    // The offset of the element that is read at `position`.
+    PRIMS_INLINE auto source(Position<Word> position) const {
+        if constexpr (Traits::kBorderAxes > 0) {
+#pragma unroll
+            for (const auto& axis : this->axes) {
+                const int i = (position.key >> u32(axis.shift) & (2 * axis.guard - 1)) - axis.guard;
+                position.offset += Word(border::near_source<Traits::kBorder>(i, axis.size) - i) * axis.stride;
+            }
+        }
+        return position.signed_offset();
+    }
 };
 
 // How one mode of the contraction moves along the axes of the output, a submode for each of kAxes.

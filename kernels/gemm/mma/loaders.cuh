@@ -208,7 +208,7 @@ private:
         const u32 k = corner + own_k(0) + further;
         const Position position = Traits::kEvenTiles ? view_.k(corner) + view_.k.step() * further : view_.k(k);
         const bool inside = view_.is_inside(mn_positions_[i].key + position.key);
-        return {data_ + (position + mn_positions_[i]).signed_offset(), bool((k < end_) & inside)};
+        return {data_ + view_.source(position + mn_positions_[i]), bool((k < end_) & inside)};
     }
 
     PRIMS_INLINE u8* destination(u32 stage, int i, int j, int e = 0) const {

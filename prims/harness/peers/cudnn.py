@@ -65,6 +65,7 @@ def find_peers(pd: PrimitiveDesc, workload: Workload, engine: Engine) -> list["I
     require(op.src.dtype == op.weights.dtype == op.dst.dtype == dtypes.s8, "cuDNN's int8 peer is s8 in and out")
     require(op.spatial_rank == 2 and op.dst.size and op.src.size, "cuDNN's int8 peer takes 2-D images with pixels")
     require(pd.parameters.keys() == {"src", "weights", "dst"}, "cuDNN's int8 peer takes no bias and no operands")
+    require(op.border == "constant", "cuDNN pads with zeros alone")
     require(op.beta == 0 and not pd.attr.post_ops, "cuDNN's int8 peer takes no beta and no post-ops")
     require(engine.kind == "gpu" and engine.target.vendor == "nvidia", "cuDNN needs an NVIDIA GPU")
 

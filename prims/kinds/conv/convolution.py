@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from prims.errors import InvalidArguments
+from prims.kinds.algorithms import choice
 from prims.kinds.attr import Attr, Quantization
 from prims.kinds.frozen import flag, integer, real
 from prims.kinds.layer import Layer
 from prims.kinds.operation import tensor
-from prims.kinds.window import Padding, PerAxis, output_sizes, padding_pairs, per_axis
-from prims.memory import DType, DTypeLike, MemoryDesc
+from prims.kinds.window import BORDERS, Padding, PerAxis, is_within_one_image, output_sizes, padding_pairs, per_axis
+from prims.memory import DType, DTypeLike, MemoryDesc, dtypes
 from prims.memory.tags import Block, Tag, channels_last
 
 Pairs = tuple[tuple[int, int], ...]
+
+PADDING_MODES = ("zeros", *BORDERS[1:])
 
 
 class Filtering(Layer):
@@ -23,6 +26,7 @@ class Filtering(Layer):
 
     stride: tuple[int, ...]
     padding: Pairs
+    padding_mode: str
     dilation: tuple[int, ...]
     groups: int
     flip: bool
@@ -37,6 +41,7 @@ class Filtering(Layer):
         *,
         stride: PerAxis = 1,
         padding: Padding = 0,
+        padding_mode: str = "zeros",
         dilation: PerAxis = 1,
         groups: int = 1,
         flip: bool = False,
@@ -62,6 +67,7 @@ class Filtering(Layer):
         self._set(prop=prop, src=src, weights=weights, alpha=real("alpha", alpha), beta=real("beta", beta))
         self._set_bias_and_dst(bias, _activation_like(src, dims, src.dtype, groups), dst, dst_dtype)
         self._set(stride=stride, padding=pairs, dilation=dilation, groups=groups, flip=flag("flip", flip))
+        self._set(padding_mode=self._mode(choice("padding_mode", padding_mode, PADDING_MODES)))
         self._set_gradients(diff_dst=diff_dst, diff_src=diff_src, diff_weights=diff_weights, diff_bias=diff_bias)
 
     @staticmethod
@@ -71,6 +77,26 @@ class Filtering(Layer):
         """The padding, and dst's spatial sizes. `given` is what the caller passed as dst, not yet validated."""
         pairs = padding_pairs(padding, sizes, extents, stride)
         return pairs, output_sizes(sizes, extents, stride, pairs)
+
+    def _mode(self, mode: str) -> str:
+        if mode != "zeros" and self.is_transposed:
+            raise InvalidArguments(f"padding_mode is {mode!r}, but a deconvolution's padding only crops")
+        for axis, (size, pair) in enumerate(
+            zip(self.image_sizes, self.padding, strict=True) if mode != "zeros" else ()
+        ):
+            is_mirrored = mode in ("reflect", "symmetric")
+            if max(pair) > 0 and (not size or (is_mirrored and not is_within_one_image(mode, [size], [pair]))):
+                raise InvalidArguments(
+                    f"padding {pair} on spatial axis {axis} is too wide for padding_mode {mode!r}: the input has "
+                    f"{size} elements there, which give a border of at most {max(0, size - (mode == 'reflect'))}"
+                )
+        return mode
+
+    @property
+    def border(self) -> str:
+        """What the windows meet beyond the image, as a mode of `Pad`. With no padding it is "constant"."""
+        is_zero = self.padding_mode == "zeros" or all(max(pair) <= 0 for pair in self.padding)
+        return "constant" if is_zero else self.padding_mode
 
     @property
     def image_sizes(self) -> tuple[int, ...]:
@@ -169,10 +195,35 @@ class Convolution(Filtering):
 
     `weights` is [OC, IC / groups, ...], or [groups, OC / groups, IC / groups, ...]. `flip` reverses the taps, which
     makes it a true convolution. Each output becomes alpha * value + beta * its old value, before any post-op.
-    A backward descriptor states the forward problem; a gradient has its tensor's layout unless it is given.
+    A backward descriptor states the forward problem; a gradient has its tensor's layout unless it is given. Over
+    complex numbers a backward pass is the adjoint: dgrad conjugates the weights, and wgrad src.
     """
 
     kind = "convolution"
+    takes_complex = True
+    DTYPES = (*dtypes.IN_PRODUCTS, dtypes.s16, dtypes.u16)
+
+    def padded(self) -> "Convolution":
+        """The forward pass on an image that has the border as part of it."""
+        sizes = [size + low + max(high, 0) for size, (low, high) in zip(self.image_sizes, self.padding, strict=True)]
+        src, padding = self.src.like((*self.src.dims[:2], *sizes)), [(0, min(high, 0)) for _, high in self.padding]
+        return Convolution(
+            src,
+            self.weights,
+            stride=self.stride,
+            padding=padding,
+            dilation=self.dilation,
+            groups=self.groups,
+            flip=self.flip,
+        )
+
+    def conjugates(self, name: str) -> bool:
+        is_saved = not self.is_forward and name in ("src", "weights")
+        return is_saved and getattr(self, name).dtype.is_complex
+
+    def _demands(self) -> list[str]:
+        has_shorts = any(desc.dtype in (dtypes.s16, dtypes.u16) for desc in self.tensors().values())
+        return super()._demands() + ["padding_mode"] * (self.border != "constant") + ["16-bit integers"] * has_shorts
 
 
 def _check_channels(src: MemoryDesc, weights: MemoryDesc, groups: int) -> tuple[int, int]:

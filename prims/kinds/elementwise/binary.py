@@ -14,6 +14,7 @@ class Binary(Operation):
     """
 
     kind = "binary"
+    takes_complex = True
     ARGUMENTS = forward_table(
         Argument("src0", may_alias="dst"),
         Argument("src1", may_alias="dst"),

@@ -15,6 +15,7 @@ class Concat(Variadic):
     """
 
     kind = "concat"
+    takes_complex = True
     is_integer_valued = True
     ARGUMENTS = forward_table(Argument("srcs"), Argument("dst", is_output=True))
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from prims.errors import InvalidArguments
-from prims.kinds.algorithms import USE_DST, eltwise_constants, is_integer_valued
-from prims.kinds.operation import Argument
+from prims.kinds.algorithms import REAL_VALUED, USE_DST, eltwise_constants, is_integer_valued
+from prims.kinds.operation import Argument, tensor
 from prims.kinds.unary import FORWARD_ARGUMENTS, Unary, backward_arguments
 from prims.memory import DTypeLike, MemoryDesc
 
@@ -37,9 +37,15 @@ class Eltwise(Unary):
     ) -> None:
         alg, alpha, beta = eltwise_constants(alg, alpha, beta)
         self._set(alg=alg, alpha=alpha, beta=beta)
+        if alg in REAL_VALUED and dst is None and dst_dtype is None and tensor("src", src).dtype.is_complex:
+            dst_dtype = src.dtype.component
         self._set_tensors(prop, src, dst, dst_dtype, diff_src, diff_dst)
         if alg == "round" and not self.is_forward:
             raise InvalidArguments(f"alg 'round' has no gradient, but prop is {self.prop!r}")
+
+    @property
+    def takes_complex(self) -> bool:
+        return self.is_forward
 
     @property
     def saved(self) -> str:

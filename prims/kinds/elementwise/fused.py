@@ -143,9 +143,7 @@ class Fused(Operation):
         return self.replace(srcs=both[: len(self.srcs)], dsts=both[len(self.srcs) :])
 
     def for_attr(self, attr: Attr) -> Self:
-        if unmet := [demand for demand in attr.demands if demand != "deterministic"]:
-            raise InvalidArguments(f"fused takes no {' or '.join(unmet)}: make them steps")
-        return self
+        return self._without_attributes(attr, "make them steps")
 
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
         """That of the first tensor that is not broadcast. Totals have its axis order, and no blocks."""

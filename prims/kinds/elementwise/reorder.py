@@ -12,6 +12,7 @@ class Reorder(Operation):
     """
 
     kind = "reorder"
+    takes_complex = True
     is_integer_valued = True
     DTYPES = dtypes.ALL
     ARGUMENTS = forward_table(Argument("src"), Argument("dst", is_output=True))

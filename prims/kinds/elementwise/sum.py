@@ -14,6 +14,7 @@ class Sum(Variadic):
     """dst = scales[0] * src0 + scales[1] * src1 + ..., rounded to dst's type once. Nothing broadcasts."""
 
     kind = "sum"
+    takes_complex = True
     ARGUMENTS = forward_table(Argument("srcs", may_alias="dst"), Argument("dst", is_output=True))
 
     scales: tuple[float, ...]
@@ -46,7 +47,7 @@ class Sum(Variadic):
     def real_dtype(self) -> DType:
         """f64 also where a partial sum of 16-bit integers could pass what f32 holds exactly."""
         is_large = sum(map(abs, self.scales)) > 2**8 and any(src.dtype.name in ("s16", "u16") for src in self.srcs)
-        return dtypes.f64 if is_large else super().real_dtype()
+        return dtypes.promote(super().real_dtype(), dtypes.f64 if is_large else dtypes.f32)
 
 
 def _scales(scales: Any, count: int) -> tuple[float, ...]:

@@ -47,6 +47,7 @@ class Matmul(MatrixProduct):
     """
 
     kind = "matmul"
+    takes_complex = True
     ARGUMENTS = product_table("src", "weights")
 
     src: MemoryDesc

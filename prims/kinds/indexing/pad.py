@@ -10,6 +10,7 @@ from prims.kinds.algorithms import choice
 from prims.kinds.attr import Attr
 from prims.kinds.frozen import integer, plain, real
 from prims.kinds.operation import Argument, Operation, forward_table, tensor
+from prims.kinds.window import BORDERS
 from prims.memory import DType, DTypeLike, MemoryDesc
 
 
@@ -20,8 +21,9 @@ class Pad(Operation):
     """
 
     kind = "pad"
+    takes_complex = True
     ARGUMENTS = forward_table(Argument("src"), Argument("dst", is_output=True))
-    MODES = ("constant", "reflect", "replicate", "circular", "symmetric")
+    MODES = BORDERS
 
     src: MemoryDesc
     pad_width: tuple[tuple[int, int], ...]

@@ -1,19 +1,21 @@
 """Convolution and deconvolution: rules, random problems and hard cases."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy
 
-from prims.kinds.conv.convolution import Convolution, Filtering
+from prims.kinds.conv.convolution import PADDING_MODES, Convolution, Filtering
 from prims.kinds.conv.deconvolution import Deconvolution
 from prims.kinds.operation import FORWARD
+from prims.kinds.window import border_indices, is_within_one_image
 from prims.memory import MemoryDesc
+from prims.testing import oracle
 from prims.testing.generators import BEYOND_GRID, Dice, Problem, register_generator
 from prims.testing.hard_cases import IGNORE_OLD, NOT_TF32, register_hard_cases
 from prims.testing.kinds.products import ProductRule
-from prims.testing.oracle import wide
 from prims.testing.rule import register_rule
 from prims.testing.sampling import Indices, Part, Picks, Where, scattered, stretch
 
@@ -64,7 +66,11 @@ class ConvolutionRule(ProductRule):
         return corners if cost(counts) > 1 / 2 else [*corners, choose(counts, "inside")]
 
     def part(self, picks: Picks) -> Part:
-        op, rank = self.op, self.op.spatial_rank
+        op, rank, wide = (
+            self.op,
+            self.op.spatial_rank,
+            functools.partial(oracle.wide, is_complex=self.math.real.is_complex),
+        )
         sizes = {"src": op.src.dims[1] // op.groups, "dst": op.dst.dims[1] // op.groups}
         within: dict[str, Indices] = {name: range(size) for name, size in sizes.items()}
         images: Indices = range(op.src.dims[0])
@@ -86,6 +92,7 @@ class ConvolutionRule(ProductRule):
             wide(tuple(map(len, weights))),
             stride=op.stride,
             padding=padding,
+            padding_mode=op.padding_mode if op.prop == "backward_data" else "zeros",
             dilation=op.dilation,
             groups=len(groups),
             flip=op.flip,
@@ -96,9 +103,20 @@ class ConvolutionRule(ProductRule):
         chosen: dict[str, Picks] = {"src": src, "weights": weights, "dst": dst, "bias": [dst[1]]}
         return Part(smaller, {name: chosen[name.removeprefix("diff_")] for name in smaller.tensors()})
 
-    def _window(self, axis: int, wanted: Indices) -> tuple[range, range, range, tuple[int, int]]:
+    def _window(self, axis: int, wanted: Indices) -> tuple[Indices, range, range, tuple[int, int]]:
         """The inputs, outputs, taps and padding, on a spatial axis, that give the result's indices `wanted`."""
-        return self._slide(axis, wanted, self.op.prop)
+        op = self.op
+        if op.border == "constant":
+            return self._slide(axis, wanted, op.prop)
+        size, (low, high) = op.image_sizes[axis], op.padding[axis]
+        if op.prop == "backward_data":  # a pixel's images lie at both ends
+            return self._slide(axis, range(size), op.prop)
+        _, outputs, taps, _ = self._slide(axis, wanted, op.prop)
+        begin = (
+            outputs[0] * op.stride[axis] + (op.filter[axis] - taps.stop if op.flip else taps.start) * op.dilation[axis]
+        )
+        length = (len(outputs) - 1) * op.stride[axis] + (len(taps) - 1) * op.dilation[axis] + 1
+        return border_indices(op.border, size, low, max(high, 0))[begin : begin + length], outputs, taps, (0, 0)
 
     def _slide(self, axis: int, wanted: Indices, prop: str) -> tuple[range, range, range, tuple[int, int]]:
         """`_window` for this pass of a convolution over the image."""
@@ -131,7 +149,7 @@ class DeconvolutionRule(ConvolutionRule):
 
     kind = "deconvolution"
 
-    def _window(self, axis: int, wanted: Indices) -> tuple[range, range, range, tuple[int, int]]:
+    def _window(self, axis: int, wanted: Indices) -> tuple[Indices, range, range, tuple[int, int]]:
         op = self.op
         if op.diff_bias is not None:  # it sums all of diff_dst, and fewer taps would crop that
             wanted = range(op.filter[axis])
@@ -155,6 +173,12 @@ def _split_channels(channels: Indices, per_group: int, groups: int) -> tuple[Ind
 
 
 @register_generator("convolution")
+def _with_any_border(dice: Dice) -> Convolution:
+    op = _convolution(dice)
+    mode = dice.choice(PADDING_MODES[1:]) if dice.chance(0.2) else "zeros"
+    return op.replace(padding_mode=mode) if is_within_one_image("reflect", op.image_sizes, op.padding) else op
+
+
 def _convolution(dice: Dice) -> Convolution:
     rank, groups = dice.choice([1, 2, 2, 2, 3]), dice.choice([1, 1, 1, 1, 2, 3, 8])
     most = 72 // groups if rank < 3 else max(8, 32 // groups)
@@ -213,6 +237,9 @@ def _convolution_cases(dtype: str, kind: type[Filtering] = Convolution) -> Itera
         yield Problem(kind(tensor(2, 8, 5, 5), tensor(8, 8, 1, 1), stride=3, padding=2, prop=prop), IGNORE_OLD)
     yield Problem(kind(tensor(1, BEYOND_GRID, 1, 1), tensor(BEYOND_GRID, 1, 1, 1), groups=BEYOND_GRID))
     yield Problem(kind(MemoryDesc((1, 3, 4, 4), dtype, "nChw16c"), tensor(3, 3, 1, 1), MemoryDesc((3,), dtype)))
+    for prop in ("forward_inference", "backward_data", "backward_weights") if kind is Convolution else ():
+        for mode, padding in (("symmetric", 2), ("circular", 5)):  # pixels with three images, and with more
+            yield Problem(kind(tensor(1, 8, 2, 3), tensor(8, 8, 3, 3), padding=padding, padding_mode=mode, prop=prop))
     if dtype == "f32":
         op = kind(tensor(1, 64, 4, 4), tensor(64, 64, 1, 1))
         yield Problem(op, inputs={"src": NOT_TF32, "weights": numpy.eye(64)[..., None, None]})

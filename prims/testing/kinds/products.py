@@ -93,6 +93,7 @@ class ProductRule(Rule):
             return unit * ((6 + math.sqrt(length)) / math.sqrt(runs) * terms + length / 2 * total)
 
         accumulator = Arithmetic(dtypes.f64 if dtypes.f64 in types else dtypes.f32)
+        accumulator = self.math if self.math.real.is_complex else accumulator
         may_truncate = self._operand_digits() or all(dtype.bits <= 16 for dtype in types)  # as tensor cores do
         error = accumulated(accumulator.unit * (2 if may_truncate else 1), length) + length * accumulator.underflow
         if run := self._fp8_run():
@@ -107,7 +108,7 @@ class ProductRule(Rule):
         """Whether the terms are integers, small enough for every type that they or their sums may pass through."""
         if not (is_whole(first) and is_whole(second)):
             return False
-        largest = [max(values.max(initial=1), -values.min(initial=0)) for values in (first, second)]
+        largest = [abs(values).max(initial=1) for values in (first, second)]
         term, length = math.prod(largest), self.length
         if self._sums_integers() and not self.attr.scales.keys() & set(self.op.factors):
             return bool(term * length < 2**53)
@@ -119,7 +120,7 @@ class ProductRule(Rule):
 
     def _sums_integers(self) -> bool:
         """Both factors are integers, and any scale can wait until after the sum."""
-        return not any(
+        return not self.math.real.is_complex and not any(
             self.descs[name].dtype.is_float or self.op.scales_on_load(name, self.attr) for name in self.op.factors
         )
 

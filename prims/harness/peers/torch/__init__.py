@@ -26,6 +26,7 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "cross_entropy": logits.cross_entropy,
     "deconvolution": convolution.formulas,
     "eltwise": elementwise.eltwise,
+    "filter": convolution.filter,
     "gated_mlp": matmul.gated_mlp,
     "gather": indexing.gather,
     "gemm": matmul.gemm,

@@ -4,7 +4,7 @@ PyTorch has no group axis and no flip, and its deconvolution has the weights [IC
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,16 +24,21 @@ from prims.harness.peers.torch.formula import (
 from prims.kinds import post_ops
 from prims.kinds.attr import Attr
 from prims.kinds.conv.convolution import Filtering
+from prims.kinds.window import is_within_one_image
 from prims.memory import MemoryDesc
 from prims.memory.tags import Tag, channels_last
 
 
 def formulas(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    if op.border != "constant":
+        yield from _with_border(op, attr, descs)
+        return
     if op.src.dtype.is_integer:
         yield cudnn_graph.int8_convolution(op, attr, descs)
         return
     require(not attr.scales, "none takes scales with wide operands")
     require_one_float_type(op)
+    require(op.is_forward or not op.src.dtype.is_complex, "PyTorch has complex gradients only through autograd")
     # PyTorch converts every tensor to channels-last if the strides of any one suggest it, even on size-1 axes.
     rank, first = op.src.ndim, op.factors[0]
     layout = channels_last(rank) if descs[first].axis_order[-1] == 1 else Tag(tuple(range(rank)))
@@ -72,6 +77,47 @@ def formulas(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
     if op.is_forward and ends_in_relu and not op.is_transposed and torch.cuda.is_available():
         for formula in _fused_by_cudnn(op, attr.post_ops[:-1], (*window, op.groups)):
             yield formula._replace(prepare=prepare)
+
+
+def _with_border(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    """PyTorch pads first, in a pass of its own, as `nn.Conv2d` does."""
+    require(op.prop != "backward_data", "PyTorch folds a border's gradient only through autograd")
+    require(not op.src.dtype.is_integer, "cuDNN pads with zeros alone")
+    pad, padded = _padder(op.border, op.image_sizes, op.padding), op.padded()
+    inner = dict(descs, src=descs["src"].like(padded.src.dims))
+
+    def after_padding(function: Function, t: Tensors) -> Any:
+        return function({**t, "src": pad(t["src"])})
+
+    for formula in formulas(op.replace(src=padded.src, padding=padded.padding), attr, inner):
+        descs |= {name: desc for name, desc in inner.items() if name != "src"}
+        yield formula._replace(function=functools.partial(after_padding, formula.function))
+
+
+def _padder(mode: str, sizes: Sequence[int], padding: Sequence[tuple[int, int]], value: float = 0) -> Callable:
+    is_near = is_within_one_image(mode, sizes, padding)
+    require(mode != "symmetric" and is_near, "PyTorch has no {} padding of {}", mode, padding)
+    widths = [max(width, 0) for pair in reversed(padding) for width in pair]
+    return lambda image: functional.pad(image, widths, mode, value)
+
+
+def filter(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    """As a convolution of one channel. cupyx.scipy is the closer peer, which examples/filter_time.py runs."""
+    require_one_float_type(op)
+    require(op.src.ndim <= 3 and not op.value_imag, "PyTorch has no such filter")
+    pad, convolve = _padder(op.mode, op.src.dims, op.padding, op.value), getattr(functional, f"conv{op.src.ndim}d")
+    is_even = op.mode == "constant" and not op.value and all(low == high for low, high in op.padding)
+
+    def prepare(t: Tensors) -> Tensors:
+        weights = t["weights"].flip(tuple(range(op.src.ndim))) if op.flip else t["weights"]
+        return {**t, "weights": (weights.conj_physical() if op.conjugate else weights)[None, None]}
+
+    def function(t: Tensors) -> Any:
+        if is_even:
+            return convolve(t["src"][None, None], t["weights"], padding=[low for low, _ in op.padding])[0, 0]
+        return convolve(pad(t["src"][None, None]), t["weights"])[0, 0]
+
+    yield Formula("cuDNN", function, False, prepare)
 
 
 def _fused_by_cudnn(op: Any, before_relu: tuple, window: tuple) -> Iterator[Formula]:

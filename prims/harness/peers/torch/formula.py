@@ -118,7 +118,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 def require_one_float_type(op: Any, but: str = "workspace") -> None:
     types = {desc.dtype for name, desc in op.tensors().items() if name != but}
     require(
-        len(types) == 1 and types <= FLOATS,
+        len(types) == 1 and types <= FLOATS.union(dtypes.COMPLEX),
         "PyTorch has no {} in {}",
         op.kind,
         " and ".join(sorted(map(str, types))),
