@@ -35,6 +35,7 @@ lists:
   gated_mlp: ["hopper:gated_mlp", "nested:gated_mlp", "generic:gated_mlp", "reference:gated_mlp"]
   gather: ["generic:gather_vectorized", "generic:gather", "reference:gather"]
   gemm: ["nested:gemm", "generic:gemm", "reference:gemm"]
+  foreign: ["foreign:call"]
   graph: ["nested:graph", "reference:graph"]
   group_normalization:
     - hopper:normalization
@@ -158,6 +159,7 @@ modules:
   mma:quantized: gemm.weight_only.matmul
   hopper:quantized: gemm.weight_only.sm90
   nested:graph: graph.planner
+  foreign:call: graph.foreign
   generic:gather: indexing.gather
   generic:gather_vectorized: indexing.gather
   generic:pad: indexing.pad

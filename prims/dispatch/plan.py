@@ -1,6 +1,7 @@
 """`Plan`: what an implementation answers with. A plan is data; it holds no pointer and compiles nothing."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -122,9 +123,14 @@ class Nested(NamedTuple):
 
 class Call(NamedTuple):
     """A Python function, `fn(args, stream)`. It gets each argument as a `Memory`, with any scratchpad as
-    `args["scratchpad"]`, and the handle of the stream that its work must go on."""
+    `args["scratchpad"]`, and the handle of the stream that its work must go on.
+
+    With `pool`, a graph's replay captures that work, so `fn` must not wait for the GPU. `pool()` is called once for
+    each CUDA graph. It gives a function for a context, inside which `fn` allocates memory that this graph alone uses.
+    """
 
     fn: Callable[[dict[str, Memory], int], None]
+    pool: Callable[[], Callable[[], AbstractContextManager]] | None = None
 
 
 class Repeat(NamedTuple):

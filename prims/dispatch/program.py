@@ -61,6 +61,7 @@ class LoweredCall(NamedTuple):
 
     function: Callable[[dict[str, Memory], int], None]
     arguments: Mapping[str, tuple[Location, MemoryDesc]]
+    pool: Callable[[], Any] | None
 
     def takes_number(self, name: str) -> bool:
         return all(owner != name for (owner, _), _ in self.arguments.values())
@@ -82,7 +83,7 @@ class Program(NamedTuple):
     steps: tuple[LoweredLaunch | LoweredCall, ...]
     alignments: Mapping[str, int]  # that each argument needs
     reach: Mapping[str, tuple[int, int]]  # the bytes that each argument spans, unless it is empty
-    has_calls: bool
+    has_calls: bool  # that need the arrays themselves, as those that a replay captures do not
     order: Sequence[Lowered] = ()  # the steps inside their loops, if there are any
 
     def unroll(self, items: list[Item], numbered: Callable[[Item, int], Item]) -> list[Item]:
@@ -100,8 +101,9 @@ def lower(pd: Planned, target: Target) -> Program:
     if pd.scratchpad_bytes:
         reach[SCRATCHPAD] = 0, pd.scratchpad_bytes
     if pd.plan.schedule:  # each of its steps has a program of its own
-        has_calls = any(isinstance(step, Call) for inner in pd.plan.nested() for step in inner.plan.flat())
-        return Program((), alignments, reach, has_calls)
+        calls = [step for inner in pd.plan.nested() for step in inner.plan.flat() if isinstance(step, Call)]
+        is_cuda = target.engine == "gpu" and target.vendor == "nvidia"
+        return Program((), alignments, reach, any(not (is_cuda and call.pool) for call in calls))
     order = _lower_steps(pd, pd.plan.steps, {name: (name, 0) for name in (*pd.parameters, SCRATCHPAD)}, alignments)
     steps, repeats = tuple(_once(order)), any(isinstance(step, LoweredRepeat) for step in order)
     return Program(steps, alignments, reach, any(isinstance(step, LoweredCall) for step in steps), order * repeats)
@@ -158,7 +160,7 @@ def _lower_steps(
             arguments = {name: (locations[name], parameter.desc) for name, parameter in pd.parameters.items()}
             if pd.plan.scratchpad_bytes:
                 arguments[SCRATCHPAD] = locations[SCRATCHPAD], MemoryDesc((pd.plan.scratchpad_bytes,), dtypes.u8)
-            steps.append(LoweredCall(step.fn, arguments))
+            steps.append(LoweredCall(step.fn, arguments, step.pool))
         elif 0 not in _three(step.grid):
             steps.append(_Parameters(locations, alignments).lower(step))
     return steps

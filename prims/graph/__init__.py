@@ -1,5 +1,6 @@
 """Graphs of operations, and what a fusion or a front end needs of them. docs/guide/graphs.md is the guide."""
 
+from prims.graph.foreign import Foreign
 from prims.graph.fusion import Fusion, fusions
 from prims.graph.graph import MAX_NODES, Graph
 from prims.graph.nodes import Literal, Node, Origin, Update, Value
@@ -14,6 +15,7 @@ __all__ = [
     "MAX_NODES",
     "Broadcast",
     "Flat",
+    "Foreign",
     "Fusion",
     "Graph",
     "Literal",

@@ -11,14 +11,16 @@ from prims.dispatch import prefetch
 from prims.dispatch.execution.executable import Work
 from prims.dispatch.execution.invocation import remember
 from prims.dispatch.primitive import Executables
-from prims.dispatch.program import LoweredLaunch, Program
+from prims.dispatch.program import LoweredCall, LoweredLaunch, Program
 from prims.graph.constants import Folding
 from prims.graph.schedule import Access, Schedule, Step
 from prims.memory import HOST, Memory, MemoryDesc
+from prims.memory.libraries import import_cupy
 from prims.runtime.backend import Region
-from prims.runtime.cuda_graph import Addresses, BoundLaunch, CudaGraph, Hole
+from prims.runtime.cuda_graph import Addresses, BoundCall, BoundLaunch, CudaGraph, Hole
 from prims.runtime.engine import Engine
 
+_VECTOR_BYTES = 16
 _MOST_BRANCHED = 2048  # steps. Finding their dependencies takes quadratic time, so a longer graph stays one chain
 
 
@@ -47,7 +49,7 @@ class GraphExecutable:
         for index, step in enumerate(self._steps):
             for name, owner, _ in step.moving:
                 users.setdefault(owner, set()).add(index)
-                masks[owner] = masks.get(owner, 0) | step.preferred.program.alignments.get(name, 1) - 1
+                masks[owner] = masks.get(owner, 0) | step.alignment(name) - 1
         self._owners, self._users, self._masks = [*users], [*users.values()], [*masks.values()]
 
         launches = sum(len(step.pd.program.steps) for step in schedule.steps)
@@ -90,7 +92,8 @@ class GraphExecutable:
     def _cuda_graph(self, given: Addresses) -> CudaGraph:
         numbers = {owner: number for number, owner in enumerate(self._owners)}
         groups = [
-            step.launches(bound, numbers) for step, bound in zip(self._steps, self._bound(given, {}), strict=True)
+            [step.call(numbers)] if step.preferred.program.has_calls else step.launches(bound, numbers)
+            for step, bound in zip(self._steps, self._bound(given, {}), strict=True)
         ]
         accesses = [step.accesses for step in self._steps]
         return CudaGraph(self._engine.device, groups, given, lambda: dependencies(accesses))
@@ -100,17 +103,31 @@ class _LoadedStep:
     def __init__(self, step: Step, executables: Executables, constants: Mapping[str, Memory], device: int) -> None:
         self.accesses, self.preferred = list(step.accesses()), executables.preferred
         self.moving = [access[:3] for access in self.accesses if access.owner not in constants]
-        self._executables, self._constants, self._is_checked = executables, constants, device == HOST
+        self._executables, self._constants, self._device = executables, constants, device
         self._descs = {name: parameter.desc for name, parameter in step.pd.parameters.items()}
         self._fixed = {a.name: constants[a.owner].address + a.offset for a in self.accesses if a.owner in constants}
+
+    def alignment(self, name: str) -> int:
+        """Another library picks its kernels by the alignment that vector loads need."""
+        program = self.preferred.program
+        return max(program.alignments.get(name, 1), _VECTOR_BYTES if program.has_calls else 1)
 
     def bind(self, given: Mapping[str, int], memories: Mapping[str, Memory]) -> Bound:
         addresses = self._fixed.copy()
         for name, owner, offset in self.moving:
             addresses[name] = given[owner] + offset
         executable = self._executables.for_addresses(addresses)
-        work = executable.bind(addresses, {}, memories and self._views(memories))
-        return Bound(executable.program, work, self._regions(addresses) if self._is_checked else ())
+        work = executable.bind(addresses, {}, self._views(given, memories) if executable.program.has_calls else {})
+        return Bound(executable.program, work, self._regions(addresses) if self._device == HOST else ())
+
+    def call(self, numbers: Mapping[str, int]) -> BoundCall:
+        owners = {owner: numbers[owner] for _, owner, _ in self.moving}
+
+        def run(addresses: Addresses, stream: int) -> None:
+            _launch_each([self.bind({owner: addresses[number] for owner, number in owners.items()}, {})], stream, ())
+
+        pools = {step.pool for step in self.preferred.program.steps if isinstance(step, LoweredCall) and step.pool}
+        return BoundCall(run, [pool() for pool in pools], [*owners.values()])
 
     def launches(self, bound: Bound, numbers: Mapping[str, int]) -> list[BoundLaunch]:
         """With the holes that depend on the graph's arguments, which have these numbers."""
@@ -134,12 +151,20 @@ class _LoadedStep:
             if begin < end
         ]
 
-    def _views(self, memories: Mapping[str, Memory]) -> dict[str, Memory]:
+    def _views(self, given: Mapping[str, int], memories: Mapping[str, Memory]) -> dict[str, Memory]:
         views = {}
         for name, owner, offset, begin, end, _ in self.accesses:
             desc = self._descs.get(name) or MemoryDesc((end - begin,), "u8")
-            views[name] = (self._constants.get(owner) or memories[owner]).reinterpret(desc, offset)
+            if (whole := self._constants.get(owner) or memories.get(owner)) is None:
+                whole, offset = _unowned(given[owner] + begin, end - begin, self._device), offset - begin
+            views[name] = whole.reinterpret(desc, offset)
         return views
+
+
+def _unowned(address: int, nbytes: int, device: int) -> Memory:
+    cupy = import_cupy()
+    pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, None, device), 0)
+    return Memory.of(cupy.ndarray(nbytes, numpy.uint8, pointer))
 
 
 def dependencies(steps: Sequence[Sequence[Access]]) -> list[list[int]]:

@@ -8,6 +8,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from prims.torch.attention import scaled_dot_product_attention
+from prims.torch.backend import explain
 from prims.torch.conversion import ConversionWarning, convert
 from prims.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from prims.torch.inner_product import linear
@@ -22,6 +23,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "explain",
     "group_norm",
     "layer_norm",
     "linear",

@@ -94,10 +94,10 @@ class Routine:
         if invocation.scratch_bytes:
             slots.append(len(tensors))
             layouts.append(((invocation.scratch_bytes,), (1,), torch.uint8))
-        return Shortcut(invocation, layouts, itemgetter(*slots), _allocator(outputs[0].device), len(outputs))
+        return Shortcut(invocation, layouts, itemgetter(*slots), allocator(outputs[0].device), len(outputs))
 
 
-def _allocator(device: torch.device) -> Function:
+def allocator(device: torch.device) -> Function:
     if device.type == "cuda" and torch.cuda.device_count() == 1:
         return torch._C._dynamo.guards._empty_strided_cuda  # Inductor's, which skips the dispatcher
     return lambda dims, strides, dtype: torch.empty_strided(dims, strides, dtype=dtype, device=device)

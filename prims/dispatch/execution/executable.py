@@ -56,7 +56,7 @@ class LoadedLaunch:
 
 class LoadedCall:
     def __init__(self, call: LoweredCall) -> None:
-        self._function, self._arguments = call
+        self._function, self._arguments = call.function, call.arguments
 
     def bind(self, addresses: object, numbers: object, memories: Mapping[str, Memory]) -> Work:
         arguments = self._arguments.items()

@@ -1,0 +1,68 @@
+"""What PyTorch's tracing recorded of each node's result, at the sizes of one call."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from prims.memory import MemoryDesc, as_dtype
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DTYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: int = 0
+
+    @property
+    def desc(self) -> MemoryDesc:
+        return MemoryDesc(self.shape, as_dtype(self.dtype), strides=self.strides)
+
+
+class UnknownSize(Exception):
+    """A size that depends on a tensor's values."""
+
+
+class Sizes:
+    """The values that a call gives to the symbols of a graph with dynamic shapes."""
+
+    def __init__(self, placeholders: Sequence[Node], args: Sequence[Any]) -> None:
+        pairs = [(node.meta.get("val"), arg) for node, arg in zip(placeholders, args, strict=True)]
+        tensors = [(fake, arg) for fake, arg in pairs if isinstance(fake, torch.Tensor) and is_strided(fake)]
+        # Strides come last, since a saved tensor's may differ from the traced ones.
+        for read in (torch.Tensor.size, torch.Tensor.stride, lambda tensor: [tensor.storage_offset()]):
+            pairs += [pair for fake, arg in tensors for pair in zip(read(fake), read(arg), strict=True)]
+        self._symbols: dict[Any, Any] = {}
+        for size, value in pairs:
+            if isinstance(size, SYMBOLIC) and size.node.expr.is_Symbol:
+                self._symbols.setdefault(size.node.expr, value)
+        self._values = dict(self._symbols)
+
+    def number(self, size: Any) -> Any:
+        if not isinstance(size, SYMBOLIC):
+            return size
+        if (expression := size.node.expr) not in self._values:
+            if not expression.free_symbols <= self._symbols.keys():
+                raise UnknownSize
+            self._values[expression] = size.node.pytype(expression.xreplace(self._symbols))
+        return self._values[expression]
+
+    def layout(self, fake: torch.Tensor) -> Layout:
+        shape, strides = (tuple(map(self.number, sizes)) for sizes in (fake.shape, fake.stride()))
+        return Layout(shape, strides, fake.dtype, fake.device, self.number(fake.storage_offset()))
+
+
+def is_strided(fake: torch.Tensor) -> bool:
+    return fake.layout == torch.strided and not fake.is_nested
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """The fake tensors among its results."""
+    value = node.meta.get("val")
+    return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, torch.Tensor)]
