@@ -32,6 +32,7 @@ nav:
       - guide/quantization.md
       - guide/graphs.md
       - guide/torch.md
+      - guide/signals.md
       - guide/examples.md
   - Kinds:
       - kinds.md
@@ -42,6 +43,7 @@ nav:
       - kinds/cross_entropy.md
       - kinds/deconvolution.md
       - kinds/eltwise.md
+      - kinds/filter.md
       - kinds/gated_mlp.md
       - kinds/gather.md
       - kinds/gemm.md
@@ -96,6 +98,7 @@ nav:
       - internals/gemm.md
       - internals/quantized.md
       - internals/conv.md
+      - internals/filter.md
       - internals/attention.md
       - internals/rnn.md
       - internals/reduce.md

@@ -1,36 +1,43 @@
-"""dgrad with a `padding_mode`, in which a pixel also takes the gradient of each border element that stands for it.
+"""A `padding_mode` on the kernels of zero padding. Those are right away from the edges, which are then written again.
 
-Away from the edges that is the dgrad of zero padding. So that one runs first, on its own kernels. Then, for each padded
-axis, two thin dgrads give the gradient of the padded image near both ends, unrounded, and a kernel folds those onto the
-pixels there, which it writes again.
+In dgrad a pixel also takes the gradient of each border element that stands for it. For each padded axis, two thin
+dgrads give the gradient of the padded image near both ends, unrounded, and a kernel folds those onto the pixels there.
+
+fprop does this only to reach TMA, which can fill a border with nothing but zeros.
 """
 
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 
 import prims
 from prims import codegen
 from prims.codegen import longs
 from prims.dispatch.impl import Declined
+from prims.kinds.signature import signature
 from prims.kinds.window import BORDERS
 from prims.memory import dtypes
 
 from ..common.catch_all import BLOCK, grid_size, sum_type
 from ..common.instanced import Instanced
 from ..compose.builder import TUNED, PlanBuilder
-from ..compose.views import TensorView
+from ..compose.views import Stage, TensorView
 from .deconv_nested import nested_convolution
 from .geometry import padded_range
 
+_MIN_OPERATIONS = 2**35  # of a 16-bit fprop; with fewer, the edges' launches cost what Hopper's kernel gains
+_MIN_OUTPUTS = 24  # on an axis, so that its two edges are a small part
 
-class BorderGradient(Instanced):
+
+class Border(Instanced):
     name = "nested:conv_border"
     kind = "convolution"
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "complex", "padding_mode", "16-bit integers")
 
     def instances(self, op: prims.Convolution, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
-        prims.require(op.prop == "backward_data" and op.border != "constant", "needs dgrad with a padding_mode")
-        methods: dict[str, Callable[[PlanBuilder, prims.Convolution], None]] = {"edges": _edges, "whole": _whole}
+        prims.require(op.border != "constant", "it has no padding_mode")
+        prims.require(op.prop != "backward_weights", "wgrad sums over the edges")
+        methods = {"edges": _fprop_edges} if op.is_forward else {"edges": _dgrad_edges, "whole": _dgrad_whole}
         refusals = []
         for policy in TUNED:
             for name, method in methods.items():
@@ -47,7 +54,37 @@ class BorderGradient(Instanced):
         yield prims.Convolution(src, weights, padding=1, padding_mode="reflect", prop="backward_data"), prims.Attr()
 
 
-def _edges(builder: PlanBuilder, op: prims.Convolution) -> None:
+def _fprop_edges(builder: PlanBuilder, op: prims.Convolution) -> None:
+    """Both edges of an axis are one convolution, whose stride leads from the first output to the last."""
+    prims.require(builder.target.features.wgmma, "it gains only on Hopper")
+    work = op.operation_count() * op.src.dtype.itemsize**2 // 4
+    prims.require(work >= _MIN_OPERATIONS, "{} operations are too few", op.operation_count())
+    attr, op = builder.outer.attr, op.with_tensors(builder.outer.descs)
+    parameters, dst = signature(op, attr), op.dst
+    is_bare = not (attr.operands() or parameters["dst"].accumulates)
+    prims.require(
+        is_bare, "a pixel is written twice, so its epilogue must not read dst or an operand, which may be dst"
+    )
+    forms = [form for each in (attr.scales, attr.zero_points) for name, form in each.items() if name == "dst"]
+    prims.require(not any(form.axes for form in forms) and not dst.blocks, "dst has blocks, or several scales")
+
+    args = {name: prims.Arg(name) for name in parameters}
+    builder.run(Stage(op.replace(padding_mode="zeros"), attr, args, {}))
+    (first,) = builder.steps
+    assert isinstance(first, prims.Nested)
+    prims.require(first.pd.impl_name.startswith("hopper:"), "with zeros it would run on {}", first.pd.impl_name)
+    for axis, (count, stride, pair) in enumerate(zip(op.window_counts, op.stride, op.padding, strict=True)):
+        if max(pair) > 0:
+            prims.require(max(pair) <= stride and count >= _MIN_OUTPUTS, "its edges are more than a thin frame")
+            steps = [count - 1 if own == 2 + axis else 1 for own in range(dst.ndim)]
+            dims = [2 if own == 2 + axis else size for own, size in enumerate(dst.dims)]
+            edges = prims.MemoryDesc(
+                dims, dst.dtype, strides=[*map(operator.mul, dst.strides, steps)], offset=dst.offset
+            )
+            builder.run(Stage(op.replace(stride=[*map(operator.mul, op.stride, steps[2:])], dst=edges), attr, args, {}))
+
+
+def _dgrad_edges(builder: PlanBuilder, op: prims.Convolution) -> None:
     outer, attr = builder.outer, builder.outer.attr
     is_bare = not (attr.post_ops or attr.scales or attr.zero_points or op.beta)
     prims.require(is_bare, "a pixel is written twice, so its epilogue must read nothing")
@@ -79,7 +116,7 @@ def _edges(builder: PlanBuilder, op: prims.Convolution) -> None:
         _fold(builder, op, gradient, axis, margin, skipped)
 
 
-def _whole(builder: PlanBuilder, op: prims.Convolution) -> None:
+def _dgrad_whole(builder: PlanBuilder, op: prims.Convolution) -> None:
     """For a small image, or an epilogue with operands: the whole gradient of the padded image, folded once."""
     padded, views = op.padded(), {name: builder.outer.whole(name) for name in op.factors}
     gradient = _reserve(builder, op, list(padded.src.dims))

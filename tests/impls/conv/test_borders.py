@@ -87,6 +87,17 @@ def test_a_networks_layers_stay_off_the_catch_all_and_make_no_padded_copy(arch, 
         assert prop != DGRAD or pd.plan.name == "edges"
 
 
+@pytest.mark.parametrize(("mode", "stride"), [("reflect", 1), ("circular", (2, 1))])
+def test_large_fprop_on_hopper_takes_tma_and_rewrites_the_edges(sm90_engine, monkeypatch, mode, stride):
+    large = conv("32x256x56x56:f16:nhwc", "256x256x3x3:f16:any", mode, stride=stride)
+    nested = [pd.impl_name for pd in PrimitiveDesc(large, sm90_engine).plan.nested()]
+    assert nested == ["hopper:conv", "mma:conv", "mma:conv"]
+    monkeypatch.setattr("prims.impls.conv.border_nested._MIN_OPERATIONS", 0)
+    monkeypatch.setattr("prims.impls.conv.border_nested._MIN_OUTPUTS", 4)
+    op = conv("1x64x9x7:f16:nhwc", "64x64x3x3:f16:any", mode, stride=stride, bias=T("64:f16"))
+    assert_correct(op, sm90_engine, Attr([post_ops.Eltwise("relu")]), impl="nested:conv_border", every_instance=False)
+
+
 def test_siblings_with_other_borders_are_not_joined():
     rng = np.random.default_rng(0)
     x, w = rng.standard_normal((1, 8, 5, 5), "f4"), prims.constant(rng.standard_normal((16, 8, 3, 3), "f4"))
