@@ -7,6 +7,7 @@ lists:
     - generic:normalization
     - reference:normalization
   binary: ["generic:binary_streamed", "generic:binary", "reference:binary"]
+  composite: ["hopper:composite", "generic:foreach", "nested:composite", "reference:composite"]
   concat: ["generic:concat_streamed", "generic:concat", "reference:concat"]
   convolution:
     - nested:conv_border
@@ -99,13 +100,21 @@ fusions:
   - graph.attention.Attention
   - graph.products.GatedMlp
   - graph.batch_norm.BatchNormFolding
+  - graph.casts.Widening
   - graph.epilogue.Epilogue
+  - graph.casts.Results
   - graph.products.Siblings
   - fused.slices.SliceHoisting
   - fused.fusion.Elementwise
+  - graph.bundles.Tails
+  - graph.bundles.Foreach
 
 # The module of prims.impls that holds each. "reference:NAME" is in reference.NAME unless it is listed.
 modules:
+  hopper:composite: composite.sm90
+  generic:foreach: composite.foreach
+  nested:composite: composite.stages
+  reference:composite: reference.graph
   generic:sdpa: attention.catch_all
   mma:sdpa: attention.mma
   hopper:sdpa: attention.sm90

@@ -48,6 +48,7 @@ ELSEWHERE = {
     "prims.dispatch.registry": ["candidates", "is_catch_all", "read_table"],
     "prims.kinds.algorithms": ["USE_DST"],
     "prims.kinds.attr": ["MAX_POST_OPS", "Quantization"],
+    "prims.kinds.composite": ["Composite", "Stage", "are_same_bytes"],
     "prims.kinds.conv.convolution": ["Filtering"],
     "prims.kinds.dropout": ["MASK", "PROBABILITY", "SCALARS", "gain", "is_in_epilogue", "keeps"],
     "prims.kinds.elementwise.expression": ["BACKWARD", "REDUCE", "Step"],
@@ -66,7 +67,7 @@ ELSEWHERE = {
     "prims.runtime.features": ["Features"],
     "prims.memory.rounding": ["as_float", "convert", "limits", "nearest"],
     "prims.memory.tags": ["MAX_RANK", "Block", "Tag", "channels_last"],
-    "prims.symbolic": ["is_symbolic", "is_tracing", "pure"],
+    "prims.symbolic": ["guarded", "is_symbolic", "is_tracing", "pure"],
     "prims.runtime.tensor_map": ["ADDRESS_ALIGNMENT", "MapLayout", "Window"],
     "prims.impls.reference.base": ["Arguments", "Reference"],
 }

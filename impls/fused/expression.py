@@ -11,7 +11,7 @@ from prims.kinds.elementwise.fused import Fused
 from prims.memory import dtypes
 
 _COMBINES = {"reduce_sum": "Add", "reduce_mul": "Mul", "reduce_max": "Max", "reduce_min": "Min"}
-_OWN_FUNCTIONS = ("fast_exp", "select", "shrunk_square", "rstd")
+_OWN_FUNCTIONS = ("fast_exp", "select", "shrunk_square", "variance", "rstd")
 _ENDS_IN_NO_PRODUCT = ("abs", "add", "clip", "div", "floor", "linear", "max", "min", "round", "select", "sub")
 
 Store = tuple[int, codegen.Piece]
@@ -40,15 +40,31 @@ def resident(op: Fused, loads: Mapping[int, codegen.Piece], stores: Sequence[Sto
     return writer.finish()
 
 
+def elementwise(op: Fused, loads: Mapping[int, codegen.Piece], stores: Sequence[Store]) -> codegen.Piece:
+    """Only these results, which need no reduction."""
+    writer = _Writer(op, loads)
+    writer.compute([value for value, _ in stores])
+    for value, output in stores:
+        writer.store(value, output, varies=True)
+    return writer.finish()
+
+
 def streaming(
-    op: Fused, loads: Mapping[int, codegen.Piece], per_element: Sequence[Store], per_row: Sequence[Store]
+    op: Fused,
+    loads: Mapping[int, codegen.Piece],
+    per_element: Sequence[Store],
+    per_row: Sequence[Store],
+    meanwhile: Sequence[Store] = (),
 ) -> codegen.Piece:
-    """For a loop that goes through a row once for each round of reductions that `loads` has no totals of."""
+    """For a loop that goes through a row once for each round of reductions that `loads` has no totals of.
+
+    If that is one round, it can store elements `meanwhile`.
+    """
     writer = _Writer(op, loads)
     needed = op.needed([value for value, _ in (*per_element, *per_row)], loads)
     for totals in op.rounds:
         if totals := [total for total in totals if total in needed]:
-            writer.reduce(totals)
+            writer.reduce(totals, meanwhile)
     writer.compute([value for value, _ in per_row])
     if per_element:
         writer.store_elements(per_element)
@@ -106,10 +122,15 @@ class _Writer:
             self._add(f"const auto request{value} = loop.request({self._tensor(self._loads[value])});")
         self._requested.update(values)
 
-    def reduce(self, totals: Sequence[int]) -> None:
+    def reduce(self, totals: Sequence[int], stores: Sequence[Store] = ()) -> None:
         steps, name = [self._op.numbered[total] for total in totals], f"totals{totals[0]}"
         terms = [step.operands[0] for step in steps]
-        outside = self._open(f"const auto {name} = loop.reduce(reduce::{_COMBINES[steps[0].op]}(), ", terms)
+        outside = self._open(
+            f"const auto {name} = loop.reduce(reduce::{_COMBINES[steps[0].op]}(), ",
+            [*terms, *[value for value, _ in stores]],
+        )
+        for value, output in stores:
+            self.store(value, output, varies=True)
         self._add(f"return loop.terms({', '.join(f'v{term}' for term in terms)});")
         self._close(outside)
         for index, total in enumerate(totals):

@@ -5,12 +5,13 @@ cannot make a cycle, and no search is needed to see that.
 """
 
 import contextlib
+import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import prims
 from prims.dispatch.impl import Declined
-from prims.graph import Fusion, Node, Rewriter, Value, View
+from prims.graph import Fusion, Literal, Node, Rewriter, Value, View
 
 from .group import Group
 from .lowering import KINDS, Lowered
@@ -22,7 +23,7 @@ class Elementwise(Fusion):
     def run(self, graph: Rewriter) -> None:
         groups: dict[Value, Group] = {}  # the open ones, by each of their values
         closed: list[tuple[Group, str]] = []
-        for node in graph.nodes():
+        for node in _fusible_first(graph):
             feeders = list(dict.fromkeys(groups[value] for value in node.inputs.values() if value in groups))
             grown, reasons = _grow(graph, node, feeders)
             for feeder in reasons:
@@ -36,6 +37,25 @@ class Elementwise(Fusion):
             node = group.fuse() if len(group.members) > 1 else next(iter(group.members))
             if reason:
                 graph.note(node, self.name, reason)
+
+
+def _fusible_first(graph: Rewriter) -> Iterator[Node]:
+    """An order in which a node that would close a group comes only after those that could still join it.
+
+    So the gradient of a bias joins what computes the layer's gradient, even if the two products on that come first.
+    """
+    nodes = graph.nodes()
+    places = {
+        node: (node.op.kind not in KINDS and not isinstance(node.op, View | Literal), i) for i, node in enumerate(nodes)
+    }
+    waits = {node: len({value for value in node.inputs.values() if graph.producer(value)}) for node in nodes}
+    heapq.heapify(ready := [places[node] for node in nodes if not waits[node]])
+    while ready:
+        yield (node := nodes[heapq.heappop(ready)[1]])
+        for reader in [reader for value in node.outputs.values() for reader in graph.consumers(value)]:
+            waits[reader] -= 1
+            if not waits[reader]:
+                heapq.heappush(ready, places[reader])
 
 
 def _with_siblings(closing: Mapping[Group, str]) -> list[tuple[Group, str]]:

@@ -68,7 +68,9 @@ class Group:
         other._steps += len(lowered.steps) + len(member.numbers)
         other._has_s64 |= any(step.math == dtypes.s64 for step in lowered.steps)
         other._cuts |= digits.cuts_of(placement)
-        other._place(node, placement if node.result.dims == lowered.dims else digits.reshaped(kept, node.result.dims))
+        other._count_reader(node.inputs.values())
+        for value in lowered.results:
+            other._place(value, placement if value.dims == lowered.dims else digits.reshaped(kept, value.dims))
         return other._checked()
 
     def with_view(self, node: Node) -> Self:
@@ -82,7 +84,8 @@ class Group:
             placement = ((),) * (len(node.result.dims) - len(placement)) + placement
         other = self._copy()
         other._views.append(node)
-        other._place(node, placement)
+        other._count_reader(node.inputs.values())
+        other._place(node.result, placement)
         return other._checked()
 
     def with_feeder(self, feeder: "Group", node: Node) -> Self:
@@ -119,7 +122,7 @@ class Group:
                 kept.insert(0, node)
                 wanted.add(node.inputs["src"])
         members = {node: self.members[node] for node in old if node in self.members}
-        results = [node.result for node in reversed(members) if node.result in wanted]
+        results = [value for node in reversed(members) for value in node.outputs.values() if value in wanted]
         results.sort(key=lambda value: value.desc.size < self.size)
         sources = self._ordered_sources()
 
@@ -159,7 +162,7 @@ class Group:
             steps.append(step)
             return len(sources) + len(steps) - 1
 
-        for node, member in members.items():
+        for member in members.values():
             known = {value: add(Step("constant", (), value.dtype, "f32", [x])) for value, x in member.numbers.items()}
             for value, placement in member.tensors():
                 root = value
@@ -169,7 +172,7 @@ class Group:
             local = [known[value] for value in member.lowered.inputs]
             for step in member.lowered.steps:
                 local.append(add(step.replace(operands=[local[operand] for operand in step.operands])))
-            numbers[node.result] = local[-1]
+            numbers |= {value: local[number] for value, number in member.lowered.results.items()}
         return steps, numbers
 
     def _placement_of(self, lowered: Lowered) -> Placement:
@@ -230,11 +233,11 @@ class Group:
         prims.require(self.reduced in ((), reduced), "it reduces over other axes than the group does")
         self.reduced = reduced
 
-    def _place(self, node: Node, placement: Placement) -> None:
-        self.placed[node.result] = placement
+    def _place(self, value: Value, placement: Placement) -> None:
+        self.placed[value] = placement
         self._cuts |= digits.cuts_of(placement)
-        self._count_reader(node.inputs.values())
-        self._readers[node.result] = len(self._graph.consumers(node.result)) + self._graph.is_output(node.result)
+        if readers := len(self._graph.consumers(value)) + self._graph.is_output(value):
+            self._readers[value] = readers
 
     def _count_reader(self, values: Iterable[Value]) -> None:
         """A node that reads these is now in the group."""

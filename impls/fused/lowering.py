@@ -13,7 +13,7 @@ from prims.memory.rounding import limits
 
 
 class Lowered:
-    """Values are numbered as in a fused operation: the node's `inputs`, then the `steps`. The last is its result.
+    """Values are numbered as in a fused operation: the node's `inputs`, then the `steps`, which give `results`.
 
     The inputs broadcast to `dims`, and its reductions are over `axes`. Declines a node that steps cannot express.
     """
@@ -24,11 +24,11 @@ class Lowered:
         prims.require(not node.impl, "it has an impl= of its own")
         prims.require(not attr.dropout, "it has dropout")
         prims.require(not op.real_dtype().is_complex, "it has complex numbers")
-        prims.require(
-            len(node.outputs) == 1 and op.result not in node.inputs, "it has a second output, or adds to its own"
-        )
+        is_single = len(node.outputs) == 1 or op.kind == "layer_normalization"
+        prims.require(is_single and op.result not in node.inputs, "it has a second output, or adds to its own")
         self.inputs: list[Value] = list(node.inputs.values())
         self.steps: list[Step] = []
+        self._statistics: dict[str, int] = {}
         self.dims, self.axes = node.result.dims, tuple[int, ...]()
         self._numbers = {name: index for index, name in enumerate(node.inputs)}
         self._quantization = {name + form.SUFFIX for name, form in (*attr.scales.items(), *attr.zero_points.items())}
@@ -53,6 +53,10 @@ class Lowered:
         if self.steps[-1].is_reduction or x != len(self.inputs) + len(self.steps) - 1:
             self._add("copy", x)
         self.steps[-1] = self.steps[-1].replace(dtype=node.result.dtype)
+        self.results: dict[Value, int] = {node.result: len(self.inputs) + len(self.steps) - 1}
+        for name in [name for name in node.outputs if name != op.result]:
+            self.results[node.outputs[name]] = self._add("copy", self._statistics[name])
+            self.steps[-1] = self.steps[-1].replace(dtype=node.outputs[name].dtype)
 
     def _add(self, op: str, *operands: int, constants: Sequence[float] = ()) -> int:
         self.steps.append(Step(op, operands, self._math, self._math, constants))
@@ -151,7 +155,7 @@ class Lowered:
         x = self._numbers["src"]
         if not op.rms:
             share = self._add("div", self._number(1), self._add("count"))
-            x = self._add("sub", x, self._add("reduce_sum", self._add("mul", x, share)))
+            x = self._add("sub", x, estimate := self._add("reduce_sum", self._add("mul", x, share)))
         correction = None if op.rms else self._mean(x)
 
         def variance(square: Callable[[int], int]) -> int:
@@ -161,6 +165,10 @@ class Lowered:
         plain = shrunk = variance(functools.partial(self._function, "square"))
         if limits(op.src.dtype).highest > 2**40:
             shrunk = variance(functools.partial(self._add, "shrunk_square"))
+        if op.prop == "forward_training":
+            self._statistics["variance"] = plain if plain == shrunk else self._add("variance", plain, shrunk)
+            if correction is not None:
+                self._statistics["mean"] = self._add("add", estimate, correction)
         x = x if correction is None else self._add("sub", x, correction)
         x = self._add("mul", x, self._add("rstd", plain, shrunk, constants=[op.eps]))
         x = self._add("mul", x, self._numbers["scale"]) if op.scale else x

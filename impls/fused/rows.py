@@ -50,22 +50,30 @@ def _two_pass(op: Fused, planner: Planner, known: dict[int, Operand], stores: Se
         read = {*values, *[each for value in op.needed(values, known) for each in op.numbered[value].operands]}
         return {value: operand for value, operand in known.items() if value in read}
 
+    # Elements that wait for no total are stored as they are summed, if that leaves the last pass none to read.
+    early = [(value, dst) for value, dst in stores if op.varies(dst.desc)]
+    if len(op.rounds) > 1 or not set(op.rounds[0]).isdisjoint(op.needed([value for value, _ in early])):
+        early = []
+    stores = [store for store in stores if not early or not op.varies(store[1].desc)]
+
     def write_totals(loads: Mapping[int, codegen.Piece], pieces: list[expression.Store]) -> codegen.Piece:
-        return expression.streaming(op, loads, [], pieces)
+        return expression.streaming(op, loads, [], pieces[len(early) :], pieces[: len(early)])
 
     for totals in op.rounds:
-        kernel = _kernel(op.dims, op.axes, read_for(totals), [(total, None) for total in totals], write_totals)
-        partials = planner.statistics(kernel, {key: key for key in kernel.outputs}, may_finish=False)
+        outputs = [*early, *[(total, None) for total in totals]]
+        kernel = _kernel(op.dims, op.axes, read_for([value for value, _ in outputs]), outputs, write_totals)
+        feeds = {key: key for key, operand in kernel.outputs.items() if operand is None}
+        partials = planner.statistics(kernel, feeds, may_finish=False)
         for total, partial in zip(totals, partials.values(), strict=True):
             known[total] = _combined(planner, op.numbered[total].op.removeprefix(REDUCE), partial, op)
 
     def write_results(loads: Mapping[int, codegen.Piece], pieces: list[expression.Store]) -> codegen.Piece:
-        per_element = [store for store, dst in zip(pieces, op.dsts, strict=True) if op.varies(dst)]
-        per_row = [store for store, dst in zip(pieces, op.dsts, strict=True) if not op.varies(dst)]
+        per_element = [piece for piece, (_, dst) in zip(pieces, stores, strict=True) if op.varies(dst.desc)]
+        per_row = [piece for piece, (_, dst) in zip(pieces, stores, strict=True) if not op.varies(dst.desc)]
         return expression.streaming(op, loads, per_element, per_row)
 
-    dims, axes = (op.dims, op.axes) if any(map(op.varies, op.dsts)) else (op.row_dims, ())
-    planner.apply(_kernel(dims, axes, read_for(op.results), stores, write_results))
+    dims, axes = (op.dims, op.axes) if any(op.varies(dst.desc) for _, dst in stores) else (op.row_dims, ())
+    planner.apply(_kernel(dims, axes, read_for([value for value, _ in stores]), stores, write_results))
 
 
 def _combined(planner: Planner, alg: str, partial: Operand, op: Fused) -> Operand:

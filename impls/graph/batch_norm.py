@@ -42,16 +42,24 @@ class BatchNormFolding(Fusion):
 
 
 def _spelled_out(new: Nodes, node: Node, real: prims.DType) -> Value:
-    """(x - mean) * gain + shift. The gain is a vector, which costs one small launch unless it is constant."""
+    """(x - mean) * gain + shift. The gain is a vector, which costs a small kernel unless it is constant.
+
+    If x has 16 bits, the mean goes into the shift. What that cancels in f32 is far less than the rounding of x.
+    """
     assert isinstance(node.op, prims.BatchNormalization)
     x, variance = node.inputs["src"], node.inputs["variance"]
     padded = new.add(prims.Eltwise(variance.desc, "linear", 1.0, node.op.eps, dst_dtype=real), src=variance)
     gain = new.add(prims.Eltwise(padded.desc, "rsqrt"), src=padded)
     if "scale" in node.inputs:
         gain = new.binary("mul", gain, node.inputs["scale"], real)
-    for alg, vector in (("sub", node.inputs["mean"]), ("mul", gain), ("add", node.inputs.get("shift"))):
-        if vector is not None:
-            x = new.binary(alg, x, new.reshape(vector, (*vector.dims, *[1] * (len(x.dims) - 2))), real)
+    steps = [("sub", mean := node.inputs["mean"]), ("mul", gain), ("add", shift := node.inputs.get("shift"))]
+    if x.dtype.bits == 16 and node.op.eps > 0:
+        moved = new.binary("mul", mean, gain, real)
+        steps = [("mul", gain), ("add", new.binary("sub", shift, moved, real)) if shift else ("sub", moved)]
+    for alg, vector in [
+        (alg, new.reshape(each, (*each.dims, *[1] * (len(x.dims) - 2)))) for alg, each in steps if each
+    ]:
+        x = new.binary(alg, x, vector, real)
     return x
 
 

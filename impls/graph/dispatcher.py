@@ -43,6 +43,10 @@ class Dispatcher:
     def is_slow(self, problem: Problem) -> bool:
         return symbolic.guarded(_is_slow, self, problem)
 
+    def is_tuned(self, problem: Problem) -> bool:
+        """Whether something better than a catch-all takes it."""
+        return symbolic.guarded(_is_tuned, self, problem)
+
     def layout(self, problem: Problem, name: str) -> prims.MemoryDesc:
         """That of an argument, which may have been given as `any`."""
         desc = (problem.op.tensors() | problem.attr.operands()).get(name)
@@ -57,6 +61,10 @@ def _is_better(dispatcher: Dispatcher, problem: Problem, other: Problem) -> bool
 
 def _is_slow(dispatcher: Dispatcher, problem: Problem) -> bool:
     return is_slow(dispatcher.primitive_desc(problem))
+
+
+def _is_tuned(dispatcher: Dispatcher, problem: Problem) -> bool:
+    return not registry.is_catch_all(problem.op.kind, problem.op.prop, dispatcher.primitive_desc(problem).impl_name)
 
 
 def _layout(dispatcher: Dispatcher, problem: Problem, name: str) -> prims.MemoryDesc:

@@ -10,9 +10,10 @@ from prims.graph import Broadcast, Fusion, Node, Permute, Reshape, Rewriter, Val
 from prims.kinds.attr import MAX_POST_OPS
 from prims.kinds.operation import Product
 
-from .matching import Nodes, is_wide_float, scalar
+from .matching import Nodes, is_wide_float, readers_of, scalar
 
 _ELEMENTWISE = ("binary", "eltwise", "prelu", "reorder", "sum")
+_JOINABLE = (*_ELEMENTWISE, "layer_normalization", "reduction", "softmax")
 _SWAPPED = {"add": "add", "mul": "mul", "max": "max", "min": "min", "eq": "eq", "ne": "ne"}
 _SWAPPED |= {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _STEPS = ("eq", "ne", "lt", "gt", "le", "ge", "round", "floor")  # a last place of the input can change the whole result
@@ -57,6 +58,9 @@ def _extended(graph: Rewriter, anchor: Node) -> Node | None:
     if node.op.kind not in _ELEMENTWISE or graph.is_constant(x) != graph.is_constant(node.result):
         return None
     _require_fusable(anchor, node, x)
+    if isinstance(op, Product) and x.dtype.bits == 16 < node.result.dtype.bits:
+        reader = _widens_for(graph, node)
+        prims.require(not reader, "{} is left to the kernel of {}, which reads the narrow result", node, reader)
     links, new = _links(graph, node, x), Nodes()
     links = [link._replace(operand=link.operand and _before(new, link.operand, views)) for link in links]
     is_stepped = any(getattr(link.alg, "alg", link.alg) in _STEPS for link in links)
@@ -98,11 +102,22 @@ def _extended(graph: Rewriter, anchor: Node) -> Node | None:
     return graph.producer(result)
 
 
+def _widens_for(graph: Rewriter, node: Node) -> Node | None:
+    """The node that needs a kernel of its own after a chain that stays wide, if that kernel could take the chain."""
+    while node.result.dtype.bits > 16:
+        readers = readers_of(graph, node.result)
+        if len(readers) != 1 or graph.is_output(node.result) or readers[0].op.kind not in _ELEMENTWISE:
+            joinable = (each for each in readers if each.op.kind in _JOINABLE)
+            return next((each for each in joinable if each.op.kind in _ELEMENTWISE or each.op.is_forward), None)  # type: ignore[union-attr]
+        node = readers[0]
+    return None
+
+
 def _require_fusable(anchor: Node, node: Node, x: Value) -> None:
     op, follower, dtype = anchor.op, node.op, node.result.dtype
     assert isinstance(op, prims.Operation) and isinstance(follower, prims.Operation)
     prims.require(follower.is_forward, "{} is a backward pass", node)
-    prims.require(op.is_forward or op.prop == "backward_data", "{} follows a gradient of parameters", node)
+    prims.require(op.prop != "backward_weights", "{} follows a gradient of parameters", node)
     is_quantized = op.result in anchor.attr.scales or op.result in anchor.attr.zero_points
     prims.require(is_wide_float(x.dtype) and not is_quantized, "{} must see the result saturated to {}", node, x.dtype)
     prims.require(op.result not in anchor.inputs and "dst" not in node.inputs, "{} or it adds to its output", node)

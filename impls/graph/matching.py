@@ -1,7 +1,7 @@
 """What pattern matching needs: reading arithmetic back from nodes, however it was spelled or associated."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import prims
 from prims.dispatch import registry
-from prims.graph import Literal, Node, Reshape, Rewriter, Value, View, evaluate
+from prims.graph import Literal, Node, Permute, Reshape, Rewriter, Value, View, evaluate
 
 _DEPTH = 6  # of the nodes that one expression may have above its leaves, so that matching takes constant time
 
@@ -44,6 +44,19 @@ def uncast(graph: Rewriter, value: Value) -> Value:
     while (cast := source(graph, value, "reorder")) and is_wide_float(cast.inputs["src"].dtype):
         value = cast.inputs["src"]
     return value
+
+
+def paths_from(graph: Rewriter, value: Value) -> Iterator[list[Node]]:
+    """To each node that reads it, through any reshapes and transposes."""
+    for node in graph.ordered(graph.consumers(value)):
+        if isinstance(node.op, Reshape | Permute):
+            yield from ([node, *rest] for rest in paths_from(graph, node.result))
+        else:
+            yield [node]
+
+
+def readers_of(graph: Rewriter, value: Value) -> list[Node]:
+    return [path[-1] for path in paths_from(graph, value)]
 
 
 def scalar(graph: Rewriter, value: Value, beside: Value) -> float | None:

@@ -11,6 +11,7 @@ from ..common.instanced import Instanced
 from .arena import Use, plan_arena
 from .buffers import Buffer
 from .dispatcher import Dispatcher, Problem
+from .merging import merged
 from .scheduler import Scheduler
 
 _SCRATCHPAD = "scratchpad"
@@ -101,10 +102,12 @@ def _decide(attr: prims.Attr, target: prims.Target, fuses: bool, dispatcher: Dis
     (scheduler := Scheduler(op, graph, dispatcher)).run()
 
     steps, buffers, values = [], dict[Buffer, int](), dict[Value, int]()
-    for problem, places, node, note in scheduler.steps:
+    for problem, places, nodes, note in merged(scheduler.steps, graph, dispatcher):
         located = {role: (buffers.setdefault(each.buffer, len(buffers)), each.offset) for role, each in places.items()}
-        reasons = graph.reasons.get(node.result, {}) if node else {}
-        steps.append(_Step(problem, located, node.origins if node else (), note, reasons))
+        reasons = graph.reasons.get(nodes[-1].result, {}) if nodes else {}
+        steps.append(
+            _Step(problem, located, tuple([origin for node in nodes for origin in node.origins]), note, reasons)
+        )
     folded = Flat.of([node for node in graph.nodes() if graph.is_constant(node.result)], values)
     stored = {str(place.buffer.name): (values[value], desc) for (value, desc), place in scheduler.constants.items()}
     descs = {name: place.layout for name, place in scheduler.arguments.items()}

@@ -24,7 +24,7 @@ class Placed(NamedTuple):
 
     problem: Problem
     places: Mapping[str, Place]
-    node: Node | None  # None for a copy
+    nodes: tuple[Node, ...]  # none for a copy
     note: str = ""
 
 
@@ -134,11 +134,11 @@ class Scheduler:
         if may_copy and dispatcher.is_slow(problem) and node.op.operation_count() >= _WORTH_COPIES:
             problem, places = self._on_default_layouts(node, problem, places, constants)
 
-        for name in [name for name in wanted if places[name] != homes[name]]:
+        for name in [name for name in wanted if places[name] != homes[name] and not self._graph.bundle_of(node)]:
             may_alias = [each for each in inputs if parameters[each].may_alias == name]
             places[name] = self._in_place(name, places, may_alias)
         places |= {name: self._constant(node.inputs[name], dispatcher.layout(problem, name)) for name in constants}
-        self.steps.append(Placed(problem, places, node))
+        self.steps.append(Placed(problem, places, (node,)))
         for name, value in node.outputs.items():
             buffers.settle(value, places[name])
 
@@ -258,19 +258,22 @@ class Scheduler:
     def _copy(self, source: Place, target: Place, why: str) -> Place:
         places = {"src": source, "dst": target}
         op = prims.Reorder(source.layout, target.layout)
-        self.steps.append(Placed(self._problem(Node(op, prims.Attr(), {}, {}), places, {}), places, None, why))
+        self.steps.append(Placed(self._problem(Node(op, prims.Attr(), {}, {}), places, {}), places, (), why))
         return target
 
     def _problem(self, node: Node, places: Mapping[str, Place], constants: Descs) -> Problem:
         descs = {name: place.layout for name, place in places.items()} | dict(constants)
-        offsets = [(name, place.offset % _ALIGNMENT) for name, place in places.items() if place.offset % _ALIGNMENT]
-        key = (node.op, node.attr, node.impl, frozenset(descs.items()), tuple(offsets))
+        key = (node.op, node.attr, node.impl, frozenset(descs.items()), offsets := misaligned(places))
         if key not in self._problems:
             laid_out = node.laid_out(descs)
             assert isinstance(laid_out.op, prims.Operation)
             attr = _with_modes(laid_out.attr, self._graph.modes)
-            self._problems[key] = Problem(laid_out.op.for_attr(attr), attr, node.impl, tuple(offsets))
+            self._problems[key] = Problem(laid_out.op.for_attr(attr), attr, node.impl, offsets)
         return self._problems[key]
+
+
+def misaligned(places: Mapping[str, Place]) -> tuple[tuple[str, int], ...]:
+    return tuple([(name, place.offset % _ALIGNMENT) for name, place in places.items() if place.offset % _ALIGNMENT])
 
 
 def _with_modes(attr: prims.Attr, modes: prims.Attr) -> prims.Attr:

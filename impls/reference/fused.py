@@ -52,6 +52,8 @@ def _evaluate(op: Fused, step: Step, operands: Sequence[NDArray]) -> NDArray:
         return numpy.where(x[0] > 0, x[0], binary("mul", *x))
     if step.op == "shrunk_square":
         return (x[0] * _SHRINK[step.math]) ** 2
+    if step.op == "variance":
+        return numpy.where(x[0] < numpy.inf, x[0], x[1] / _SHRINK[step.math] / _SHRINK[step.math])
     if step.op == "rstd":
         variance, scale = (
             numpy.where(x[0] < numpy.inf, x[0], x[1]),

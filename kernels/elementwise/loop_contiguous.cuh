@@ -15,9 +15,14 @@ struct ContiguousLoop {
     // See "common/transform.cuh".
     template <class Value, class Epilogue, class... Operands>
     PRIMS_INLINE void transform(const Epilogue& epilogue, const Operands&... operands) const {
+        transform_block<Value>(blockIdx.x, epilogue, operands...);
+    }
+
+    template <class Value, class Epilogue, class... Operands>
+    PRIMS_INLINE void transform_block(u32 block, const Epilogue& epilogue, const Operands&... operands) const {
         using At = flat::At<Word>;
         constexpr int kStride = kThreads * N;
-        const Word first = Word(blockIdx.x) * (kUnroll * kStride) + threadIdx.x * N;
+        const Word first = Word(block) * (kUnroll * kStride) + threadIdx.x * N;
         pdl_prologue();
 
         if (first + (kUnroll - 1) * kStride + N <= count) {
@@ -37,7 +42,7 @@ struct ContiguousLoop {
                 compute_and_store<Value, N>(At{index}, bounds, epilogue, operands...);
         }
         if constexpr (N > 1)
-            if (blockIdx.x == 0 && threadIdx.x < count % N)
+            if (block == 0 && threadIdx.x < count % N)
                 compute_and_store<Value, 1>(At{count - 1 - threadIdx.x}, bounds, epilogue, operands...);
     }
 };

@@ -78,6 +78,11 @@ template <class T> PRIMS_INLINE T select(T a, T b, T condition) { return conditi
 using normalization::shrunk_square;
 
 template <class T>
+PRIMS_INLINE T variance(T plain, T shrunk) {
+    return plain < math::infinity<T>() ? plain : shrunk / normalization::kShrink<T> / normalization::kShrink<T>;
+}
+
+template <class T>
 PRIMS_INLINE T rstd(T variance, T shrunk_variance, T eps) {
     const bool fits = variance < math::infinity<T>();
     const T scale = fits ? 1 : normalization::kShrink<T>;

@@ -1,50 +1,8 @@
-// A fused expression with no reduction, on the loops of "elementwise/loop_*.cuh": a thread holds a run of each value.
+// A fused expression with no reduction, on the loops of "elementwise/loop_*.cuh".
 //
 // Generated: Expression, Outputs.
 #include "elementwise/loop_contiguous.cuh"
-
-template <int N, class At>
-struct RunLoop {
-    At at;
-
-    template <bool, class Input>
-    PRIMS_INLINE auto load(const Input& input) const {
-        return input.template load_run<fused::Held<typename Input::Element>, N>(at, N);
-    }
-
-    template <bool, class Input>
-    PRIMS_INLINE void prefetch(const Input& input) const {
-        prefetch_to_l2(flat::locate(input.data, input.map(at.index)));
-    }
-
-    template <bool, class Function>
-    PRIMS_INLINE auto map(Function function) const {
-        Array<decltype(function(0)), N> run;
-#pragma unroll
-        for (int i = 0; i < N; ++i) run[i] = function(i);
-        return run;
-    }
-
-    template <bool, class Output, class Run>
-    PRIMS_INLINE void store(const Output& output, const Run& run) const { output.store_padded(at, run); }
-};
-
-// To those loops the expression is an epilogue, which reads its own operands. It has stored its results by the time
-// that they would.
-struct AsEpilogue {
-    struct Stored {
-        template <class At> PRIMS_INLINE void store_padded(const At&, Absent) const {}
-    };
-
-    const Expression& expression;
-    Stored output;
-
-    template <int N, class At>
-    PRIMS_INLINE Absent apply(const Array<Absent, N>&, const At& at, int) const {
-        expression(RunLoop<N, At>{at});
-        return {};
-    }
-};
+#include "fused/runs.cuh"
 
 template <class Loop>
 PRIMS_INLINE void prefetch_inputs(const Expression&, const Loop&) {}
@@ -53,10 +11,10 @@ template <class Word, int N, int kThreads>
 PRIMS_INLINE void prefetch_inputs(const Expression& expression,
                                   const flat::ContiguousLoop<Word, N, kThreads, 1, flat::NoBound>& loop) {
     const Word first = (Word(blockIdx.x) * kThreads + threadIdx.x) * N;
-    if (first < loop.count) expression.prefetch(RunLoop<N, flat::At<Word>>{{first}});
+    if (first < loop.count) expression.prefetch(fused::RunLoop<N, flat::At<Word>>{{first}});
 }
 
 extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads) fused_runs(Expression expression, Outputs outputs) {
     fused::wait_for_inputs([&] { prefetch_inputs(expression, outputs); });
-    outputs.transform<Absent>(AsEpilogue{expression}, [] { return Absent(); });
+    outputs.transform<Absent>(fused::AsEpilogue<Expression>{expression}, [] { return Absent(); });
 }

@@ -1,5 +1,6 @@
 """Graphs of operations, and what a fusion or a front end needs of them. docs/guide/graphs.md is the guide."""
 
+from prims.graph.composites import graph_of
 from prims.graph.foreign import Foreign
 from prims.graph.fusion import Fusion, fusions
 from prims.graph.graph import MAX_NODES, Graph
@@ -36,6 +37,7 @@ __all__ = [
     "at_origin",
     "evaluate",
     "fusions",
+    "graph_of",
     "replayed",
     "span",
     "svg",

@@ -27,6 +27,7 @@ class Rewriter:
         self._producers: dict[Value, Node] = {}
         self._consumers: dict[Value, dict[Node, None]] = {}
         self._constants: set[Value] = set()
+        self._bundles: dict[Value, tuple[str, int]] = {}  # by a node's result
         for index, node in enumerate(nodes):
             self._link(node, (index,))
         self._drop_unused(list(self._ranks))
@@ -79,7 +80,16 @@ class Rewriter:
         group = set(nodes)
         return all(group.isdisjoint(self._successors(node)) for node in self._overtaken(group))
 
+    def bundle_of(self, node: Node) -> tuple[str, int] | None:
+        """The name of the fusion that bundled it, and a number that the nodes of its bundle share."""
+        return self._bundles.get(node.result)
+
     # Edits
+
+    def bundle(self, fusion: str, nodes: Sequence[Node]) -> None:
+        """Moves these nodes, which are in order, next to each other, for the planner to offer them to one kernel."""
+        self.replace(nodes, nodes)
+        self._bundles |= dict.fromkeys([node.result for node in nodes], (fusion, len(self._bundles)))
 
     def replace(self, old: Collection[Node], new: Sequence[Node]) -> None:
         """Puts `new`, which are in order, in the place of `old`. Declines if `old` cannot merge.

@@ -16,6 +16,7 @@ from prims.errors import InvalidArguments, unknown
 from prims.kinds import post_ops
 from prims.kinds.attr import NO_ATTR, Attr, Scale, ZeroPoint
 from prims.kinds.catalog import kind_class
+from prims.kinds.composite import Composite, Stage
 from prims.kinds.frozen import Frozen
 from prims.kinds.operation import Operation
 from prims.memory import DType, MemoryDesc
@@ -47,6 +48,8 @@ def from_case(case: Any) -> tuple[Operation, Attr]:
         found = f"its kind is {fields['kind']!r:.80}" if "kind" in fields else f"this one has the keys {list(fields)}"
         raise InvalidArguments(f"a case needs a 'kind', but {found}")
     cls, attr = kind_class(fields.pop("kind")), _mapping("attr", fields.pop("attr", {}))
+    if cls is Composite and isinstance(fields.get("stages"), list):
+        fields["stages"] = [_stage(_mapping("a stage", each)) for each in fields["stages"]]
     if "post_ops" in attr:
         chain = attr["post_ops"]
         attr["post_ops"] = [_post_op(item) for item in (chain if isinstance(chain, list) else [chain])]
@@ -65,6 +68,8 @@ def _fields(value: Frozen) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, MemoryDesc | DType) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
+    if isinstance(value, Stage):
+        return to_case(value.op, value.attr) | {"links": dict(value.links)}
     if isinstance(value, post_ops.PostOp):
         return {type(value).__name__.lower(): _fields(value)}
     if isinstance(value, Frozen):
@@ -95,6 +100,11 @@ def _typed(value: Any) -> Any:
         return float(value)
     except ValueError:
         return value
+
+
+def _stage(case: dict[str, Any]) -> Stage:
+    links = _mapping("links", case.pop("links", None))
+    return Stage(*from_case(case), links)
 
 
 def _post_op(item: Any) -> Frozen:

@@ -9,7 +9,7 @@ from prims.kinds.operation import Operation
 
 # A kind is the class NAME, in CamelCase, of the module NAME in its folder of prims.kinds.
 _FOLDERS = {
-    "": ("rnn", "sdpa"),
+    "": ("composite", "rnn", "sdpa"),
     "conv.": ("convolution", "deconvolution", "filter"),
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
     "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe"),
@@ -19,7 +19,7 @@ _FOLDERS = {
     "stencil.": ("lrn", "pooling", "resampling"),
 }
 _MODULES = {name: f"prims.kinds.{folder}{name}" for folder, names in _FOLDERS.items() for name in names}
-_FUSED = {"fused", "rope_qkv"}  # only fusions make these
+_FUSED = {"composite", "fused", "rope_qkv"}  # only fusions make these
 BUILT_IN = tuple(sorted(_MODULES.keys() - _FUSED))  # those that users describe
 
 

@@ -142,6 +142,14 @@ def instance(gemm: GemmProblem, choice: Choice, target: prims.Target, is_aligned
     return Instance(name, [launch, reduce], gemm.scratchpad_bytes + 4 * blocks * tile.m * tile.n)
 
 
+def panel_rows(gemm: GemmProblem, tile: tiling.GemmTile, target: prims.Target) -> int:
+    """Of the result, in a panel of a packed store."""
+    store, _ = choose_store(gemm.output, tile, True, target)
+    is_transposed = gemm.output.is_transposed
+    memory = tiling.storage(tile, gemm.mma, store, is_transposed, gemm.is_gated, target.shared_bytes)
+    return memory.panel if tile.swapped != is_transposed else 64
+
+
 def _tile_scheduler(gemm: GemmProblem, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int, int]:
     """The members of `TileScheduler`, the number of blocks, and the parts of each cluster tile."""
     (batch, rows, columns, k_tiles, *_), tile = gemm.shape, choice.tile

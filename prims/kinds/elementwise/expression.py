@@ -25,6 +25,7 @@ _ARITIES = {
     "copy": (1, 0),  # it rounds as other steps do
     "fast_exp": (1, 2),  # exp as softmax computes it
     "shrunk_square": (1, 0),  # at a scale where it cannot overflow
+    "variance": (2, 0),  # the variance or, if its sum has overflowed, the shrunk one scaled back
     "rstd": (2, 1),  # 1 / sqrt(variance + eps), of the variance or, if that has overflowed, of the shrunk one
 }
 

@@ -54,7 +54,7 @@ def _estimate(op: Fused, step: Step, x: list[Estimate]) -> Estimate:
     real = Arithmetic(step.math if step.math.is_float else dtypes.f64)
     if step.op in ("constant", "count"):
         return Estimate(numpy.array(step.constants[0] if step.constants else op.sum_length, numpy.float64))
-    if step.op in ("cast", "copy"):
+    if step.op in ("cast", "copy", "variance"):
         y = x[0]
     elif step.is_reduction:
         y = _total(op, step.op, real, Estimate(*(numpy.broadcast_to(each, op.dims) for each in x[0])))

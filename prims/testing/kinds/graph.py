@@ -10,7 +10,9 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
-from prims.graph import Graph, Node, evaluate
+from prims.graph import Graph, Node, evaluate, graph_of
+from prims.kinds.attr import Attr
+from prims.kinds.composite import Composite
 from prims.kinds.operation import Operation
 from prims.memory import MemoryDesc
 from prims.memory.rounding import limits, nearest
@@ -82,6 +84,14 @@ class GraphRule(Rule):
             data = data._replace(sign=1 if role.endswith("_scale") else own.sign)
         size = self.op.typical_size(name)
         return data._replace(low=data.low * size, high=data.high * size)
+
+
+@register_rule
+class CompositeRule(GraphRule):
+    kind = "composite"
+
+    def __init__(self, op: Composite, attr: Attr) -> None:
+        super().__init__(graph_of(op), attr)
 
 
 def _smoothed(errors: NDArray, values: NDArray) -> NDArray:

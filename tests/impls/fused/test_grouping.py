@@ -259,7 +259,7 @@ def test_each_kind_lowers_with_its_attributes(kind, exhaustive):
         if not any(p.accumulates for p in parameters.values()):
             node = Node.of(op, attr, **inputs)
             cast = Node.of(prims.Reorder(node.result.desc, dst_dtype="f64"), src=node.result)
-            graph = Rewriter([node, cast], {"dst": node.result, "wide": cast.result}, H100, prims.Attr())
+            graph = Rewriter([node, cast], {**node.outputs, "wide": cast.result}, H100, prims.Attr())
             Elementwise().run(graph)
             if len(graph.nodes()) == 1:
                 fused += 1
@@ -274,9 +274,8 @@ def run_instead(graph, inputs, primitive, arrays):
     (node,), named = graph.nodes(), {value: numpy.asarray(arrays[name]) for name, value in inputs.items()}
     pd = prims.PrimitiveDesc(node.op, "cpu")
     results = testing.run(pd, **{name: named[value] for name, value in node.inputs.items()})
-    return {
-        primitive.pd.op.result: next(results[n] for n, value in node.outputs.items() if value is graph.outputs["dst"])
-    }
+    found = {value: results[name] for name, value in node.outputs.items()}
+    return {name: found[value] for name, value in graph.outputs.items() if name != "wide"}
 
 
 def test_random_chains_on_the_cpu(exhaustive):

@@ -1,0 +1,1 @@
+"""Kernels that run several operations together."""

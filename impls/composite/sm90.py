@@ -1,0 +1,88 @@
+"""A product on the Hopper GEMM with the operation that reads its result: an expression of any elementwise steps, with
+several results or the sums of its columns, or the statistics of a batch normalization."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import prims
+from prims.kinds.composite import Composite, Stage
+
+from ..common.integers import round_up
+from ..conv.implicit_gemm.sm90 import Convolution
+from ..gemm.sm90 import launches, tiles
+from ..gemm.sm90.launches import GemmProblem, HopperImpl, Instance
+from ..gemm.sm90.matmul import Matmul
+from .stages import relocated, stage_by_stage
+from .tails import Tail, tail_of
+
+_PRODUCTS = {"hopper:matmul": Matmul, "hopper:conv": Convolution}
+_DRAM_BYTES, _LAUNCH = 2.6e6, 2.0  # of an elementwise kernel on an H100: in a microsecond, and in microseconds
+_ALIGNMENT = 256
+
+
+class ProductAndTail(HopperImpl):
+    name = "hopper:composite"
+    kind = "composite"
+    attrs = ("deterministic",)
+
+    def instances(self, op: Composite, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        prims.require(len(op.stages) == 2 and op.stages[1].links, "it is not one operation on another's result")
+        product, names = op.stages[0], op.names[0]
+        is_single = product.op.kind in ("matmul", "convolution") and product.op.prop != "backward_weights"
+        prims.require(is_single, "its first stage is no matmul, fprop or dgrad")
+        result, types = (
+            product.parameters[product.op.result],
+            {product.parameters[n].desc.dtype.bits for n in product.op.factors},
+        )  # type: ignore[attr-defined]
+        prims.require(types == {16} and not result.accumulates, "the product is not of 16-bit factors, or accumulates")
+        apart = stage_by_stage(op, target)
+        first, second = (step.pd for step in apart.steps if isinstance(step, prims.Nested))
+        prims.require((alone := first.impl_name) in _PRODUCTS, "the product runs on {}", alone)
+        if second.op.kind == "batch_normalization":
+            is_streamed = second.instance_name == "generic:normalization_lines/streamed"
+            prims.require(is_streamed, "the normalization runs on {}", second.instance_name)
+
+        # The pointer to a hidden result is never followed.
+        names = names | {product.op.result: op.result} if names[product.op.result] in op.hidden else names
+        for plan in _PRODUCTS[alone]().instances(product.op, product.attr, target, functools.partial(_instances, op)):  # type: ignore[arg-type]
+            room = max(plan.scratchpad_bytes, apart.total_scratchpad_bytes)  # for a misaligned pointer
+            yield prims.Plan([relocated(step, names) for step in plan.steps], op.tensors(), room, plan.name)
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        x, image = prims.MemoryDesc((4096, 512), "bf16"), prims.MemoryDesc((8, 64, 28, 28), "bf16", "nhwc")
+        matmul, link = Stage(prims.Matmul(x, prims.MemoryDesc((512, 512), "bf16"))), {"src": "dst_0"}
+        gradient = Stage(prims.Eltwise(x, "gelu_erf", prop="backward_data"), links={"diff_dst": "dst_0"})
+        conv = Stage(prims.Convolution(image, prims.MemoryDesc((64, 64, 3, 3), "bf16", "nhwc"), padding=1))
+        yield Composite([matmul, Stage(prims.Eltwise(x, "gelu_erf"), links=link)]), prims.Attr()
+        yield Composite([matmul, gradient], hidden=["dst_0"]), prims.Attr()
+        yield Composite([matmul, Stage(prims.Reduction(x, "sum", 0), links=link)]), prims.Attr()
+        yield (
+            Composite([conv, Stage(prims.BatchNormalization(image, prop="forward_training"), links=link)]),
+            prims.Attr(),
+        )
+
+
+def _instances(
+    op: Composite, gemms: Sequence[GemmProblem], target: prims.Target, suits: launches.Suits | None
+) -> Iterator[Instance]:
+    """Those with a packed store, the fastest first. Declines if the two operations would be quicker apart."""
+    found, alone = list[tuple[float, GemmProblem, launches.Choice, Tail]](), float("inf")
+    for gemm in gemms:
+        alone = min(alone, next(launches.ranked(gemm, target))[0])
+        tail = tail_of(op, gemm, target)
+        if not (output := tail.output()).is_packable:
+            continue
+        fused = gemm._replace(output=output, overlaps_rows=False, most_kernels=0, shape=tail.shape())
+        for us, _, choice in launches.ranked(fused, target):
+            if tiles.can_pack(choice.tile, output.store_kind, target.shared_bytes, output.slots):
+                found += [(us, fused, choice, tail)] * (suits is None or suits(choice.tile))
+    prims.require(found, "the product has no packed store with room for it")
+    found.sort(key=lambda row: row[0])
+    saved = found[0][3].saved_bytes / _DRAM_BYTES + _LAUNCH
+    prims.require(found[0][0] < alone + saved, "it would slow the product by more than it takes alone")
+
+    for _, gemm, choice, tail in found:
+        set_rows = launches.panel_rows(gemm, choice.tile, target)
+        output, after, used = tail.summarized(set_rows, round_up(gemm.scratchpad_bytes, _ALIGNMENT))
+        name, steps, _ = launches.instance(gemm._replace(output=output), choice, target)
+        yield Instance(name, [*steps, *after], used)

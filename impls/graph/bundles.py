@@ -1,0 +1,84 @@
+"""Bundles: nodes that are kept next to each other, so that their steps may become one composite.
+
+Whether they do is decided once their layouts and buffers are known, so a bundle that no kernel takes costs nothing.
+"""
+
+import prims
+from prims.graph import Fusion, Node, Rewriter, Value, View
+
+from .matching import paths_from
+
+_POINTWISE = ("binary", "eltwise", "fused", "reorder", "sum")
+_MAX_ELEMENTS = 2**22  # beyond these, a launch is a small part of an elementwise kernel's time
+_MAX_MEMBERS = 256
+
+
+class Tails(Fusion):
+    """A product with what post-ops cannot express: a gradient of an activation, a second result, a bias's gradient, or
+    the statistics of a batch normalization."""
+
+    name = "product_tails"
+
+    def run(self, graph: Rewriter) -> None:
+        """From the last, since an operation on several products can wait for no earlier one."""
+        for node in reversed(graph.nodes()) if graph.target.features.wgmma else ():
+            is_product = (
+                node.op.kind in ("matmul", "convolution") and getattr(node.op, "prop", "") != "backward_weights"
+            )
+            if not is_product or node not in graph or node.result.dtype.bits != 16 or graph.is_constant(node.result):
+                continue
+            for path in paths_from(graph, node.result):
+                if (
+                    _may_follow(path[-1], node.result)
+                    and not graph.bundle_of(path[-1])
+                    and graph.can_merge([node, *path])
+                ):
+                    graph.bundle(self.name, [node, *path])
+                    break
+
+
+def _may_follow(node: Node, product: Value) -> bool:
+    if isinstance(node.op, prims.BatchNormalization):
+        return node.op.is_forward and not node.op.global_stats and node.inputs["src"].desc.size == product.desc.size
+    whole = [value for value in (*node.inputs.values(), *node.outputs.values()) if value.desc.size >= product.desc.size]
+    is_alike = all((value.dtype, value.desc.size) == (product.dtype, product.desc.size) for value in whole)
+    return is_alike and node.op.kind in (*_POINTWISE, "reduction")
+
+
+class Foreach(Fusion):
+    """The small elementwise operations on either side of a network's critical path: those that need only arguments,
+    such as casts of weights, and those that give only results, such as running statistics."""
+
+    name = "foreach"
+
+    def run(self, graph: Rewriter) -> None:
+        if graph.target.engine == "cpu":
+            return
+        depths: dict[Value, int | None] = {}  # how many such operations lie between the arguments and it, if no others
+        levels: dict[int, list[Node]] = {}
+        for node in graph.nodes():
+            before = [depths.get(value, 0) for value in node.inputs.values()]
+            depth = None if None in before else max(filter(None, before), default=0)
+            if graph.is_constant(node.result) or isinstance(node.op, View) or node.op.kind == "concat":
+                depths |= dict.fromkeys(node.outputs.values(), depth)
+                continue
+            is_small = _is_small(graph, node)
+            if is_small and all(_only_returned(graph, value) for value in node.outputs.values()):
+                levels.setdefault(-1, []).append(node)
+            elif is_small and depth is not None:
+                levels.setdefault(depth, []).append(node)
+            depths |= dict.fromkeys(node.outputs.values(), depth + 1 if is_small and depth is not None else None)
+        for members in levels.values():
+            for start in range(0, len(members) - 1, _MAX_MEMBERS):
+                if graph.can_merge(part := graph.ordered(members[start : start + _MAX_MEMBERS])):
+                    graph.bundle(self.name, part)
+
+
+def _is_small(graph: Rewriter, node: Node) -> bool:
+    if node.op.kind not in _POINTWISE or node.impl or getattr(node.op, "axes", ()) or graph.bundle_of(node):
+        return False
+    return 0 < node.result.desc.size <= _MAX_ELEMENTS
+
+
+def _only_returned(graph: Rewriter, value: Value) -> bool:
+    return all(isinstance(node.op, View) and _only_returned(graph, node.result) for node in graph.consumers(value))

@@ -1,0 +1,120 @@
+"""The fusions that training and live weights need: what each step becomes on Hopper, and that it keeps the values."""
+
+import pytest
+
+import prims
+from prims import MemoryDesc, ops
+
+H100 = prims.Target.named("sm_90a")
+
+
+def graph_of(function, **descs):
+    return prims.Graph.trace(function, **{name: MemoryDesc.parse(text) for name, text in descs.items()})
+
+
+def total(x, axes=0):
+    return ops.reduction(x, "sum", axes).astype("f32")
+
+
+def mlp_forward(x, w, b):
+    hidden = ops.matmul(x, narrow := w.astype("bf16"), b.astype("bf16")).reshape(2, -1, w.shape[1])
+    return narrow, hidden, ops.eltwise(hidden, "gelu_erf")
+
+
+def mlp_backward(dy, w, hidden, x):
+    gradient = ops.eltwise_backward((dy @ w.T).reshape(hidden.shape), hidden, "gelu_erf").reshape(len(x), -1)
+    return (x.T @ gradient).astype("f32"), total(gradient)
+
+
+def swiglu_backward(dy, w, gate, up):
+    gradient = dy @ w.T
+    return ops.eltwise_backward(gradient * up, gate, "swish"), gradient * ops.eltwise(gate, "swish")
+
+
+def block_forward(x, w, scale, shift, means, variances):
+    y = ops.convolution(x, w)
+    z, mean, variance = ops.batch_normalization(y, scale, shift, training=True)
+    means[...], variances[...] = means * 0.9 + mean * 0.1, variances * 0.9 + variance * 0.11
+    return y, ops.eltwise(z + x, "relu"), mean, variance
+
+
+def block_backward(dy, skip, w, x):
+    gradient = ops.eltwise_backward(ops.convolution_backward_data(dy, w, x.shape) + skip, x, "relu")
+    return gradient, ops.convolution_backward_weights(x, dy, w.shape).astype("f32")
+
+
+def stream_forward(x, w, residual, scale):
+    residual = residual + x @ w
+    y, mean, variance = ops.layer_normalization(residual, scale, scale, training=True)
+    return residual, y.astype("bf16"), mean, variance
+
+
+def stream_backward(dy, w, residual, mean, variance, scale, skip):
+    found = ops.layer_normalization_backward((dy @ w.T).astype("f32"), residual, mean, variance * variance, scale)
+    narrow = (gradient := found.diff_src + skip).astype("bf16")
+    return gradient, found.diff_scale, narrow @ w, total(narrow)
+
+
+def inference(x, w, scale, shift, mean, variance):
+    for part in (slice(64), slice(64, 128)):
+        statistics = {"mean": mean[part], "variance": abs(variance[part])}
+        x = ops.eltwise(ops.batch_normalization(ops.convolution(x, w), scale[part], shift[part], **statistics), "swish")
+    return x
+
+
+ROWS, IMAGE, FILTERS = "200x136:bf16", "9x64x19x17:bf16:nhwc", "64x64x1x1:bf16:nhwc"
+STREAM = {"w": "136x136:bf16", "residual": "200x136:f32", "scale": "136:f32"}
+CASES = {  # the arguments, and the implementation of each step
+    mlp_forward: ({"x": ROWS, "w": "136x72:f32", "b": "72:f32"}, ["foreach", "composite"]),
+    mlp_backward: ({"dy": ROWS, "w": "72x136:bf16", "hidden": "2x100x72:bf16", "x": ROWS}, ["composite", "matmul"]),
+    swiglu_backward: ({"dy": ROWS, "w": "136x136:bf16", "gate": ROWS, "up": ROWS}, ["composite"]),
+    block_forward: (
+        {"x": IMAGE, "w": FILTERS} | dict.fromkeys(["scale", "shift", "means", "variances"], "64:f32"),
+        ["composite", "foreach"],
+    ),
+    block_backward: ({"dy": IMAGE, "skip": IMAGE, "w": FILTERS, "x": IMAGE}, ["composite", "conv"]),
+    stream_forward: ({"x": ROWS, **STREAM}, ["matmul", "fused_rows"]),
+    stream_backward: (
+        {"dy": ROWS, "mean": "200:f32", "variance": "200:f32", "skip": "200x136:f32", **STREAM},
+        ["matmul", "eltwise_streamed", "normalization_lines", "fused_rows", "matmul"],
+    ),
+    inference: (
+        {"x": IMAGE, "w": FILTERS} | dict.fromkeys(["scale", "shift", "mean", "variance"], "128:bf16"),
+        ["foreach", "conv", "conv"],
+    ),
+}
+
+
+@pytest.mark.parametrize("function", CASES)
+def test_its_steps_on_hopper(function):
+    pd = prims.PrimitiveDesc(graph_of(function, **CASES[function][0]), H100)
+    found = [step.pd.impl_name.partition(":")[2].replace("binary", "eltwise") for step in pd.plan.schedule.steps]
+    assert found == CASES[function][1], pd.explain()
+
+
+@pytest.mark.parametrize(
+    "engine",
+    ["cpu", pytest.param("emulator:sm_90a", marks=pytest.mark.exhaustive), pytest.param("gpu", marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("function", CASES)
+def test_its_values(function, engine):
+    report = prims.testing.check(prims.PrimitiveDesc(graph_of(function, **CASES[function][0]), engine))
+    assert report, report.message
+
+
+def test_a_weight_that_is_updated_in_place_is_not_batched_with_its_reader():
+    def step(a, b):
+        narrow = [a.astype("f16"), b.astype("f16")]
+        a *= 2
+        b *= 2
+        return narrow
+
+    assert prims.testing.check(prims.PrimitiveDesc(graph_of(step, a="3000:f32", b="50:f32"), "emulator"))
+
+
+@pytest.mark.parametrize("rows", [40, 40_000])
+def test_elements_are_stored_while_their_columns_are_summed(rows, kernel_engine):
+    graph = graph_of(lambda x: (narrow := x.astype("bf16"), total(narrow)), x=f"{rows}x24:f32")
+    pd = prims.PrimitiveDesc(graph, kernel_engine)
+    reads = [name for step in pd.plan.steps for each in step.pd.program.steps for _, name, _ in each.pointers]
+    assert reads.count("src0") == 1 and prims.testing.check(pd)
