@@ -104,6 +104,7 @@ nav:
       - internals/reduce.md
       - internals/elementwise.md
       - internals/fused.md
+      - internals/composite.md
       - internals/indexing.md
       - internals/logits.md
       - internals/stencil.md

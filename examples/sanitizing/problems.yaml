@@ -71,6 +71,11 @@ cases:
   - {kind: lrn, src: "2x24x35x70:f16:nhwc", alg: within_channel}
   - {kind: reorder, src: "3x70x33x9:f16", to: nhwc}
   - {kind: binary, src0: "33x70:f16", src1: "70:f16", src2: "33x70:bool", alg: select}
+  - {kind: composite, stages: [{kind: convolution, src: "9x64x19x17:bf16:nhwc", weights: "72x64x1x1:bf16:ohwi"},
+     {kind: batch_normalization, src: "9x72x19x17:bf16:nhwc", prop: forward_training, links: {src: dst_0}}]}
+  - {kind: composite, stages: [{kind: matmul, src: "2184x72:f16", weights: "72x1160:f16"},
+     {kind: binary, src0: "2184x1160:f16", src1: "2184x1160:f16", alg: mul, links: {src0: dst_0}}]}
+  - {kind: composite, stages: [{kind: eltwise, src: "3001:f16", alg: exp}, {kind: eltwise, src: "77:f16", alg: exp}]}
   - {kind: fused, srcs: ["3x50257:bf16"], dsts: ["3x50257:bf16", "3x1:f32"], results: [2, 1], axes: [1], steps: [
       {op: reduce_max, operands: [0], dtype: f32, math: f32}, {op: sub, operands: [0, 1], dtype: bf16, math: f32}]}
   - {kind: fused, srcs: ["70x136:f16:ba"], dsts: ["70x136:f16"], results: [1], steps: [

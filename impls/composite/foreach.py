@@ -29,7 +29,6 @@ class _Item(NamedTuple):
 class Foreach(Vectorized):
     name = "generic:foreach"
     kind = "composite"
-    attrs = ("deterministic",)
 
     def plan(self, op: Composite, attr: prims.Attr, target: prims.Target, has_vectors: bool) -> prims.Plan:
         prims.require(not any(stage.links for stage in op.stages), "its stages depend on each other")
@@ -69,7 +68,11 @@ def _launches(members: Sequence[tuple[_Item, prims.Struct]], target: prims.Targe
     """The table of items is always full, so that any number of them share the kernel."""
     first, value = members[0]
     capacity = min(_MAX_ITEMS, (PARAMETER_BYTES - 8) // (parameter_bytes(value) + 4))
-    types = {"Expression": first.expression, "Outputs": first.outputs, "kCapacity": capacity}
+    types: dict[str, codegen.Constant] = {
+        "Expression": first.expression,
+        "Outputs": first.outputs,
+        "kCapacity": capacity,
+    }
     for start in range(0, len(members), capacity):
         items, values = zip(*members[start : start + capacity], strict=True)
         ends, spare = [*itertools.accumulate(item.blocks for item in items)], capacity - len(items)

@@ -3,19 +3,22 @@ several results or the sums of its columns, or the statistics of a batch normali
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import prims
 from prims.kinds.composite import Composite, Stage
+from prims.kinds.operation import Product
 
 from ..common.integers import round_up
 from ..conv.implicit_gemm.sm90 import Convolution
 from ..gemm.sm90 import launches, tiles
+from ..gemm.sm90.cost import Choice
 from ..gemm.sm90.launches import GemmProblem, HopperImpl, Instance
 from ..gemm.sm90.matmul import Matmul
 from .stages import relocated, stage_by_stage
 from .tails import Tail, tail_of
 
-_PRODUCTS = {"hopper:matmul": Matmul, "hopper:conv": Convolution}
+_PRODUCTS: dict[str, Any] = {"hopper:matmul": Matmul, "hopper:conv": Convolution}
 _DRAM_BYTES, _LAUNCH = 2.6e6, 2.0  # of an elementwise kernel on an H100: in a microsecond, and in microseconds
 _ALIGNMENT = 256
 
@@ -23,18 +26,16 @@ _ALIGNMENT = 256
 class ProductAndTail(HopperImpl):
     name = "hopper:composite"
     kind = "composite"
-    attrs = ("deterministic",)
 
     def instances(self, op: Composite, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         prims.require(len(op.stages) == 2 and op.stages[1].links, "it is not one operation on another's result")
         product, names = op.stages[0], op.names[0]
         is_single = product.op.kind in ("matmul", "convolution") and product.op.prop != "backward_weights"
         prims.require(is_single, "its first stage is no matmul, fprop or dgrad")
-        result, types = (
-            product.parameters[product.op.result],
-            {product.parameters[n].desc.dtype.bits for n in product.op.factors},
-        )  # type: ignore[attr-defined]
-        prims.require(types == {16} and not result.accumulates, "the product is not of 16-bit factors, or accumulates")
+        assert isinstance(product.op, Product)
+        is_narrow = all(product.parameters[name].desc.dtype.bits == 16 for name in product.op.factors)
+        prims.require(is_narrow, "the product's factors are not of 16 bits")
+        prims.require(not product.parameters[product.op.result].accumulates, "the product adds to its result")
         apart = stage_by_stage(op, target)
         first, second = (step.pd for step in apart.steps if isinstance(step, prims.Nested))
         prims.require((alone := first.impl_name) in _PRODUCTS, "the product runs on {}", alone)
@@ -44,7 +45,7 @@ class ProductAndTail(HopperImpl):
 
         # The pointer to a hidden result is never followed.
         names = names | {product.op.result: op.result} if names[product.op.result] in op.hidden else names
-        for plan in _PRODUCTS[alone]().instances(product.op, product.attr, target, functools.partial(_instances, op)):  # type: ignore[arg-type]
+        for plan in _PRODUCTS[alone]().instances(product.op, product.attr, target, functools.partial(_instances, op)):
             room = max(plan.scratchpad_bytes, apart.total_scratchpad_bytes)  # for a misaligned pointer
             yield prims.Plan([relocated(step, names) for step in plan.steps], op.tensors(), room, plan.name)
 
@@ -66,7 +67,7 @@ def _instances(
     op: Composite, gemms: Sequence[GemmProblem], target: prims.Target, suits: launches.Suits | None
 ) -> Iterator[Instance]:
     """Those with a packed store, the fastest first. Declines if the two operations would be quicker apart."""
-    found, alone = list[tuple[float, GemmProblem, launches.Choice, Tail]](), float("inf")
+    found, alone = list[tuple[float, GemmProblem, Choice, Tail]](), float("inf")
     for gemm in gemms:
         alone = min(alone, next(launches.ranked(gemm, target))[0])
         tail = tail_of(op, gemm, target)

@@ -111,8 +111,9 @@ class _Statistics(Tail):
 
     def __init__(self, op: Composite, gemm: GemmProblem, target: prims.Target) -> None:
         super().__init__(op, gemm, target)
-        norm = self._norm = self._stage.op
+        norm = self._stage.op
         assert isinstance(norm, prims.BatchNormalization)
+        self._norm = norm
         prims.require(norm.is_forward and not norm.global_stats, "the normalization finds no statistics")
         is_source = self._stage.links.keys() == {"src"} and self._stores_product and not self._stage.attr.scales
         prims.require(is_source and norm.real_dtype() == dtypes.f32, "the product is not just its src, and kept")

@@ -60,7 +60,7 @@ def _two_pass(op: Fused, planner: Planner, known: dict[int, Operand], stores: Se
         return expression.streaming(op, loads, [], pieces[len(early) :], pieces[: len(early)])
 
     for totals in op.rounds:
-        outputs = [*early, *[(total, None) for total in totals]]
+        outputs: list[tuple[int, Operand | None]] = [*early, *[(total, None) for total in totals]]
         kernel = _kernel(op.dims, op.axes, read_for([value for value, _ in outputs]), outputs, write_totals)
         feeds = {key: key for key, operand in kernel.outputs.items() if operand is None}
         partials = planner.statistics(kernel, feeds, may_finish=False)

@@ -107,6 +107,17 @@ CASES = {
     "attention, backward, wide": ("sdpa", sdpa("1x2x130x128:bf16", "1x2x200x128:bf16", **BACKWARD), ["*"]),
     "LSTM": ("rnn", rnn("vanilla_lstm", 4, 203, "bf16", **TRAINING), ["*"]),
     "GRU, backward": ("rnn", rnn("vanilla_gru", 3, 100, "f32", **BACKWARD), ["*"]),
+    "second result": (
+        "composite",
+        {
+            "kind": "composite",
+            "stages": [
+                matmul("392x72:f16", "72x328:f16:ba", "392x328:f16"),
+                {"kind": "eltwise", "src": "392x328:f16", "alg": "swish", "links": {"src": "dst_0"}},
+            ],
+        },
+        ["*"],
+    ),
     "fused rows": (
         "fused",
         {

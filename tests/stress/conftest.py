@@ -14,6 +14,10 @@ from prims.plain_yaml import load_yaml
 CASES = load_yaml("""
 batch_normalization: {src: "8x16x28x28:f16:nhwc", scale: "16:f32", shift: "16:f32"}
 binary: {src0: "33x72:f16", src1: "72:f16", alg: add}
+composite:
+  stages:
+    - {kind: matmul, src: "200x72:f16", weights: "72x136:f16"}
+    - {kind: reduction, src: "200x136:f16", alg: sum, axis: 0, links: {src: dst_0}}
 concat: {srcs: ["33x8:f16", "33x24:f16"], axis: 1}
 convolution: {src: "4x64x14x14:f16:nhwc", weights: "64x64x3x3:f16:ohwi", padding: 1}
 cross_entropy: {logits: "9x3001:bf16", labels: "9:s64"}

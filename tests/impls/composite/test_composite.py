@@ -20,7 +20,9 @@ DGRAD = prims.Convolution(IMAGE, desc("40x72x1x1:bf16:nhwc"), prop="backward_dat
 
 def statistics(dtype, taps):
     image = IMAGE.with_dtype(dtype)
-    conv = prims.Convolution(desc(f"9x64x19x17:{dtype}:nhwc"), desc(f"72x64x{taps}x{taps}:{dtype}:nhwc"), padding=taps // 2)
+    conv = prims.Convolution(
+        desc(f"9x64x19x17:{dtype}:nhwc"), desc(f"72x64x{taps}x{taps}:{dtype}:nhwc"), padding=taps // 2
+    )
     norm = prims.BatchNormalization(image, desc("72:f32"), desc("72:f32"), prop="forward_training")
     return Composite([Stage(conv), Stage(norm, Attr([post_ops.Eltwise("relu")]), {"src": "dst_0"})])
 
