@@ -15,7 +15,7 @@ from prims.harness.readers.command_lines import with_commands_joined
 _COMMANDS = {
     "info": "show the engines, versions, caches, plugins and each kind's list",
     "explain": "show who accepts each problem, who declines it and why",
-    "check": "compare with the reference, element by element",
+    "check": "compare with the reference, element by element; with no PROBLEM, a sample of every implementation",
     "bench": "check, then time beside the peer and the floor",
     "tune": "time every instance, check the fastest and record it in the tuning table",
     "compile": "compile every kernel instance with no GPU, and report registers and spills",
@@ -54,7 +54,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if add_options := {"inspect": _add_inspect_options, "convert": _add_convert_options}.get(name):
             add_options(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
             continue
-        usage = {"info": "", "compile": " [PROBLEM ...]"}.get(name, " PROBLEM [PROBLEM ...]")
+        usage = {"info": "", "check": " [PROBLEM ...]", "compile": " [PROBLEM ...]"}.get(name, " PROBLEM [PROBLEM ...]")
         command = commands.add_parser(
             name,
             help=summary,
@@ -71,7 +71,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if arguments.command in ("info", "inspect", "convert"):
         return parser.parse_args(argv)
     arguments.problems = [word for word in rest if word != "--"]
-    if not arguments.problems and arguments.command != "compile":
+    if not arguments.problems and arguments.command not in ("check", "compile"):
         commands.choices[arguments.command].error("the following arguments are required: PROBLEM")
     return arguments
 

@@ -7,7 +7,7 @@ import os
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 
 from prims import files
@@ -21,6 +21,7 @@ from prims.harness.compilation import covering_cases
 from prims.harness.readers.problems import Problems
 from prims.harness.report import plot
 from prims.harness.report.result_file import ResultFile
+from prims.harness.survey import survey_cases
 from prims.runtime.compilers import compile_kernel
 from prims.runtime.engine import Engine
 from prims.runtime.source import KernelSource
@@ -39,7 +40,7 @@ def run_command(arguments: Namespace) -> Counter[str]:
     settings = {"impl": arguments.impl, "skip": arguments.skip, "all_impls": options.all_impls}
     settings |= {"peer": options.peer, "tuned": options.tuned} | ({"with_relu": True} if options.with_relu else {})
     header = {"device": device, "command": command, "options": settings}
-    cases = _chosen(problems if arguments.problems else _accepted(covering_cases(target), options), arguments)
+    cases = _chosen(problems if arguments.problems else _own_cases(command, target, options), arguments)
 
     # A tee would hold all the finished cases that lie before the next one to run.
     job, (shown, waiting) = jobs.JOBS[command], (cases(), cases()) if arguments.resume else itertools.tee(cases())
@@ -121,8 +122,9 @@ def _where(arguments: Namespace) -> Engine | Target:
     return Engine(arguments.engine)
 
 
-def _accepted(cases: Sequence[Case], options: jobs.Options) -> list[Case]:
+def _own_cases(command: str, target: Target, options: jobs.Options) -> list[Case]:
     """Where the user named no problem, one that the chosen implementations do not take is of no interest."""
+    cases = covering_cases(target) if command == "compile" else survey_cases(target)
 
     def is_accepted(case: Case) -> bool:
         try:

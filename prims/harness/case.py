@@ -26,11 +26,12 @@ class Case(NamedTuple):
     refusal: Error | None = None  # why the notation that it came in has no `fields` for it
     shape: str = ""  # equal for the cases that one benchdnn descriptor makes, whatever their options
     in_place: bool = False  # a check passes one memory as an input and the output, if the problem allows that
+    impl: str = ""  # the implementation that it is meant for, unless the caller names others
 
     @property
     def identity(self) -> str:
         """Equal for cases that state one problem, whatever their names."""
-        return json.dumps([self.fields or self.name, self.in_place], sort_keys=True)
+        return json.dumps([self.fields or self.name, self.in_place, *filter(None, [self.impl])], sort_keys=True)
 
     def problem(self) -> tuple[Operation, Attr]:
         """Raises `InvalidArguments` for an inconsistent problem, and `Unimplemented` for one beyond prims."""
@@ -44,7 +45,7 @@ class Case(NamedTuple):
         self, where: Engine | Target, impl: Sequence[str] = (), skip: Sequence[str] = (), tuned: bool = True
     ) -> PrimitiveDesc:
         op, attr = self.problem()
-        return PrimitiveDesc(op, where, attr, impl=impl, skip=skip, tuned=tuned)
+        return PrimitiveDesc(op, where, attr, impl=impl or self.impl, skip=skip, tuned=tuned)
 
 
 def summary(fields: Mapping[str, Any]) -> str:

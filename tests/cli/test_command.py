@@ -177,7 +177,7 @@ def test_compile_reports_resources_errors_and_examples(run):
         ("tunes gemm", "invalid choice"),
         ("check --matmul --dt=f16", "there is no problem in"),
         ("info gemm", "unrecognized"),
-        ("check", "required: PROBLEM"),
+        ("bench", "required: PROBLEM"),
         ("check gem", "Did you mean 'gemm'"),
         ("check absent.yaml", "absent.yaml: cannot read it"),
         ("check ./", "cannot read it"),
