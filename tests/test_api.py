@@ -43,6 +43,7 @@ MODULES += (
 # What `prims.tune` returns, and what the manual has the author of a plugin import from deeper modules.
 ELSEWHERE = {
     "prims.tuning": ["Tuning"],
+    "prims.dispatch.cost_model": ["CostModel", "Named"],
     "prims.dispatch.impl": ["Declined", "Trial"],
     "prims.dispatch.plan": ["SCRATCH_ALIGNMENT", "Step", "Value", "leaves"],
     "prims.dispatch.registry": ["candidates", "is_catch_all", "read_table"],

@@ -147,7 +147,7 @@ def _forward_tiles(attention: Attention, target: prims.Target) -> Iterator[Atten
         keys = sizes.keys if sizes.keys == sizes.queries else _LONG
         depth = sizes.batch * attention.heads * (attention.head_dim + attention.value_dim)
         shape = round_up(sizes.queries, 16), round_up(keys, 16), depth, attention.op.causal is not None
-        ranked = iter(_rank(_narrow_tiles(attention), *shape, target.sm_count))
+        ranked = iter(_rank(_narrow_tiles(attention), *shape, target))
     first = next(ranked)
     blocks = sizes.batch * attention.heads * ceil_div(sizes.queries, first.rows) * _slices(attention, None).number
     splits_first = sizes.queries <= 64 or 2 * blocks <= target.sm_count
@@ -169,7 +169,7 @@ def _narrow_tiles(attention: Attention) -> tuple[AttentionTile, ...]:
 
 @symbolic.pure
 def _rank(
-    tiles: tuple[AttentionTile, ...], queries: int, keys: int, depth: int, is_causal: bool, sm_count: int
+    tiles: tuple[AttentionTile, ...], queries: int, keys: int, depth: int, is_causal: bool, target: prims.Target
 ) -> list[AttentionTile]:
     """By their padded scores, with what a causal diagonal cuts off. `depth` is a score's multiply-adds in all heads."""
 
@@ -177,9 +177,9 @@ def _rank(
         columns = _padded(keys, tile.step, costs)
         columns = columns / 2 + tile.rows if is_causal else columns
         scores = round_up(queries, tile.rows) * columns * (1 if tile == tiles[0] else costs.other_tiles)
-        return scores * depth * costs.fma_us / sm_count
+        return scores * depth * costs.fma_us / target.sm_count
 
-    return MODEL.rank(tiles, estimate_us)
+    return MODEL.on(target).rank(tiles, estimate_us)
 
 
 def _padded(length: int, step: int, costs: Costs) -> float:

@@ -1,7 +1,7 @@
 """A 1 x 1 convolution of channels-first images as a batch of matmuls, which needs no transposition."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import prims
 from prims import post_ops
@@ -20,6 +20,10 @@ class Convolution(Nesting):
 
     def decompositions(self, op: prims.Convolution) -> Sequence[Decomposition]:
         return [_as_matmul]
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        src, weights = prims.MemoryDesc((2, 64, 16, 16), "f16"), prims.MemoryDesc((64, 64, 1, 1), "f16")
+        yield prims.Convolution(src, weights), prims.Attr()
 
 
 def _as_matmul(builder: PlanBuilder, op: prims.Convolution) -> None:

@@ -107,7 +107,7 @@ def _rank(work: Work, target: prims.Target, row: str) -> list[Choice]:
     tiles = [tile for tile in TILES if tile.thread_tile <= 4 * work.vector]  # 8 x 8 of c128 would take every register
     choices = [Choice(tile, count) for tile in tiles for count in sorted(splits(tile))]
     fitting = [choice for choice in choices if work.partial_bytes(choice) <= _MAX_PARTIAL_BYTES]
-    return MODEL.rank(fitting, lambda choice, costs: estimate_us(work, choice, target, costs), row)
+    return MODEL.on(target).rank(fitting, lambda choice, costs: estimate_us(work, choice, target, costs), row)
 
 
 def estimate_us(work: Work, choice: Choice, target: prims.Target, costs: Costs) -> float:

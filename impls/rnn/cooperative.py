@@ -79,7 +79,7 @@ class GridConfig(NamedTuple):
 
 def in_grid(op: prims.Rnn, operand: prims.DType, target: prims.Target) -> TimeLoop:
     """The time loop, if it beats the stepwise one."""
-    config, costs = GridConfig.of(op, target), MODEL.constants()
+    config, costs = GridConfig.of(op, target), MODEL.on(target).constants()
     is_worthwhile = config.estimate_us(op, operand, costs) < stepwise_us(op, operand, costs)
     reason = "{} steps of {} sequences do not pay for loading the weights into the registers"
     prims.require(is_worthwhile, reason, op.sizes.steps, op.sizes.batch)

@@ -63,7 +63,7 @@ class Rnn(Recurrent):
                 return config.estimate_us(op, operand, costs)
             return _cluster_us(op, operand, target, config, costs)
 
-        candidates, costs = MODEL.rank(candidates, estimate_us), MODEL.constants()
+        candidates, costs = MODEL.on(target).rank(candidates, estimate_us), MODEL.on(target).constants()
         reason = "{} steps of {} sequences do not pay for loading the weights into every cluster"
         is_worthwhile = estimate_us(candidates[0], costs) < 1.2 * stepwise_us(op, operand, costs)
         prims.require(is_worthwhile, reason, op.sizes.steps, op.sizes.batch)

@@ -59,6 +59,14 @@ def _run(argv: Sequence[str] | None) -> int:
             _say("interrupted", "no partial output is left")
             return INTERRUPTED
         return PASSED
+    if arguments.command == "calibrate":
+        from prims.cli.calibrate import run_calibrate
+
+        try:
+            return PASSED if run_calibrate(arguments) else FAILED
+        except KeyboardInterrupt:
+            _say("interrupted", "the report has what was done")
+            return INTERRUPTED
     from prims.cli.commands import run_command
 
     statuses = set(run_command(arguments))

@@ -18,6 +18,7 @@ _COMMANDS = {
     "check": "compare with the reference, element by element; with no PROBLEM, a sample of every implementation",
     "bench": "check, then time beside the peer and the floor",
     "tune": "time every instance, check the fastest and record it in the tuning table",
+    "calibrate": "on a new GPU: check a sample, refit the cost models, time beside the vendor, and write a report",
     "compile": "compile every kernel instance with no GPU, and report registers and spills",
     "inspect": "list a checkpoint's tensors, with their shapes, types, layouts, quantization and sizes",
     "convert": "reorder, cast, quantize or pack the tensors of a checkpoint",
@@ -50,8 +51,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"prims {prims.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     flags = {"--", "--help", "--batch", *(f"--{name}" for name in DRIVERS)}
+    caseless = {"calibrate": _add_calibrate_options, "inspect": _add_inspect_options, "convert": _add_convert_options}
     for name, summary in _COMMANDS.items():
-        if add_options := {"inspect": _add_inspect_options, "convert": _add_convert_options}.get(name):
+        if add_options := caseless.get(name):
             add_options(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
             continue
         usage = {"info": "", "check": " [PROBLEM ...]", "compile": " [PROBLEM ...]"}.get(name, " PROBLEM [PROBLEM ...]")
@@ -68,7 +70,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # The problems are whatever is left, because argparse would not keep benchdnn's options in order among them.
     words = with_commands_joined(sys.argv[1:] if argv is None else argv, flags)
     arguments, rest = parser.parse_known_args(words)
-    if arguments.command in ("info", "inspect", "convert"):
+    if arguments.command in ("info", *caseless):
         return parser.parse_args(argv)
     arguments.problems = [word for word in rest if word != "--"]
     if not arguments.problems and arguments.command not in ("check", "compile"):
@@ -111,6 +113,15 @@ def _add_options(command: str, parser: argparse.ArgumentParser) -> list[str]:
     option("--shapes", type=_count, metavar="N", help="take a seeded sample of N benchdnn shapes, with all their cases")
     option("--resume", action="store_true", help="keep the cases that the --json file has already")
     return flags
+
+
+def _add_calibrate_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--engine", help="gpu, gpu:1, or gpu:ARCH for an earlier target through PTX")
+    parser.add_argument("--budget", type=_count, default=180, metavar="SECONDS", help="the time to take; default: 180")
+    parser.add_argument("--seed", type=int, default=0, help="of the samples")
+    parser.add_argument(
+        "--report", type=Path, default=Path("prims-report.md"), metavar="FILE", help="default: prims-report.md"
+    )
 
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ def show_info(path: Path | None) -> None:
         files.require_writable(path)
     sections = {
         "engines": _engines(),
-        "versions": _versions(),
+        "versions": versions(),
         "caches": _caches(),
         "plugins": {p.name: f"{p.origin}, broken: {p.error}" if p.error else p.origin for p in registry.entry_points()},
         "lists": _lists(),
@@ -63,7 +63,7 @@ def _engine(name: str) -> dict[str, str]:
     return {name: engine.description + hardware + (" (the default)" if engine is Engine() else "")}
 
 
-def _versions() -> dict[str, Any]:
+def versions() -> dict[str, Any]:
     found = {"prims": prims.__version__, "python": platform.python_version()}
     for distribution in metadata.distributions():
         name = (distribution.name or "").lower().replace("_", "-")
@@ -75,10 +75,12 @@ def _versions() -> dict[str, Any]:
 def _caches() -> dict[str, Any]:
     usage, table = disk_cache.usage(), settings.tuning_table()
     winners = len(tuning_table.entries(Engine().description))
+    models = len(tuning_table.calibrated(Engine()).costs)
+    contents = f"{winners} winners{f' and {models} refitted cost models' if models else ''} for {Engine().description}"
     return {
         "disk": f"{usage.folder}: {usage.entries} kernels, {usage.bytes / 1e6:.1f} MB",
         "primitive": f"up to {prims.primitive_cache.capacity} entries in each process",
-        "tuning": f"{table}: {winners} winners for {Engine().description}" if table else "turned off",
+        "tuning": f"{table}: {contents}" if table else "turned off",
     }
 
 

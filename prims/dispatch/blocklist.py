@@ -20,6 +20,7 @@ def failure(impl: Impl, target: Target) -> str | None:
     """How the implementation failed its self-test on `target`, if it did."""
     if type(impl).self_test is Impl.self_test:  # it has none, so the disk need not be asked
         return None
+    target = target.hardware
     return _failed_here.get((impl.name, target)) or _failure_on_disk(impl.name, target)
 
 

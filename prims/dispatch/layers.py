@@ -34,6 +34,7 @@ class Replayed(NamedTuple):
     scratchpad_bytes: int
     parameters: Mapping[str, Parameter]
     program: Program
+    nested: tuple[Hashable, ...]  # the outlines of the problems that it nests, if there is a tuning table
 
 
 Planner = Callable[[Operation, Attr], Replayed]

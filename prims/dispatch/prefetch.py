@@ -48,7 +48,7 @@ def _compile_neighbours(pd: PrimitiveDesc, layer: Layer) -> None:
                     return
                 if isinstance(step, LoweredLaunch) and step.source not in layer.kernels:
                     layer.kernels.add(step.source)
-                    background.compile_soon(step.source, pd.target)
+                    background.compile_soon(step.source, pd.target.hardware)
 
 
 def neighbours(op: Operation, attr: Attr, varying: Mapping[int, int]) -> Iterator[tuple[Operation, Attr]]:

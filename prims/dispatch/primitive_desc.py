@@ -1,5 +1,7 @@
 """`PrimitiveDesc`: an operation together with the implementation chosen for it."""
 
+import dataclasses
+import functools
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -17,7 +19,7 @@ from prims.kinds.signature import Parameter, signature
 from prims.memory import MemoryDesc
 from prims.memory.derived import derived
 from prims.runtime.engine import Engine
-from prims.runtime.target import Target
+from prims.runtime.target import Fitted, Target
 
 
 class PrimitiveDesc:
@@ -25,7 +27,8 @@ class PrimitiveDesc:
 
     `engine` may be a `Target`, to ask about a GPU that is not there or to nest this primitive in another's plan.
     `impl` admits only the names that match and `skip` excludes them. Both are patterns such as "hopper:*", and
-    "hopper:matmul/NAME" means one instance. A winner in the engine's tuning table goes first, unless `tuned` is False.
+    "hopper:matmul/NAME" means one instance. A winner in the engine's tuning table goes first, and its refitted
+    cost models rank the rest, unless `tuned` is False.
     """
 
     op: Operation
@@ -61,10 +64,12 @@ class PrimitiveDesc:
                 f"{type(op).__name__} and a {type(attr).__name__}"
             )
         opened, target = (None, engine) if isinstance(engine, Target) else (named := Engine(engine), named.target)
+        target = tuning_table.calibrated(opened) if tuned and opened else target
         self.op, self.attr, self.engine, self.target = op.for_attr(attr), attr, opened, target
         self._patterns = patterns("impl", impl), patterns("skip", skip)
         table = tuning_table.entries(opened.description) if tuned and opened else None
-        if opened and not table and op.kind != "graph" and self._replay():
+        entered = tuning_table.outlines(opened.description) if table and opened else frozenset()
+        if opened and op.kind != "graph" and self._replay(entered):
             return
         self._plan()
         if table and opened:
@@ -187,6 +192,7 @@ class PrimitiveDesc:
             self._request.skip,
             self.instance_name,
             self._is_rival,
+            self.target.costs,
         )
 
     def _plan(self) -> None:
@@ -206,23 +212,29 @@ class PrimitiveDesc:
             if self.plan.name == "+".join(pd.instance_name for pd in nested) != "+".join(winners):
                 self._prefer(f"{self.impl_name}/{'+'.join(winners)}")
 
-    def _replay(self) -> bool:
-        """Whether a path recorded for its layer gave the program."""
+    def _replay(self, entered: frozenset[tuning_table.Outline]) -> bool:
+        """Whether a path recorded for its layer gave the program. A problem that may have a winner is planned."""
         is_watched = log.dispatch.isEnabledFor(logging.DEBUG) or not primitive_cache.capacity
         if self.target.engine == "cpu" or is_watched or symbolic.is_tracing():
             return False
-        self.layer, replayed = layers.find(self.op, self.attr, (self.target, self._patterns), self._traced)
-        if replayed is None:
+        if entered and tuning_table.outline(self.op) in entered:
             return False
-        model, self.scratchpad_bytes, self.parameters, self.__dict__["program"] = replayed
+        context, traced = (self.target, self._patterns, not entered), functools.partial(self._traced, bool(entered))
+        self.layer, replayed = layers.find(self.op, self.attr, context, traced)
+        if replayed is None or not entered.isdisjoint(replayed.nested):
+            return False
+        model, self.scratchpad_bytes, self.parameters, self.__dict__["program"], _ = replayed
         self.model, self.impl_name, self.instance_name = model, model.impl_name, model.instance_name
         return True
 
-    def _traced(self, op: Operation, attr: Attr) -> layers.Replayed:
+    def _traced(self, has_winners: bool, op: Operation, attr: Attr) -> layers.Replayed:
         pd = self.on_target(op, attr)
         if pd.program.has_calls:
             raise symbolic.Untraceable("a Call step may hold on to sizes")
-        return layers.Replayed(pd, pd.scratchpad_bytes, pd.parameters, pd.program)
+        nested = [
+            tuning_table.outline(step.pd.op) for step in pd.plan.steps if has_winners and isinstance(step, Nested)
+        ]
+        return layers.Replayed(pd, pd.scratchpad_bytes, pd.parameters, pd.program, tuple(nested))
 
     def _offers_on_own_layouts(self, request: Request, candidates: Iterable[registry.Candidate]) -> Iterator[Verdict]:
         (op, attr), descs = self.pinned(), {name: parameter.desc for name, parameter in self.parameters.items()}
@@ -283,16 +295,25 @@ def _restore(
     skip: Sequence[str],
     chosen: str,
     is_rival: bool,
+    costs: frozenset[Fitted],
 ) -> PrimitiveDesc:
     """Unpickles onto the same implementation, so that the layouts stay those that the data was packed for."""
-    first = PrimitiveDesc(op, engine, attr, impl=impl, skip=skip, tuned=op.kind == "graph")
+
+    def described(**patterns: Any) -> PrimitiveDesc:
+        if costs and isinstance(engine, Engine) and op.kind != "graph":
+            return PrimitiveDesc(op, dataclasses.replace(engine.target, costs=costs), attr, **patterns).on_engine(
+                engine
+            )
+        return PrimitiveDesc(op, engine, attr, tuned=op.kind == "graph", **patterns)
+
+    first = described(impl=impl, skip=skip)
     if is_rival:
         first._prefer(chosen)
         return first
     pd: PrimitiveDesc | None = first
     while pd is not None and pd.instance_name != chosen:
         pd = pd.next_impl()
-    return pd or PrimitiveDesc(op, engine, attr, impl=chosen, tuned=False)
+    return pd or described(impl=chosen)
 
 
 def _least_scratchpad(request: Request) -> int | None:

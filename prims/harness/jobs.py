@@ -29,6 +29,7 @@ class Options(NamedTuple):
     tuned: bool = True  # whether dispatch reads the tuning table
     candidates: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # `impl` and `skip` for `tune`'s other instances
     with_relu: bool = False  # whether `bench` puts a PyTorch relu after every launch
+    compiled_peers: bool = True  # whether torch.compile is among them
     checker: testing.Checker | bytes | None = None  # the current case's, pickled if a worker process sent it
 
     def dispatch(self, case: Case) -> PrimitiveDesc:
@@ -82,7 +83,8 @@ def bench(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Re
     if not correct:
         return
     assert isinstance(options.where, Engine)
-    times = measure(case, options.where, [pd for pd, _ in correct], peer=options.peer, with_relu=options.with_relu)
+    how = {"peer": options.peer, "with_relu": options.with_relu, "compiled": options.compiled_peers}
+    times = measure(case, options.where, [pd for pd, _ in correct], **how)
     for index, (pd, result) in enumerate(correct):
         result.us, result.floor_us = times.us[index], times.floor_us
         result.peer, result.peer_us = times.peer, times.peer_us

@@ -47,14 +47,16 @@ def measure(
     *,
     peer: bool = True,
     with_relu: bool = False,
+    compiled: bool = True,
 ) -> Measurement:
     """Times `pds`, which all describe the case's problem, and its peers. The default is untuned dispatch's choice.
 
     `with_relu` times each call together with a PyTorch relu on its result, which keeps our launches from overlapping.
+    `compiled` admits torch.compile as a peer.
     """
     pds = [case.describe(engine, tuned=False)] if pds is None else list(pds)
     try:
-        measurement = _measure(pds, engine, peer, with_relu)
+        measurement = _measure(pds, engine, peer, with_relu, compiled)
     finally:
         release_memory(engine)
     if engine.kind != "gpu" or (ceilings := ceilings_of(engine)) is None:
@@ -88,14 +90,16 @@ def allowed_difference(pd: PrimitiveDesc) -> float:
     return max([by_type.get(result, 5e-2), *(by_type.get(name, 2e-2) for name in operands)])
 
 
-def _measure(pds: Sequence[PrimitiveDesc], engine: Engine, with_peer: bool, with_relu: bool) -> Measurement:
+def _measure(
+    pds: Sequence[PrimitiveDesc], engine: Engine, with_peer: bool, with_relu: bool, compiled: bool
+) -> Measurement:
     workload = Workload(pds[0], engine)
     ours = [workload.runnable(pd) for pd in pds]
     with contextlib.ExitStack() as stack:
         try:
             require(with_peer, "not asked for")
             require(engine.kind != "emulator", "the emulator is not built for speed")
-            peers = _find_peers(pds[0], workload, engine, stack)
+            peers = _find_peers(pds[0], workload, engine, stack, compiled)
         except Declined as refusal:
             return Measurement(_time(ours, engine, with_relu), f"none: {refusal}", None, None, {}, [])
         differences = [_difference(pd, our, workload, peers, engine) for pd, our in zip(pds, ours, strict=True)]
@@ -114,7 +118,9 @@ def _time(runnables: Sequence[Runnable], engine: Engine, with_relu: bool) -> lis
     return time_precisely(runnables, engine)
 
 
-def _find_peers(pd: PrimitiveDesc, workload: Workload, engine: Engine, settings: contextlib.ExitStack) -> _Peers:
+def _find_peers(
+    pd: PrimitiveDesc, workload: Workload, engine: Engine, settings: contextlib.ExitStack, compiled: bool = True
+) -> _Peers:
     peers: list[Peer | cudnn.Int8Peer] = []
     with contextlib.suppress(Declined):
         peers += cudnn.find_peers(pd, workload, engine) if cudnn.is_int8_convolution(pd) else ()
@@ -123,7 +129,7 @@ def _find_peers(pd: PrimitiveDesc, workload: Workload, engine: Engine, settings:
         from prims.harness.peers.torch.peer import find_peers, precision_of
 
         settings.enter_context(precision_of(pd))
-        return peers + find_peers(pd, workload, engine, compiled=engine.kind == "gpu", may_convert=not peers)
+        return peers + find_peers(pd, workload, engine, compiled and engine.kind == "gpu", may_convert=not peers)
     except Declined:
         if not peers:
             raise

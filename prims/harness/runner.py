@@ -78,16 +78,16 @@ def attempt(job: Run, case: Case, options: Options, earlier: dict[int, Result]) 
                 index = next((index for index in waiting if pds[index].instance_name == result.impl), waiting[0])
                 waiting.remove(index)
                 results[index] = result
-                if result.status == "failed" and not _is_healthy(options):
+                if result.status == "failed" and not is_healthy(options):
                     return Attempt(results, is_complete=not waiting, is_healthy=False)
     except Exception as error:
         for index in waiting:
             results[index] = Result.of(case, pds[index].instance_name, "failed", describe_error(error))
-        return Attempt(results, is_complete=True, is_healthy=_is_healthy(options))
+        return Attempt(results, is_complete=True, is_healthy=is_healthy(options))
     return Attempt(results, is_complete=True)
 
 
-def _is_healthy(options: Options) -> bool:
+def is_healthy(options: Options) -> bool:
     try:
         if isinstance(options.where, Engine):
             options.where.synchronize()

@@ -1,9 +1,22 @@
 """What an implementation may know about the hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from prims.errors import unknown
 from prims.runtime.features import KIB, Features, features_of
+
+
+class Fitted(NamedTuple):
+    """A cost model's constants, refitted to one GPU."""
+
+    table: str
+    row: str
+    constants: tuple[tuple[str, float | tuple[float, ...]], ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.table} {self.row}".strip()
 
 
 @dataclass(frozen=True)
@@ -17,6 +30,7 @@ class Target:
     shared_bytes: int  # the most shared memory (LDS) that one block can have
     engine: str = "gpu"  # the kind of engine that runs it: "gpu", "emulator" or "cpu"
     runs_on: str = ""  # a later NVIDIA architecture, for which the PTX of `arch` is assembled
+    costs: frozenset[Fitted] = field(default=frozenset(), repr=False)  # dispatch adds those of the tuning table
 
     @staticmethod
     def named(name: str) -> "Target":
@@ -31,6 +45,11 @@ class Target:
     def features(self) -> Features:
         """What its architecture can do. Implementations ask this, and never test `arch`."""
         return features_of(self.arch)
+
+    @property
+    def hardware(self) -> "Target":
+        """Without `costs`, as its engine has it."""
+        return replace(self, costs=frozenset()) if self.costs else self
 
     @property
     def starts_early(self) -> bool:

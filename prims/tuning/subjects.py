@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 
+from prims.dispatch import registry
 from prims.kinds.attr import Attr, Scale
 from prims.kinds.conv.convolution import Convolution
 from prims.kinds.gemm.matmul import Matmul
@@ -10,6 +11,7 @@ from prims.kinds.operation import Operation
 from prims.kinds.rnn import Rnn
 from prims.kinds.sdpa import Sdpa
 from prims.memory import MemoryDesc
+from prims.runtime.target import Target
 
 Problem = tuple[Operation, Attr]
 
@@ -77,3 +79,9 @@ def draws(impl: str, seed: int) -> Iterator[Problem]:
     dice = random.Random(seed)
     while True:
         yield SUBJECTS[impl][1](dice)
+
+
+def is_offered(impl: str, target: Target) -> bool:
+    op, _ = next(draws(impl, 0))
+    found = registry.find(op.kind, op.prop, impl)
+    return found is not None and found.why_not_on(target) is None

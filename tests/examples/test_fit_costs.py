@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 import prims
+from prims.tuning import fitting
 
 spec = importlib.util.spec_from_file_location("fit_costs", Path(__file__).parents[2] / "examples" / "fit_costs.py")
 fit_costs = sys.modules["fit_costs"] = importlib.util.module_from_spec(spec)
@@ -24,7 +25,7 @@ def synthesize(path, impl, count, change):
     with path.open("w") as file:
         for pds in fit_costs.instances(impl, H100, count, seed=0):
             us = {}
-            for ranking, found in fit_costs.match(impl, pds[0]):
+            for ranking, found in fitting.match(impl, pds[0].op, pds[0].attr, H100):
                 estimates = ranking.estimate_us(change(ranking.model.constants(ranking.row)), list(found))
                 us |= {name: estimate + LAUNCH_US for name, estimate in zip(found.values(), estimates, strict=True)}
             timed = [pd for pd in pds if pd.plan.name in us]
@@ -35,7 +36,7 @@ def synthesize(path, impl, count, change):
 def test_every_model_is_reached_and_ranks_the_default_instance_first(impl):
     for pds in fit_costs.instances(impl, H100, 3, seed=1):
         estimates = {}
-        for ranking, found in fit_costs.match(impl, pds[0]):
+        for ranking, found in fitting.match(impl, pds[0].op, pds[0].attr, H100):
             constants = ranking.model.constants(ranking.row)
             estimates |= zip(found.values(), ranking.estimate_us(constants, list(found)), strict=True)
         if impl == "mma:quantized":  # default dispatch passes over its spare tiles, whatever their estimate
@@ -66,8 +67,9 @@ def test_it_recovers_known_constants_and_keeps_the_rest_of_the_table(tmp_path, c
 def test_every_model_can_be_fitted(impl, tmp_path):
     dice = numpy.random.default_rng(0)
     factors = numpy.exp(dice.normal(0, 0.25, 100))
-    synthesize(tmp_path / "timings", impl, 4, lambda costs: fit_costs.scaled(costs, factors))
-    for (model, row), samples in fit_costs.read_samples(tmp_path / "timings").items():
+    synthesize(tmp_path / "timings", impl, 4, lambda costs: fitting.scaled(costs, factors))
+    for samples in fit_costs.read_samples(tmp_path / "timings"):
+        model, row, *_ = samples[0].candidates[0][0]
         fitted = fit_costs.fit_constants(samples, model.constants(row))
         assert fit_costs.quality(samples, fitted)[0] < min(0.02, fit_costs.quality(samples, model.constants(row))[0])
 
@@ -87,5 +89,5 @@ def test_time_appends_a_line_for_each_problem(tmp_path, monkeypatch):
         fit_costs.SUBJECTS, "generic:matmul_tiled", ("gemm/simt_costs.yaml", lambda _: (op, prims.Attr()))
     )
     fit_costs.main(["time", "generic:matmul_tiled", str(tmp_path / "timings"), "--count", "1", "--engine", "emulator"])
-    ((sample,),) = fit_costs.read_samples(tmp_path / "timings").values()
+    ((sample,),) = fit_costs.read_samples(tmp_path / "timings")
     assert len(sample.times) == 6 and sample.times.min() > 0

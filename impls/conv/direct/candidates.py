@@ -52,7 +52,7 @@ def _shortlist(conv: DirectShape, target: prims.Target) -> Sequence[Tiling]:
 
 
 def _ranked(conv: DirectShape, target: prims.Target, tilings: Sequence[Tiling]) -> list[Tiling]:
-    return cost.MODEL.rank(tilings, functools.partial(cost.estimate_us, conv, target))
+    return cost.MODEL.on(target).rank(tilings, functools.partial(cost.estimate_us, conv, target))
 
 
 def _shapes(conv: DirectShape) -> Iterator[Tiling]:

@@ -91,7 +91,11 @@ class Model(NamedTuple):
 def best_tile(model: Model, target: prims.Target, place: int) -> Choice | None:
     """The fastest, or the one at this `place` behind it."""
     planner, max_outputs, tiles = _shortlist(model, target)
-    return Choice(cost.MODEL.rank(tiles, planner.estimate_us)[place], max_outputs) if place < len(tiles) else None
+    return (
+        Choice(cost.MODEL.on(target).rank(tiles, planner.estimate_us)[place], max_outputs)
+        if place < len(tiles)
+        else None
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -107,11 +107,11 @@ class HaloPlanner(Generic[Tile]):
         There are a thousand or more, so from three starts it changes one parameter while that helps, and from the best
         of those also two together, each to a neighbouring value.
         """
-        space = self.search_space()
+        space, model = self.search_space(), cost.MODEL.on(self.target)
 
         @functools.cache
         def time(point: Point) -> float:
-            return self.estimate_us(self.tile(list(map(operator.getitem, space, point))), cost.MODEL.constants())
+            return self.estimate_us(self.tile(list(map(operator.getitem, space, point))), model.constants())
 
         def neighbours(point: Point, steps: Sequence[int] = (-1, 1)) -> list[Point]:
             moves = [(i, index + step) for i, index in enumerate(point) for step in steps]
@@ -126,7 +126,7 @@ class HaloPlanner(Generic[Tile]):
         best, last = min(map(descend, starts), key=time), None
         while best != last:
             best, last = descend(min([best, *itertools.chain(*map(neighbours, neighbours(best)))], key=time)), best
-        return cost.MODEL.rank(self._workloads, self.estimate_us)
+        return model.rank(self._workloads, self.estimate_us)
 
     def halo(self, image: Image, tile: Tile) -> HaloTile:
         key = image, tile.extents, 1 if image is self.image and self.bundling.shares_inputs else tile.bundles

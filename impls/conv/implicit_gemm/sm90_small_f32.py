@@ -76,7 +76,7 @@ class SmallConvolution(HopperImpl):
         geometry = ConvGeometry.of(op)
         outputs = op.src.dims[0] * geometry.positions * _computed_phases(geometry) * problem.descs[op.result].dims[1]
         prims.require(outputs <= _MAX_OUTPUTS * target.sm_count, "its {} outputs fill the GPU without split-K", outputs)
-        ranked = MODEL.rank(INSTANCES, functools.partial(_estimate_us, op, geometry, target))
+        ranked = MODEL.on(target).rank(INSTANCES, functools.partial(_estimate_us, op, geometry, target))
         for instance in ranked:
             yield prims.Plan([_launch(problem, geometry, instance, target)], problem.descs, name=instance.name)
         launch = _launch(problem, geometry, ranked[0], target, is_aligned=False)

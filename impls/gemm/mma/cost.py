@@ -83,7 +83,7 @@ def _rank(family: str, target: prims.Target, work: Work, packed_size: int | None
     choices = _choices(family, target, work, packed_size)
     if packed_size:
         work = _served(work)
-    ranked = MODEL.rank(choices, lambda choice, costs: estimate_us(work, choice, target, costs), family)
+    ranked = MODEL.on(target).rank(choices, lambda choice, costs: estimate_us(work, choice, target, costs), family)
     if packed_size or not work.is_layer:
         return ranked
     preferred = _shortlist(family, target, coarse(work.columns), power_of_two(work.k_bytes), work.itemsize)
@@ -96,7 +96,7 @@ def _shortlist(
 ) -> set[tuple[MmaTile, bool]]:
     kernels = [(tile, is_split) for tile in tiles_for(family, target) for is_split in (False, True)]
     places, counts = {kernel: index for index, kernel in enumerate(kernels)}, ROW_COUNTS[::2]
-    times, costs = numpy.full((len(counts), len(kernels)), math.inf), MODEL.constants(family)
+    times, costs = numpy.full((len(counts), len(kernels)), math.inf), MODEL.on(target).constants(family)
     for row, rows in zip(times, counts, strict=True):
         work = Work(1, rows, columns, k_bytes, itemsize, (rows + columns) * k_bytes + rows * columns * itemsize, False)
         for choice in _choices(family, target, work, None):

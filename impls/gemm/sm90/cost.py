@@ -111,7 +111,8 @@ def rank(loop: Mainloop, shape: GemmShape) -> list[tuple[float, Choice]]:
 
 @symbolic.pure
 def _rank(loop: Mainloop, shape: GemmShape) -> list[tuple[float, Choice]]:
-    ranked = MODEL.rank_together(_choices(loop), functools.partial(estimate_us, loop, shape), loop.row)
+    model = MODEL.on(loop.target)
+    ranked = model.rank_together(_choices(loop), functools.partial(estimate_us, loop, shape), loop.row)
     if not loop.most_kernels:
         return ranked
     k_tiles, row_bytes, other_bytes = map(coarse, (shape.k_tiles[0], shape.row_bytes, shape.other_bytes))
@@ -124,7 +125,7 @@ def _shortlist(loop: Mainloop, layer: GemmShape) -> frozenset[GemmTile]:
     """The tiles that serve a layer best over all row counts. A tile's splits are neighbours, and one kernel."""
     firsts = {choice.tile: index for index, choice in reversed(list(enumerate(_choices(loop))))}
     starts, every = sorted(firsts.values()), sorted(firsts, key=firsts.__getitem__)
-    times = _estimates(loop, layer._replace(rows=_ROW_COUNTS), MODEL.constants(loop.row))
+    times = _estimates(loop, layer._replace(rows=_ROW_COUNTS), MODEL.on(loop.target).constants(loop.row))
     kept = shortlist(numpy.minimum.reduceat(times, starts, axis=1), loop.most_kernels)
     return frozenset(every[index] for index in kept)
 

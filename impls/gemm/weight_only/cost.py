@@ -65,7 +65,7 @@ def _rank(work: Work, target: prims.Target) -> list[Choice]:
     most = next((height for height in heights if height >= work.m), heights[-1])
     suited = [tile for tile in pipelines if (most if tile.spare else most // 4) <= tile.m <= most]
     choices = [choice for tile in suited for choice in _choices(work, tile, pipelines[tile])]
-    ranked = MODEL.rank(choices, lambda choice, costs: estimate_us(work, choice, target, costs))
+    ranked = MODEL.on(target).rank(choices, lambda choice, costs: estimate_us(work, choice, target, costs))
     return sorted(split_k.whole_and_best(ranked), key=lambda choice: choice.tile.spare)
 
 
