@@ -22,6 +22,7 @@ lists:
     - mma:conv
     - generic:conv_direct
     - generic:conv_tiled
+    - nested:requantize
     - generic:conv
     - reference:conv
   cross_entropy:
@@ -29,13 +30,13 @@ lists:
     - generic:cross_entropy_lines
     - generic:cross_entropy
     - reference:cross_entropy
-  deconvolution: ["nested:deconv", "generic:deconv", "reference:deconv"]
+  deconvolution: ["nested:deconv", "nested:requantize", "generic:deconv", "reference:deconv"]
   eltwise: ["generic:eltwise_streamed", "generic:eltwise", "reference:eltwise"]
   filter: ["generic:filter_tiled", "generic:filter", "reference:filter"]
   fused: ["generic:fused_vectorized", "hopper:fused", "generic:fused_rows", "generic:fused", "reference:fused"]
   gated_mlp: ["hopper:gated_mlp", "nested:gated_mlp", "generic:gated_mlp", "reference:gated_mlp"]
   gather: ["generic:gather_vectorized", "generic:gather", "reference:gather"]
-  gemm: ["nested:gemm", "generic:gemm", "reference:gemm"]
+  gemm: ["nested:gemm", "nested:requantize", "generic:gemm", "reference:gemm"]
   foreign: ["foreign:call"]
   graph: ["nested:graph", "reference:graph"]
   group_normalization:
@@ -44,10 +45,17 @@ lists:
     - generic:normalization
     - reference:normalization
   grouped_matmul: ["generic:grouped_matmul", "reference:grouped_matmul"]
-  inner_product: ["nested:inner_product", "generic:inner_product", "reference:inner_product"]
+  inner_product:
+    - nested:inner_product
+    - nested:requantize
+    - generic:requantize
+    - generic:inner_product
+    - reference:inner_product
   layer_normalization:
     - hopper:normalization
     - generic:normalization_lines
+    - nested:requantize
+    - generic:requantize
     - generic:normalization
     - reference:normalization
   lrn: ["generic:lrn_sliding", "generic:lrn_patches", "generic:lrn", "reference:lrn"]
@@ -60,6 +68,8 @@ lists:
     - mma:matmul
     - mma:mixed_input
     - generic:matmul_tiled
+    - nested:requantize
+    - generic:requantize
     - generic:matmul
     - reference:matmul
   moe: ["generic:moe", "reference:moe"]
@@ -73,7 +83,7 @@ lists:
     - reference:pooling
   prelu: ["generic:prelu_streamed", "generic:prelu", "reference:prelu"]
   reduction: ["generic:reduction_lines", "generic:reduction", "reference:reduction"]
-  reorder: ["generic:reorder_streamed", "generic:reorder", "reference:reorder"]
+  reorder: ["generic:reorder_streamed", "generic:quantize", "generic:reorder", "reference:reorder"]
   resampling:
     - generic:resampling_patches
     - generic:resampling_rows
@@ -119,6 +129,8 @@ modules:
   mma:sdpa: attention.mma
   hopper:sdpa: attention.sm90
   nested:conv_border: conv.border_nested
+  generic:requantize: compose.requantize
+  nested:requantize: compose.requantize
   generic:conv: conv.catch_all
   generic:deconv: conv.catch_all
   nested:deconv: conv.deconv_nested
@@ -184,6 +196,7 @@ modules:
   generic:normalization_lines: reduce.normalization
   hopper:normalization: reduce.normalization
   generic:normalization: reduce.normalization_catch_all
+  generic:quantize: reduce.quantize
   generic:reduction_lines: reduce.reduction
   generic:reduction: reduce.reduction_catch_all
   generic:softmax_lines: reduce.softmax

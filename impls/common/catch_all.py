@@ -1,8 +1,8 @@
 """What the catch-alls share: a grid-stride loop with a thread for each output."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import prims
 from prims import codegen
@@ -17,7 +17,7 @@ BLOCKS_PER_SM = 32  # enough to hide latency and even out the last wave; a large
 class CatchAll(prims.Impl):
     """The last GPU entry of a list: any layout, stride, size, type and attribute, with no scratchpad."""
 
-    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
+    attrs: ClassVar[Sequence[str]] = ("post_ops", "scales", "zero_points", "deterministic", "dropout", "rounding")
     catch_all = True
 
 

@@ -51,7 +51,7 @@ class View(NamedTuple):
         axes = [next(new for new, merged in enumerate(self.axes) if axis in merged) for axis in varying]
         is_intact = axes == sorted(axes) and not any(self._merges(new, desc) for new in axes)
         prims.require(is_intact, "{}{} varies along axes {}, which would move", self.name, form.SUFFIX, form.axes)
-        return type(form)(axes, varying.values(), form.dtype)
+        return form.replace(axes=axes, groups=varying.values())
 
     def is_reversible(self, desc: prims.MemoryDesc) -> bool:
         """Whether every layout of the view is one of the argument."""

@@ -26,7 +26,7 @@ _SCALARS_IN_FLIGHT = 4  # for each thread; of vectors, one is enough
 class Vectorized(Instanced):
     """The instance "scalar" moves single elements, and so takes pointers of any alignment."""
 
-    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout", "complex")
+    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout", "rounding", "complex")
 
     def plan(self, op: Any, attr: prims.Attr, target: prims.Target, has_vectors: bool) -> prims.Plan:
         raise NotImplementedError(f"{type(self).__name__} must define plan")

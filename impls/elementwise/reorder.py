@@ -15,11 +15,31 @@ from .planner import Vectorized, traverse
 class ReorderCatchAll(CatchAll):
     name = "generic:reorder"
     kind = "reorder"
+    attrs = (*CatchAll.attrs, "dynamic_scales")
 
     def init(self, op: prims.Reorder, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         problem = codegen.Problem(op, attr)
+        scales = [_launch_scales(op, attr, target)] if "dynamic_scales" in attr.demands else []
         launch = launch_copy(problem, "src", problem.epilogue(), corner=[0] * op.dst.ndim, target=target)
-        return prims.Plan([launch], problem.descs)
+        return prims.Plan([*scales, launch], problem.descs)
+
+
+def _launch_scales(op: prims.Reorder, attr: prims.Attr, target: prims.Target) -> prims.Launch:
+    problem, form = codegen.Problem(op, attr.without_quantization("dst")), attr.scales["dst"]
+    src, scales = problem.descs["src"], form.values_by_axis("dst", op.dst)
+    groups = form.groups_by_axis("dst", op.dst)
+    group = prims.MemoryDesc([groups.get(axis, size) for axis, size in enumerate(src.dims)], src.dtype)
+    parameters: dict[str, codegen.Parameter] = {
+        "Src": problem.input("src"),
+        "Epilogue": problem.epilogue(),
+        "Scales": codegen.tensor("dst_scale", scales, is_output=True),
+        "Groups": codegen.space(scales),
+        "Group": codegen.space(group),
+    }
+    constants: dict[str, codegen.Constant] = {"Real": op.real_dtype(), "Rule": codegen.scale_rule(form, op.dst.dtype)}
+    block = BLOCK if group.size > BLOCK else target.lanes
+    grid = grid_size(scales.size * block, target, block)
+    return codegen.launch("elementwise/scales_catch_all.cu", "find_scales", grid, block, parameters, constants)
 
 
 def launch_copy(

@@ -41,19 +41,17 @@ def compensate(problem: codegen.Problem, target: prims.Target) -> Compensated:
         varying = attr.zero_points[name].varying_axes(name, desc)
         prims.require(desc.ndim + K_AXES[name] not in varying, "{}_zero_point varies along K", name)
 
-    rank, tables, jobs, used = op.dst.ndim, {}, [], 0
+    rank, jobs, used = op.dst.ndim, [], 0
+    tables: dict[str, tuple[prims.Arg | prims.Scratch, MemoryDesc]] = {}
     for name in [name for name, other in zip(K_AXES, reversed(K_AXES), strict=True) if other in zeroed]:
         desc, k_axis = problem.descs[name].expand_rank(rank), rank + K_AXES[name]
         table = MemoryDesc([1 if axis == k_axis else size for axis, size in enumerate(desc.dims)], dtypes.s32)
+        if name == "src" and attr.precomputed_reductions == op.sum_length:
+            tables[name] = prims.Arg("src_reductions"), table
+            continue
         tables[name] = prims.Scratch(used), table
-        jobs.append(_line_sums(name, desc, k_axis, *tables[name], target))
+        jobs.append(_line_sums(name, desc, k_axis, prims.Scratch(used), table, target))
         used += round_up(table.nbytes, CACHE_LINE_BYTES)
-    (first, first_blocks), (second, second_blocks) = [*jobs, (ABSENT, 0)][:2]
-    parameters: dict[str, codegen.Parameter] = {"First": first, "Second": second, "first_blocks": ints([first_blocks])}
-    blocks = first_blocks + second_blocks
-    prims.require(blocks < 2**31, "the sums for the zero points would take {} blocks", blocks)
-    options = {"shared_bytes": 4 * _THREADS, "early_start": target.starts_early}
-    launch = codegen.launch("gemm/zero_point_sums.cu", "zero_point_sums", blocks, _THREADS, parameters, None, **options)
 
     def compensation(runs: codegen.Runs | None) -> codegen.Piece:
         parts = [problem.input_parts(name, rank, runs)[2] for name in K_AXES]
@@ -65,7 +63,16 @@ def compensate(problem: codegen.Problem, target: prims.Target) -> Compensated:
     compensated = problem
     for name in zeroed:
         compensated = compensated.with_offsets(name, compensation, sum_type(op, attr))
-    return Compensated(compensated, [launch], used)
+    return Compensated(compensated, [_launch_sums(jobs, target)] if jobs else [], used)
+
+
+def _launch_sums(jobs: list[tuple[codegen.Piece, int]], target: prims.Target) -> prims.Launch:
+    (first, first_blocks), (second, second_blocks) = [*jobs, (ABSENT, 0)][:2]
+    parameters: dict[str, codegen.Parameter] = {"First": first, "Second": second, "first_blocks": ints([first_blocks])}
+    blocks = first_blocks + second_blocks
+    prims.require(blocks < 2**31, "the sums for the zero points would take {} blocks", blocks)
+    options = {"shared_bytes": 4 * _THREADS, "early_start": target.starts_early}
+    return codegen.launch("gemm/zero_point_sums.cu", "zero_point_sums", blocks, _THREADS, parameters, None, **options)
 
 
 def largest_magnitude(op: prims.Matmul, attr: prims.Attr, name: str) -> int:

@@ -84,13 +84,16 @@ def _extended(graph: Rewriter, anchor: Node) -> Node | None:
     for field, found in forms.items():
         if form := getattr(node.attr, field).get("dst"):
             prims.require(not (views and form.axes), "{} quantizes along an axis of a view", node)
-            found[op.result], inputs[op.result + form.SUFFIX] = form, node.inputs["dst" + form.SUFFIX]
+            found[op.result] = form
+            if "dst" + form.SUFFIX in node.inputs:
+                inputs[op.result + form.SUFFIX] = node.inputs["dst" + form.SUFFIX]
     fused = op.with_tensors({op.result: anchor.result.desc.like(dtype=node.result.dtype)})
     assert isinstance(node.op, prims.Operation)
     is_same_type = fused.real_dtype() == op.real_dtype() == node.op.real_dtype()
     prims.require(is_same_type, "it computes in {}, and {} in {}", op.real_dtype(), node, node.op.real_dtype())
 
     outputs = {name: value for name, value in anchor.outputs.items() if name != op.result}
+    outputs |= {name: value for name, value in node.outputs.items() if name == "dst_scale"}
     y = new.add(
         fused, attr.replace(post_ops=chain, **forms), **inputs, **outputs, **({} if views else {op.result: node.result})
     )
@@ -122,7 +125,12 @@ def _require_fusable(anchor: Node, node: Node, x: Value) -> None:
     prims.require(is_wide_float(x.dtype) and not is_quantized, "{} must see the result saturated to {}", node, x.dtype)
     prims.require(op.result not in anchor.inputs and "dst" not in node.inputs, "{} or it adds to its output", node)
     prims.require(node.result.dims == x.dims, "{} broadcasts the result", node)
-    prims.require(dtype in op.DTYPES and dtype.bits >= 8 and dtype.kind != "bool", "{} gives {}", node, dtype)
+    is_dynamic = "dynamic_scales" in node.attr.demands
+    holds_rows = op.kind == "layer_normalization" and op.is_forward
+    prims.require(holds_rows or not is_dynamic, "{} computes scales, for which it would store the result anyway", node)
+    has_bytes = dtype.bits >= 8 or is_dynamic
+    prims.require(dtype in op.DTYPES and has_bytes and dtype.kind != "bool", "{} gives {}", node, dtype)
+    prims.require(anchor.attr.rounding == node.attr.rounding == "nearest", "{} or it rounds stochastically", node)
     has_more = node.attr.post_ops or node.attr.dropout or {*node.attr.scales, *node.attr.zero_points} - {"dst"}
     prims.require(not has_more, "{} has attributes of its own", node)
     prims.require([*node.inputs.values()].count(x) == 1, "{} reads the result twice", node)

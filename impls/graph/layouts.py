@@ -57,7 +57,11 @@ def filtered(node: Node) -> dict[str, Value]:
 def natural(node: Node, name: str, inputs: Mapping[str, prims.MemoryDesc]) -> prims.MemoryDesc:
     """The layout of an output: that of the input which it followed in the trace, as that input is now."""
     hint = node.outputs[name].desc.like()
-    if node.op.kind in ("matmul", "gemm") or (node.op.kind == "inner_product" and hint.ndim == 2):
+    if (
+        node.op.kind in ("matmul", "gemm")
+        or name == "dst_scale"
+        or (node.op.kind == "inner_product" and hint.ndim == 2)
+    ):
         return prims.MemoryDesc(hint.dims, hint.dtype)
     if node.op.kind in _FILTERS and name.endswith(("weights", "bias")):
         return hint

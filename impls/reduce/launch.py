@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import prims
 from prims import codegen, symbolic
@@ -19,9 +19,10 @@ class Operand(NamedTuple):
     place: str | prims.Scratch
     desc: prims.MemoryDesc
     fused: tuple["Operand", ...] = ()  # what the post-ops of a result read
+    wrap: Callable[[codegen.Piece, "Operand", View, RowTile], codegen.Piece] | None = None  # makes it another output
 
     def viewed(self, view: Callable[[prims.MemoryDesc], prims.MemoryDesc]) -> "Operand":
-        return Operand(self.place, view(self.desc), tuple([operand.viewed(view) for operand in self.fused]))
+        return self._replace(desc=view(self.desc), fused=tuple([operand.viewed(view) for operand in self.fused]))
 
 
 Operands = Mapping[str, Operand | None]
@@ -111,6 +112,9 @@ def launch_rows(
         for operands, is_output in ((kernel.inputs, False), (kernel.outputs, True))
         for key, operand in operands.items()
     }
+    for key, operand in kernel.outputs.items():
+        if operand and operand.wrap:
+            parameters[key] = operand.wrap(cast(codegen.Piece, parameters[key]), operand, view, tile)
     parameters |= {**kernel.scalars, "rows": _sizes(view, tile, target)}
     constants = {**kernel.constants, "Real": real, **_skeleton(view, variant)}
     grid = (blocks or tile.blocks(view.sizes(vector_size)[0]) * tile.splits) * tile.cluster
@@ -131,7 +135,7 @@ def _piece(
     is_output: bool,
 ) -> codegen.Piece:
     """An input's accessor, or an output's epilogue. Partial results and shared operands have no attributes."""
-    if isinstance(name := operand.place, str) and not view.sharing(operand.desc):
+    if isinstance(name := operand.place, str) and name in problem.descs and not view.sharing(operand.desc):
         problem, runs = copy.copy(problem), codegen.Runs(view.last, vector.size, fixes_vectors=True)
         problem.descs = problem.descs | {str(each.place): each.desc for each in (operand, *operand.fused)}
         piece = problem.epilogue(name, runs) if is_output else problem.input(name, runs=runs)

@@ -16,6 +16,7 @@ from ..common.hardware import SECTOR_BYTES
 from ..common.integers import ints
 from .launch import Kernel, Operand, Operands
 from .planner import ClusterRowReduction, Planner, RowReduction
+from .quantize import dynamic_result
 from .tiles import Footprint
 
 _WELFORD = {"Means": "Src", "Counts": "Weights", "M2s": "PartialM2s"}
@@ -45,6 +46,13 @@ class GroupNormalization(RowNormalization):
 
 class LayerNormalization(RowNormalization):
     name, kind = "generic:normalization_lines", "layer_normalization"
+    attrs = (*RowNormalization.attrs, "dynamic_scales")
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        src, scale = prims.MemoryDesc((1024, 4096), "bf16"), prims.MemoryDesc((4096,), "bf16")
+        by_token, mx = prims.Scale(0, dynamic="amax"), prims.Scale((0, 1), (1, 32), "e8m0", "ceil")
+        for dtype, form in (("f8_e4m3", by_token), ("f4_e2m1", mx)):
+            yield prims.LayerNormalization(src, scale, rms=True, dst_dtype=dtype), prims.Attr(scales={"dst": form})
 
 
 class ClusterBatchNormalization(ClusterRowReduction, RowNormalization):
@@ -57,6 +65,7 @@ class ClusterGroupNormalization(ClusterRowReduction, RowNormalization):
 
 class ClusterLayerNormalization(ClusterRowReduction, RowNormalization):
     name, kind = "hopper:normalization", "layer_normalization"
+    attrs = LayerNormalization.attrs
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         src, scale = prims.MemoryDesc((1024, 65536), "bf16"), prims.MemoryDesc((65536,), "bf16")
@@ -78,6 +87,8 @@ class _Passes:
         inputs = self.arguments(Src="src", Src1="src1", Scale="scale", Shift="shift")
         inputs |= {"Means": None, "Variances": None, "Rstds": None}
         outputs = {**self.arguments(Dst="dst", Workspace="workspace"), "NewMeans": None, "NewVariances": None}
+        if form := planner.dynamic_scale:
+            outputs["Dst"] = self.by_token(outputs["Dst"], form)
         scalars = {"eps": op.constant(op.eps), "length": codegen.words([op.sum_length], planner.real.numpy)}
         constants = {"kRms": op.rms, "kRelu": op.relu, "kAffineVaries": self.is_layer}
         kernel = Kernel(
@@ -89,6 +100,14 @@ class _Passes:
                 return
             kernel = kernel._replace(inputs=inputs | self.welford(inputs["Src"], statistics))
         planner.apply(kernel)
+
+    def by_token(self, dst: Operand | None, form: prims.Scale) -> Operand:
+        """dst with a dynamic scale for each row, or for each group along one."""
+        assert dst
+        *rows, length = dst.desc.dims
+        *counts, count = form.values_by_axis("dst", dst.desc).dims
+        prims.require(counts == rows, "several rows share a dynamic scale")
+        return dynamic_result(dst, form, length // count if count > 1 else 0)
 
     def welford(self, src: Operand | None, outputs: Operands) -> dict[str, Operand | None]:
         """Writes the statistics that the caller wants, and returns the inputs of the apply pass."""

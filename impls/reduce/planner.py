@@ -1,7 +1,7 @@
 """Single-pass and two-pass row reductions: plans made of kernels on "reduce/skeleton.cuh"."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import prims
@@ -36,6 +36,7 @@ class Planner:
     def __init__(self, problem: codegen.Problem, target: prims.Target, style: str, clusters: bool) -> None:
         self.problem, self.target, self.real = problem, target, problem.op.real_dtype()
         self.is_wide = False  # it computes in WideInt, which takes the room of two reals
+        self.dynamic_scale: prims.Scale | None = None  # of the result. `problem` does not have it
         self._style, self._clusters = style, clusters
         self._launches: list[prims.Launch] = []
         self._scratch_bytes, self._is_single_pass = 0, False
@@ -235,7 +236,7 @@ class Planner:
 class RowReduction(Instanced):
     """An implementation on the skeleton: any axes and strides, but only single scales."""
 
-    attrs = ("post_ops", "scales", "zero_points", "deterministic")
+    attrs: ClassVar[Sequence[str]] = ("post_ops", "scales", "zero_points", "deterministic")
     clusters: ClassVar[bool] = False
     takes_padding: ClassVar[bool] = False
     worth_tuning: ClassVar[int] = 2**15  # elements. With fewer, a misaligned pointer loses little on the catch-all
@@ -245,16 +246,19 @@ class RowReduction(Instanced):
 
     def instances(self, op: Any, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         prims.require(not self.clusters or op.sum_length > _SHORT_ROW, "a block holds a row of {}", op.sum_length)
-        problem = codegen.Problem(op, attr)
+        is_dynamic = "dynamic_scales" in attr.demands  # then the kernel finds the result's scale, and applies it
+        problem = codegen.Problem(op, attr.without_quantization(op.result) if is_dynamic else attr)
         for name, desc in problem.descs.items():
             prims.require(self.takes_padding or desc.padded_dims == desc.dims, "{} has padding", name)
-            prims.require(desc.dtype.bits >= 8, "{} is {}, of less than a byte", name, desc.dtype)
+            has_bytes = desc.dtype.bits >= 8 or (is_dynamic and name == op.result)
+            prims.require(has_bytes, "{} is {}, of less than a byte", name, desc.dtype)
             prims.require(desc.ndim <= _MAX_RANK, "{} has more than {} axes", name, _MAX_RANK)
-        for name, form in (*attr.scales.items(), *attr.zero_points.items()):
+        for name, form in (*problem.attr.scales.items(), *attr.zero_points.items()):
             prims.require(problem.descs[name + form.SUFFIX].size == 1, "{}{} has several values", name, form.SUFFIX)
 
         def planned(style: str) -> prims.Plan:
             planner = Planner(problem, target, style, self.clusters)
+            planner.dynamic_scale = attr.scales[op.result] if is_dynamic else None
             self.add_passes(op, planner)
             return planner.plan()
 
@@ -262,7 +266,7 @@ class RowReduction(Instanced):
         has_clusters = any(launch.cluster > 1 for launch in default.launches())
         prims.require(has_clusters or not self.clusters, "its rows gain nothing by clusters")
         yield default
-        if self.clusters or max(desc.size for desc in problem.descs.values()) < self.worth_tuning:
+        if self.clusters or is_dynamic or max(desc.size for desc in problem.descs.values()) < self.worth_tuning:
             return
         if default.name != "streamed":
             yield planned("streamed")

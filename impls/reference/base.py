@@ -18,7 +18,7 @@ import numpy
 from numpy.typing import NDArray
 
 import prims
-from prims.kinds import dropout
+from prims.kinds import dropout, quantizing
 from prims.kinds.attr import Quantization
 from prims.kinds.operation import Product
 from prims.memory.rounding import as_float, convert
@@ -70,13 +70,12 @@ class Arguments:
         gain = dropout.gain(self.stored(dropout.PROBABILITY).item())
         return numpy.where(self.kept(values.shape), values * gain, 0.0)
 
-    def spread(self, name: str, form: Quantization) -> NDArray:
-        """The scales or zero points of `name`, shaped to broadcast against it."""
+    def spread(self, name: str, form: Quantization, values: NDArray | None = None) -> NDArray:
+        """The scales or zero points of `name`, or `values` in their place, shaped to broadcast against it."""
         desc = self._memories[name].desc
-        groups = form.groups_by_axis(name, desc)
-        values = self.load(name + form.SUFFIX)
-        values = values.reshape([n // groups[axis] if axis in groups else 1 for axis, n in enumerate(desc.dims)])
-        for axis, size in groups.items():
+        values = self.load(name + form.SUFFIX) if values is None else values
+        values = values.reshape(form.values_by_axis(name, desc).dims)
+        for axis, size in form.groups_by_axis(name, desc).items():
             values = values.repeat(size, axis)
         return values
 
@@ -85,7 +84,7 @@ class Reference(prims.Impl):
     """The CPU entry of a list: any layout, stride, size, type and attribute."""
 
     engines = ("cpu",)
-    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
+    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout", "dynamic_scales", "rounding")
     catch_all = True
 
     def compute(self, op: Any, args: Arguments) -> Mapping[str, NDArray]:
@@ -108,7 +107,7 @@ class Reference(prims.Impl):
         with numpy.errstate(all="ignore"):  # NaN and infinity are values like any other
             for name, values in self.compute(op, Arguments(early, memories, op.is_exact(attr))).items():
                 desc, args = memories[name].desc, Arguments(attr, memories, op.has_exact_epilogue(attr, name))
-                finished[name] = numpy.broadcast_to(convert(_epilogue(op, args, name, values), desc.dtype), desc.dims)
+                finished |= _quantized(op, args, name, desc, _epilogue(op, args, name, values))
         if dropout.MASK in memories:
             finished[dropout.MASK] = args.kept(memories[dropout.MASK].desc.dims).astype(numpy.uint8)
         if len(finished) > 1:  # one may be a view of the input that another replaces
@@ -128,7 +127,7 @@ def load_factors(op: Product, args: Arguments) -> tuple[NDArray, NDArray]:
 
 
 def _epilogue(op: prims.Operation, args: Arguments, name: str, x: NDArray) -> NDArray:
-    """Bias, alpha and beta, dropout and post-ops, which only the result takes; then scale and zero point."""
+    """Bias, alpha and beta, dropout and post-ops, which only the result takes."""
     attr, (alpha, beta) = args.attr, op.blend
     if isinstance(op, Product) and name == op.result and "bias" in op.tensors():
         x = args.widened(x) + args.load("bias").reshape(op.bias_view(op.tensors()["bias"]).dims)
@@ -142,11 +141,27 @@ def _epilogue(op: prims.Operation, args: Arguments, name: str, x: NDArray) -> ND
         x = args.dropped_out(numpy.broadcast_to(args.widened(x), op.tensors()[name].dims))
     for post_op in attr.post_ops if name == op.result else ():
         x = _post_op(post_op, args, name, args.widened(x))
-    if name in attr.scales:
-        x = args.widened(x) / args.spread(name, attr.scales[name])
+    return x
+
+
+def _quantized(
+    op: prims.Operation, args: Arguments, name: str, desc: prims.MemoryDesc, x: NDArray
+) -> dict[str, NDArray]:
+    """An output after its scale, zero point and rounding; and a scale that is dynamic."""
+    attr, outputs = args.attr, {}
+    if (form := attr.scales.get(name)) and form.dynamic:
+        x = numpy.broadcast_to(args.widened(x), desc.dims)
+        amax = quantizing.group_maxima(abs(x), form.groups_by_axis(name, desc))
+        scales = quantizing.dynamic_scales(amax, form, desc.dtype)
+        outputs[name + form.SUFFIX], x = convert(scales, form.dtype), x / args.spread(name, form, scales)
+    elif form:
+        x = args.widened(x) / args.spread(name, form)
     if name in attr.zero_points:
         x = args.widened(x) + args.spread(name, attr.zero_points[name])
-    return x
+    if attr.rounding == "stochastic" and name == op.result:
+        indices = numpy.arange(desc.size).reshape(desc.dims)
+        x = quantizing.round_stochastically(x, desc.dtype, indices, args.stored(quantizing.SEED).item())
+    return {name: numpy.broadcast_to(convert(x, desc.dtype), desc.dims), **outputs}
 
 
 def _post_op(post_op: prims.post_ops.PostOp, args: Arguments, output: str, x: NDArray) -> NDArray:

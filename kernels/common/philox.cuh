@@ -18,6 +18,15 @@ PRIMS_INLINE Array<u32, 4> philox(Array<u32, 4> counter, u32 key0, u32 key1) {
     return counter;
 }
 
+// Whether a run's logical indices use all the words of each counter, in order.
+template <class Int, int N>
+PRIMS_INLINE bool are_quads(const Array<Int, N>& index) {
+    bool are_whole = N % 4 == 0 && index[0] % 4 == 0;
+#pragma unroll
+    for (int i = 1; i < N; ++i) are_whole &= index[i] == index[0] + i;
+    return are_whole;
+}
+
 // Which elements one execution keeps.
 struct DropoutMask {
     u32 seed, offset;
@@ -66,13 +75,9 @@ struct Dropout {
     PRIMS_INLINE Array<Real, N> load_run(const At& at, int count) const {
         const DropoutMask choices = arguments.load();
         const auto index = indices.template run<N>(at);
-        bool are_quads = N % 4 == 0 && index[0] % 4 == 0;
-#pragma unroll
-        for (int i = 1; i < N; ++i) are_quads &= index[i] == index[0] + i;
-
         static_assert(N <= 32, "a word holds a run's choices");
         u32 bits = 0;
-        if (are_quads) {
+        if (are_quads(index)) {
 #pragma unroll
             for (int i = 0; i < N; i += 4) bits |= choices.keeps_four((index[0] + i) / 4) << i;
         } else {

@@ -46,6 +46,21 @@ PRIMS_INLINE u32 pack_word(const Array<From, N>& x, int first) {
     if constexpr (is_same<From, f32> && kCount == 2 && (is_same<T, f16> || is_same<T, bf16>))
         return pack2<T>(x[first], x[first + 1]);
     u32 word = 0;
+    if constexpr (is_same<From, f32> && is_same<T, f4_e2m1>) {
+        // A code is the least of three lines in the magnitude, and adding 2^23 rounds each to even in its last bits.
+        // What the exponent of 2^23 adds to the word is taken off once.
+        constexpr f32 kAnchor = 0x1p23f;
+        u32 excess = 0;
+#pragma unroll
+        for (int i = kCount - 1; i >= 0; --i) {
+            const f32 eighth = ::fminf(::fmaxf(::fabsf(x[first + i]) * 0.125f, 0.0f), 1.0f);  // which makes NaN 0
+            const f32 low = ::fminf(::fmaf(eighth, 16, kAnchor), ::fmaf(eighth, 8, kAnchor + 2));
+            const f32 code = ::fminf(low, ::fminf(::fmaf(eighth, 4, kAnchor + 4), kAnchor + 7));
+            word = (word << 1 | bit_cast<u32>(x[first + i]) >> 31) * 8 + bit_cast<u32>(code);
+            excess = excess * 16 + bit_cast<u32>(kAnchor);
+        }
+        return word - excess;
+    }
 #if PRIMS_CUDA && PRIMS_SM >= 80
     constexpr bool kIsFp8 = PRIMS_SM >= 89 && (is_same<T, f8_e4m3> || is_same<T, f8_e5m2>);
     if constexpr (is_same<From, f32> && kCount >= 2 && (kIsFp8 || is_same<T, s8> || is_same<T, u8>)) {

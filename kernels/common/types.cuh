@@ -42,7 +42,7 @@ template <class T> constexpr int kBits = is_same<T, s4> || is_same<T, u4> || is_
 
 namespace detail {
 
-// The floats with a narrower exponent than f32's. Codes are magnitudes, without the sign bit.
+// The floats that are narrower than f32. Codes are magnitudes, without the sign bit.
 template <int kMantissa_, int kBias_, u32 kLargest_, u32 kInfinity_, u32 kNan_>
 struct Encoding {
     static constexpr int kMantissa = kMantissa_, kBias = kBias_;
@@ -51,6 +51,7 @@ struct Encoding {
 };
 template <class T> struct Format;
 template <> struct Format<f16> : Encoding<10, 15, 0x7bff, 0x7c00, 0x7fff> {};
+template <> struct Format<bf16> : Encoding<7, 127, 0x7f7f, 0x7f80, 0x7fff> {};
 template <> struct Format<f8_e4m3> : Encoding<3, 7, 0x7e, 0, 0x7f> {};
 template <> struct Format<f8_e5m2> : Encoding<2, 15, 0x7b, 0x7c, 0x7f> {};
 template <> struct Format<f8_e4m3fnuz> : Encoding<3, 8, 0x7f, 0, 0x80> {};

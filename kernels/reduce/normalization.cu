@@ -4,7 +4,7 @@
 //
 // Generated: the inputs Src, Src1, Scale, Shift, Means, and Variances or Rstds; the outputs Dst, Workspace, NewMeans,
 // NewVariances; kRms, kRelu; kAffineVaries, which says that scale and shift vary along a row.
-#include "reduce/skeleton.cuh"
+#include "reduce/quantizing.cuh"
 #include "reduce/normalization.cuh"
 
 using namespace normalization;
@@ -70,7 +70,7 @@ PRIMS_ROW_KERNEL normalization_kernel(Src src, Src1 src1, Scale scale, Shift shi
                 return kIsGiven<Src1> ? value + other[i] : value;
             });
             tile.store(workspace, per_element([&](int i) { return y[i] > 0; }));
-            tile.store(dst, per_element([&](int i) { return activated<kRelu>(y[i]); }));
+            store_result(tile, dst, per_element([&](int i) { return activated<kRelu>(y[i]); }));
             row.store(new_means, x.mean), row.store(new_variances, x.variance);
         });
     };

@@ -13,6 +13,7 @@ from prims.codegen.dropout import dropout_arguments
 from prims.codegen.epilogue import EpilogueWriter
 from prims.codegen.pieces import WIDE_INT, Constant, Parameter, Piece, Type, launch, scalar, source, type_name
 from prims.codegen.problem import Problem
+from prims.codegen.quantizing import scale_rule
 from prims.dispatch.plan import words
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "launch",
     "longs",
     "scalar",
+    "scale_rule",
     "single",
     "source",
     "space",

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
 from typing import Self
 
-from prims.codegen import accessor
+from prims.codegen import accessor, quantizing
 from prims.codegen import dropout as dropout_types
 from prims.codegen.accessor import ABSENT, Runs
 from prims.codegen.epilogue import EpilogueWriter
-from prims.codegen.pieces import WIDE_INT, Piece, Type
+from prims.codegen.pieces import WIDE_INT, Piece, Type, type_name
 from prims.dispatch.plan import Arg, Scratch, Struct
 from prims.kinds import dropout, post_ops
 from prims.kinds.algorithms import USE_DST
@@ -138,6 +138,9 @@ class Problem:
             writer.step(f"quantize(x, {divisor})" if is_single else f"x / {divisor}")
         if zero_point := attr.zero_points.get(name):
             writer.step(f"x + {writer.operand(self._quantization(name, zero_point, same_axes, desc.ndim, runs))}")
+        if attr.rounding == "stochastic" and name == op.result:
+            chance = writer.operand(quantizing.chances(self.logical_indices(runs), desc.ndim))
+            writer.step(f"round_stochastically<{type_name(desc.dtype)}>(x, {chance})")
         return writer.finish()
 
     def _factor_scale(self, name: str, rank: int, runs: Runs | None) -> Piece:

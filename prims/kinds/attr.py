@@ -14,6 +14,8 @@ from prims.memory.desc import integers
 MAX_POST_OPS = 32
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
+ROUNDING_MODES = ("nearest", "stochastic")
+SCALE_RULES = ("amax", "floor", "ceil", "clamped")
 
 
 class Quantization(Frozen):
@@ -64,11 +66,43 @@ class Quantization(Frozen):
         groups = self.groups_by_axis(name, tensor)
         return MemoryDesc([tensor.dims[axis] // group for axis, group in groups.items()], self.dtype)
 
+    def values_by_axis(self, name: str, tensor: MemoryDesc) -> MemoryDesc:
+        """The same array, with an axis for each of the tensor's."""
+        groups = self.groups_by_axis(name, tensor)
+        return MemoryDesc(
+            [n // groups[axis] if axis in groups else 1 for axis, n in enumerate(tensor.dims)], self.dtype
+        )
+
 
 class Scale(Quantization):
-    """An input's scale multiplies it, and an output's divides it. Values are passed as `{name}_scale`."""
+    """An input's scale multiplies it, and an output's divides it. Values are passed as `{name}_scale`.
+
+    A `dynamic` scale is an output, which the primitive computes from the largest magnitude of each group: "amax" maps
+    that to the largest element, and "floor" and "ceil" give powers of two. "clamped" is oneDNN's `dynamic_fp`.
+    """
 
     SUFFIX, _DEFAULT_DTYPE = "_scale", "f32"
+
+    dynamic: str | None
+
+    def __init__(
+        self,
+        axes: Iterable[int] = (),
+        groups: Iterable[int] | None = None,
+        dtype: DTypeLike = None,
+        dynamic: str | None = None,
+    ) -> None:
+        super().__init__(axes, groups, dtype)
+        rule = None if dynamic is None else choice("rule for a dynamic scale", dynamic, SCALE_RULES)
+        if self.dtype.bits < 8:
+            raise InvalidArguments(f"a Scale has 8 bits or more, so its type cannot be {self.dtype}")
+        if rule in ("amax", "clamped") and self.dtype.name == "e8m0":
+            raise InvalidArguments(f"e8m0 holds powers of two, so its rule is 'floor' or 'ceil', not {rule!r}")
+        if rule in ("floor", "ceil") and self.dtype.name not in ("e8m0", "bf16", "f32", "f64"):
+            raise InvalidArguments(
+                f"the rule {rule!r} needs a type with f32's exponent, such as e8m0, not {self.dtype}"
+            )
+        self._set(dynamic=rule)
 
 
 class ZeroPoint(Quantization):
@@ -80,8 +114,8 @@ class ZeroPoint(Quantization):
 class Attr(Frozen):
     """Attributes of a primitive.
 
-    `fpmath` and `accumulation` permit lower precision, which an implementation may ignore. The others are demands:
-    an implementation is offered the problem only if it declares each one that is set.
+    `fpmath` and `accumulation` permit lower precision, and `precomputed_reductions` saves work; an implementation may
+    ignore those. The others are demands: it is offered the problem only if it declares each one that is set.
     """
 
     post_ops: tuple[PostOp, ...]
@@ -92,6 +126,8 @@ class Attr(Frozen):
     deterministic: bool
     dropout: bool | str  # "with_mask" also makes the mask an output
     max_scratchpad: int | None
+    rounding: str  # of the result
+    precomputed_reductions: int | None  # how many values along K each of `src_reductions` sums
 
     def __init__(
         self,
@@ -103,7 +139,10 @@ class Attr(Frozen):
         deterministic: bool = False,
         dropout: bool | str = False,
         max_scratchpad: int | None = None,
+        rounding: str = "nearest",
+        precomputed_reductions: int | None = None,
     ) -> None:
+        group = precomputed_reductions
         self._set(
             post_ops=_named_post_ops(() if post_ops is None else post_ops),
             scales=_forms("scales", scales, Scale),
@@ -113,13 +152,17 @@ class Attr(Frozen):
             deterministic=flag("deterministic", deterministic),
             dropout=_dropout(dropout),
             max_scratchpad=None if max_scratchpad is None else integer("max_scratchpad", max_scratchpad, least=0),
+            rounding=choice("rounding mode", rounding, ROUNDING_MODES),
+            precomputed_reductions=None if group is None else integer("precomputed_reductions", group, least=1),
         )
 
     @derived
     def demands(self) -> list[str]:
         """The fields that are set and that an implementation must declare in its `attrs`."""
         names = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
-        return [name for name in names if getattr(self, name)]
+        found = [name for name in names if getattr(self, name)]
+        found += ["dynamic_scales"] if any(form.dynamic for form in self.scales.values()) else []
+        return found + (["rounding"] if self.rounding != "nearest" else [])
 
     def operands(self) -> dict[str, MemoryDesc]:
         """The tensors that the post-ops read, by argument name."""
@@ -151,6 +194,16 @@ class Attr(Frozen):
             post_ops=(),
             scales={new: self.scales[old] for new, old in names.items() if old in self.scales},
             zero_points={new: self.zero_points[old] for new, old in names.items() if old in self.zero_points},
+            rounding="nearest",
+            precomputed_reductions=None,
+        )
+
+    def without_quantization(self, result: str) -> "Attr":
+        """All that comes before the result's own scale, zero point and rounding."""
+        return self.replace(
+            scales={name: form for name, form in self.scales.items() if name != result},
+            zero_points={name: form for name, form in self.zero_points.items() if name != result},
+            rounding="nearest",
         )
 
     def with_operands(self, descs: Mapping[str, MemoryDesc]) -> "Attr":

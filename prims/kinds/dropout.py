@@ -53,12 +53,17 @@ def philox(counter: Sequence[ArrayLike], key: tuple[Any, Any]) -> NDArray[numpy.
     return numpy.array([c0, c1, c2, c3], numpy.uint32)
 
 
+def draws(indices: ArrayLike, seed: int, offset: int, stream: int = 0) -> NDArray[numpy.uint32]:
+    """The random word of each row-major logical index."""
+    index = numpy.asarray(indices, numpy.int64)
+    words = philox([(index >> 2) & _WORD, index >> 34, int(offset) & _WORD, stream], (int(seed), 0))
+    return numpy.choose(index & 3, words)
+
+
 def keeps(indices: ArrayLike, probability: float, seed: int, offset: int = 0) -> NDArray[numpy.bool_]:
     """Whether the elements with these row-major logical indices are kept."""
-    index = numpy.asarray(indices, numpy.int64)
-    words = philox([(index >> 2) & _WORD, index >> 34, int(offset) & _WORD, 0], (int(seed), 0))
     p = _clamped(probability)
-    return numpy.asarray((numpy.choose(index & 3, words) > p * _WORD) | (p == 0))
+    return numpy.asarray((draws(indices, seed, offset) > p * _WORD) | (p == 0))
 
 
 def gain(probability: float) -> float:

@@ -178,7 +178,7 @@ class Operation(Frozen):
 
     def has_exact_epilogue(self, attr: "Attr", output: str) -> bool:
         """Whether the epilogue of `output` is in integers as well."""
-        if not self.is_exact(attr) or output in attr.scales:
+        if not self.is_exact(attr) or output in attr.scales or attr.rounding != "nearest":
             return False
         return output != self.result or attr.keeps_integers(self.tensors()[output].dtype)
 

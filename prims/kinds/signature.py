@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from prims.errors import InvalidArguments
-from prims.kinds import dropout
-from prims.kinds.attr import Attr
+from prims.kinds import dropout, quantizing
+from prims.kinds.attr import Attr, Scale
 from prims.kinds.complex_rules import check_complex
 from prims.kinds.operation import Operation, require_broadcasts
 from prims.kinds.post_ops import Sum
@@ -66,7 +66,10 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         quantizable = [row.name for row in table if row.quantizable] + list(operands)
         if name not in quantizable:
             raise InvalidArguments(f"{name!r} cannot have a {type(form).__name__}; these can: {', '.join(quantizable)}")
-        add(name + form.SUFFIX, Parameter(form.values_desc(name, parameters[name].desc), is_quantization=True))
+        values, is_dynamic = form.values_desc(name, parameters[name].desc), isinstance(form, Scale) and form.dynamic
+        add(name + form.SUFFIX, Parameter(values, is_output=bool(is_dynamic), is_quantization=True))
+    for name, desc in quantizing.arguments(op, attr).items():
+        add(name, Parameter(desc, is_quantization=True))
     for name, desc in dropout.arguments(op, attr).items():
         default, limits = dropout.DEFAULTS.get(name), dropout.LIMITS.get(name)
         scalar = Parameter(desc, is_quantization=True, default=default, limits=limits)
@@ -77,7 +80,8 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         dtype = parameter.desc.dtype.component
         is_own_type = dtype == dtypes.e8m0 if parameter.is_quantization else op.index_range(name) is not None
         if dtype not in op.DTYPES and not is_own_type:
-            raise InvalidArguments(f"{name} is {dtype}, which {op.kind} does not take: reorder it to s32 or to a float")
+            fix = "a wider float" if dtype.is_float else "s32 or to a float"
+            raise InvalidArguments(f"{name} is {dtype}, which {op.kind} does not take: reorder it to {fix}")
     return parameters
 
 

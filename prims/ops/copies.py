@@ -31,7 +31,7 @@ def reorder(
 ) -> Any:
     """A copy of src in another layout or type. `to` is a tag, or a `MemoryDesc`, and then the result is a `Memory`.
 
-    To quantize, give dst a scale; to dequantize, src.
+    To quantize, give dst a scale; to dequantize, src. Under a dynamic scale it returns `(dst, dst_scale)`.
     """
     if not isinstance(to, MemoryDesc) or tracing.tracer is not None:
         return call(_reorder, (dtype, to), {"src": src, "dst": out}, **options)
@@ -40,7 +40,8 @@ def reorder(
         is_home = (engine := options.get("engine")) is None or Engine(engine).device == home.device
         handle = stream_handle(stream) if is_home and stream is not None else None  # a stream serves one device
         out = Memory.allocate(to, home.library, home.device, handle)
-    return Memory.of(call(_reorder, (dtype, to), {"src": src, "dst": out}, **options))
+    result = call(_reorder, (dtype, to), {"src": src, "dst": out}, **options)
+    return result._replace(dst=Memory.of(result.dst)) if isinstance(result, tuple) else Memory.of(result)
 
 
 def concat(srcs: Sequence[Any], axis: int = 0, *, out: Any = None, dtype: DTypeLike = None, **options: Any) -> Any:

@@ -171,7 +171,8 @@ class _Pass:
                 is_finite = numpy.isfinite(numpy.asarray(result))
             if not is_finite.all():
                 parts = parts + self._expectations.at([range(at, at + 1) for at in first_index(~is_finite)])
-        return next(filter(None, (_mismatch(expected, outputs[expected.name]) for expected in parts)), None)
+        settled = (self._expectations.settled(expected, outputs) for expected in parts)
+        return next(filter(None, (_mismatch(expected, outputs[expected.name]) for expected in settled)), None)
 
 
 def _mismatch(expected: Expected, output: Tensor) -> str | None:

@@ -7,7 +7,7 @@ import numpy
 from numpy.typing import NDArray
 
 from prims.dispatch.primitive_desc import PrimitiveDesc
-from prims.kinds import dropout, post_ops
+from prims.kinds import dropout, post_ops, quantizing
 from prims.memory import MemoryDesc, dtypes, host
 from prims.memory.rounding import convert, limits
 from prims.testing.rule import TYPICAL, Data
@@ -49,11 +49,13 @@ def draw_inputs(pd: PrimitiveDesc, dataset: Mapping[str, Data], rng: numpy.rando
             middle = 0 if limits(dtype).lowest < 0 else min(limits(dtype).highest + 1, room + 1) // 2
         if name == "src" and pd.op.has_late_scale(pd.attr):
             inputs["src_scale"] = draw(pd.desc("src_scale"), Data(0.25, 0.75, sign=1), rng)
-        elif name in pd.attr.scales:
+        elif name in pd.attr.scales and not pd.attr.scales[name].dynamic:
             scale = Data(1, 2, sign=1, whole=True)
             if parameter.is_output or not data.whole:  # the stored values fill their type, and the scale does the rest
                 size = data.high / (TYPICAL if dtype.is_float else min(limits(dtype).highest - middle, 2**20))
                 stored, scale = data._replace(low=data.low / size, high=data.high / size), Data(size, 1.5 * size, 1)
+                if pd.desc(f"{name}_scale").dtype == dtypes.e8m0 and not parameter.is_output:
+                    scale = scale._replace(low=size / 8)  # so that there are several powers of two
             inputs[f"{name}_scale"] = draw(pd.desc(f"{name}_scale"), scale, rng)
         if has_zero_point:
             jitter = max(1, min(stored.high, limits(dtype).highest - middle, 128) // 8)
@@ -72,6 +74,11 @@ def draw_inputs(pd: PrimitiveDesc, dataset: Mapping[str, Data], rng: numpy.rando
         drawn = {dropout.PROBABILITY: rng.uniform(0.1, 0.5)}
         for name, desc in dropout.SCALARS.items():
             inputs[name] = convert(drawn.get(name, rng.integers(-(2**31), 2**31)), desc.dtype)
+    if quantizing.SEED in pd.parameters:
+        inputs[quantizing.SEED] = convert(rng.integers(-(2**31), 2**31), dtypes.s32)
+    if group := pd.attr.precomputed_reductions:
+        groups = numpy.asarray(inputs["src"]).reshape(*pd.desc(quantizing.REDUCTIONS).dims, group)
+        inputs[quantizing.REDUCTIONS] = groups.sum(-1, numpy.int32)
     return inputs
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from prims.kinds import dropout, post_ops
+from prims.kinds import dropout, post_ops, quantizing
 from prims.kinds.attr import Quantization
 from prims.kinds.operation import Product
 from prims.memory import MemoryDesc, dtypes, host
@@ -39,7 +39,7 @@ class Expectations:
         """The result at `picks` at least, and what the same part of the problem gives of other outputs."""
         if (pieces := self._rule.in_pieces(self._inputs, picks)) is not None:
             return pieces
-        part, found = self._rule.part(picks), []
+        part, found = self._rule.part(self._whole_groups(picks)), []
         with numpy.errstate(all="ignore"):
             read = [row.name for row in part.op.table() if row.accumulates or not row.is_output]
             inputs = {name: self._load(name, part.picks[name]) for name in read}
@@ -48,28 +48,80 @@ class Expectations:
                 inputs |= {name: Estimate(numpy.asarray(self._inputs[name])) for name in dropout.SCALARS}
             for name, x in self._rule.estimate(part.op, inputs).items():
                 x = Estimate(as_float(x.value), numpy.asarray(x.error).real)
-                value, error = self._epilogue(name, part.picks[name], x)
+                x = self._epilogue(name, part.picks[name], x)
+                if name in attr.scales and attr.scales[name].dynamic:
+                    found += self._dynamic(name, part.picks[name], x, self._rule.may_overflow(part.op, inputs))
+                    continue
+                value, error = self._quantized(name, part.picks[name], x)
                 if (written := self._rule.written(part.op, inputs)) is not None:
                     old = Estimate(gather(self._inputs[name], part.picks[name]).astype(numpy.float64))
                     value, error = self._math.select(written, Estimate(value, error), old)
-                if (dtype := self._descs[name].dtype).is_complex:  # each part has its own bounds
-                    spread = error * (1 + 1j)
-                else:
-                    value, spread = value.real, error
-                low, high = (nearest(bound, dtype) for bound in (value - spread, value + spread))
-                if self._descs[name].dtype == dtypes.boolean:  # the one conversion that is not monotonic
-                    low, high = numpy.where(abs(value) <= error, 0.0, 1.0), numpy.maximum(low, high)
-                x = Estimate(*numpy.broadcast_arrays(value, error))
-                found.append(Expected(name, part.picks[name], x, low, high, self._rule.may_overflow(part.op, inputs)))
+                stored = self._stored(name, part.picks[name], Estimate(value, error))
+                found.append(stored._replace(may_be_nan=self._rule.may_overflow(part.op, inputs)))
         if self._rule.attr.dropout == dropout.WITH_MASK:
             where = part.picks[self._rule.op.result]
             kept = self._kept(where).astype(numpy.float64)
             found.append(Expected(dropout.MASK, where, Estimate(kept, 0 * kept), kept, kept))
         return found
 
+    def settled(self, expected: Expected, outputs: Mapping[str, Tensor]) -> Expected:
+        """Elements under a dynamic scale must suit the scale that was written, which is judged by itself."""
+        name, picks, x = expected[:3]
+        if not ((form := self._rule.attr.scales.get(name)) and form.dynamic):
+            return expected
+        scaled = Expectations(self._rule, {**self._inputs, name + form.SUFFIX: outputs[name + form.SUFFIX]})
+        with numpy.errstate(all="ignore"):
+            return self._stored(name, picks, scaled._quantized(name, picks, x))._replace(may_be_nan=expected.may_be_nan)
+
+    def _whole_groups(self, picks: Picks) -> Picks:
+        """Under a dynamic scale, about as many indices of the result that make up whole groups."""
+        name = self._rule.op.result
+        if not ((form := self._rule.attr.scales.get(name)) and form.dynamic):
+            return picks
+        dims, groups = self._descs[name].dims, form.groups_by_axis(name, self._descs[name])
+        whole = [numpy.arange(size) for size in dims]
+        for axis, size in groups.items():
+            touched = numpy.unique(numpy.asarray(picks[axis], numpy.int64) // size)
+            count = min(len(touched), max(2, -(-len(picks[axis]) // size)))
+            chosen = touched[numpy.linspace(0, len(touched) - 1, count).round().astype(int)]
+            whole[axis] = (chosen[:, None] * size + numpy.arange(size)).ravel()
+        return whole
+
+    def _dynamic(self, name: str, picks: Picks, x: Estimate, may_overflow: bool) -> list[Expected]:
+        """The scales, and the elements before them, which wait for `settled`."""
+        form, desc = self._rule.attr.scales[name], self._descs[name]
+        groups = form.groups_by_axis(name, desc)
+        value, error = (numpy.broadcast_to(each, [*map(len, picks)]) for each in x)
+        middle, low, high = (
+            quantizing.dynamic_scales(quantizing.group_maxima(abs(value) + margin, groups), form, desc.dtype)
+            for margin in (0, -error, error)
+        )
+        which = [numpy.asarray(picks[axis][::size], numpy.int64) // size for axis, size in groups.items()]
+        width = numpy.where(numpy.isnan(middle), 0, high - low)
+        scales = Expected(name + form.SUFFIX, which, Estimate(middle, width), low, high, may_overflow)
+        return [scales, Expected(name, picks, Estimate(value, error), value, value, may_overflow)]
+
+    def _stored(self, name: str, picks: Picks, x: Estimate) -> Expected:
+        if (dtype := self._descs[name].dtype).is_complex:  # each part has its own bounds
+            spread = x.error * (1 + 1j)
+        else:
+            x, spread = Estimate(x.value.real, x.error), x.error
+        bounds = [x.value - spread, x.value + spread]
+        if self._rule.attr.rounding == "stochastic" and name == self._rule.op.result:
+            seed = numpy.asarray(self._inputs[quantizing.SEED]).item()
+            bounds = [quantizing.round_stochastically(bound, dtype, self._indices(picks), seed) for bound in bounds]
+        low, high = (nearest(bound, dtype) for bound in bounds)
+        if dtype == dtypes.boolean:  # the one conversion that is not monotonic
+            low, high = numpy.where(abs(x.value) <= x.error, 0.0, 1.0), numpy.maximum(low, high)
+        return Expected(name, picks, Estimate(*numpy.broadcast_arrays(*x)), low, high)
+
+    def _indices(self, picks: Picks) -> NDArray | int:
+        """The row-major logical indices of the result's elements."""
+        return numpy.ravel_multi_index(numpy.ix_(*picks), self._descs[self._rule.op.result].dims) if picks else 0
+
     def _kept(self, picks: Picks) -> NDArray:
-        indices = numpy.ravel_multi_index(numpy.ix_(*picks), self._descs[self._rule.op.result].dims) if picks else 0
-        return dropout.keeps(indices, *[numpy.asarray(self._inputs[name]).item() for name in dropout.SCALARS])
+        scalars = [numpy.asarray(self._inputs[name]).item() for name in dropout.SCALARS]
+        return dropout.keeps(self._indices(picks), *scalars)
 
     def _epilogue(self, name: str, picks: Picks, x: Estimate) -> Estimate:
         op, attr, math = self._rule.op, self._rule.attr, self._math
@@ -91,6 +143,10 @@ class Expectations:
             x = math.select(self._kept(picks), kept, Estimate(numpy.zeros(())))
         for post_op in attr.post_ops if name == op.result else ():
             x = self._post_op(post_op, name, picks, x)
+        return x
+
+    def _quantized(self, name: str, picks: Picks, x: Estimate) -> Estimate:
+        attr, math = self._rule.attr, self._math
         if name in attr.scales:
             x = math.binary("div", x, math.held(self._quantization(name, attr.scales[name], picks)))
         if name in attr.zero_points:

@@ -35,7 +35,7 @@ class Matmul(HopperImpl):
         is_packable = op.weights.dtype.bits == 8 and op.weights.dtype.is_float and math.prod(op.weights.dims[:-2]) == 1
         preferred = {"weights": packed(op.weights)} if is_packable else {}
         problem, before, used = compensate(codegen.Problem(op, attr, preferred), target)
-        is_compensated, rank, most_dims = bool(before), op.dst.ndim, 4 if mma.components else 5
+        is_compensated, rank, most_dims = problem.attr != attr, op.dst.ndim, 4 if mma.components else 5
         prims.require(rank <= most_dims, "dst has {} dims, but a tensor map has room for {}", rank, most_dims)
         scales = {}
         for name in K_AXES:

@@ -82,7 +82,7 @@ def check_number(name: str, value: Any, parameter: Parameter) -> numpy.ndarray:
     """A scale or zero point given as a number, as an array of the declared type."""
     dtype = parameter.desc.dtype
     real(name, value)
-    if not parameter.is_quantization or parameter.desc.size != 1:
+    if not parameter.is_quantization or parameter.desc.size != 1 or parameter.is_output:
         raise InvalidArguments(f"{name} must be an array of shape {parameter.desc.dims}, not the number {value}")
     if parameter.limits and not parameter.limits[0] <= value <= parameter.limits[1]:
         raise InvalidArguments(f"{name} must be from {parameter.limits[0]} to {parameter.limits[1]}, not {value}")

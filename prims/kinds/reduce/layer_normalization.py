@@ -2,7 +2,7 @@
 
 from prims.kinds.frozen import flag
 from prims.kinds.reduce.normalization import Normalization
-from prims.memory import DTypeLike, MemoryDesc
+from prims.memory import DTypeLike, MemoryDesc, dtypes
 
 
 class LayerNormalization(Normalization):
@@ -10,6 +10,7 @@ class LayerNormalization(Normalization):
 
     kind = "layer_normalization"
     SCALES_RESULT = True
+    DTYPES = (*dtypes.GENERAL, dtypes.f4_e2m1)
 
     rms: bool
 
