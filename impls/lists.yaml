@@ -63,6 +63,7 @@ lists:
     - generic:gemv
     - hopper:matmul
     - mma:preshuffled
+    - nested:block_scaled
     - hopper:quantized
     - mma:quantized
     - mma:matmul
@@ -175,6 +176,7 @@ modules:
   mma:matmul: gemm.mma.matmul
   mma:mixed_input: gemm.mixed_input
   mma:preshuffled: gemm.mma.preshuffled
+  nested:block_scaled: gemm.block_scaled
   generic:matmul_tiled: gemm.simt
   hopper:matmul: gemm.sm90.matmul
   mma:quantized: gemm.weight_only.matmul

@@ -52,6 +52,7 @@ ELSEWHERE = {
     "prims.kinds.composite": ["Composite", "Stage", "are_same_bytes"],
     "prims.kinds.conv.convolution": ["Filtering"],
     "prims.kinds.dropout": ["MASK", "PROBABILITY", "SCALARS", "gain", "is_in_epilogue", "keeps"],
+    "prims.kinds.quantizing": ["SEED", "dynamic_scales", "group_maxima", "round_stochastically"],
     "prims.kinds.elementwise.expression": ["BACKWARD", "REDUCE", "Step"],
     "prims.kinds.elementwise.fused": ["Fused"],
     "prims.kinds.gemm.gemm": ["transposed"],

@@ -14,6 +14,7 @@ from ..common.hardware import VECTOR_BYTES
 from ..common.instanced import Instanced
 from ..common.integers import ceil_div, ints, round_up
 from ..common.mma_atoms import Atom, require_atom
+from .block_scaled import scales_exactly
 from .mma.self_test import is_proven
 from .zero_points import K_AXES, sum_type
 
@@ -90,6 +91,7 @@ class MixedInput(Instanced):
             matmul("f8_e4m3", "f8_e4m3"),
             prims.Attr(scales={"src": by_token, "weights": prims.Scale((0, 1), (128, 128))}),
         )
+        yield matmul("bf16", "f4_e2m1"), prims.Attr(scales={"weights": prims.Scale((0, 1), (16, 1), "f8_e4m3")})
         yield matmul("u8", "s4", "ab"), prims.Attr(zero_points={"src": prims.ZeroPoint()})
 
 
@@ -110,11 +112,14 @@ class _Gemm:
         prims.require(dst.dtype != dtypes.f64, "dst is f64, but the accumulators have 32 bits")
         prims.require(dst.padded_dims == dst.dims, "dst has padded blocks, which would need zeros")
 
-        self._groups = [self._scale_group(name) for name in K_AXES if self._problem.scales_on_load(name)]
+        operand = next(iter(wide), dtypes.bf16)
+        self._folded = [name for name in K_AXES if scales_exactly(op, attr, name, operand)]
+        self._promoted = [name for name in K_AXES if self._problem.scales_on_load(name) and name not in self._folded]
+        self._groups = [self._scale_group(name) for name in self._promoted]
         prims.require(self._groups or any(dtype.bits < 16 for dtype in types), "neither factor is quantized")
-        is_integer = not (self._groups or any(dtype.is_float for dtype in types))
+        is_integer = not (self._groups or self._folded or any(dtype.is_float for dtype in types))
         self.total = dtypes.f32 if not is_integer else dtypes.s32 if sum_type(op, attr) == dtypes.s32 else dtypes.f64
-        self._operands = types if self._is_native(types) else [next(iter(wide), dtypes.bf16)] * 2
+        self._operands = types if self._is_native(types) else [operand] * 2
         require_atom(self._operands[0], self._operands[1], target)
 
         weights = op.weights.expand_rank(dst.ndim)
@@ -133,7 +138,7 @@ class _Gemm:
         problem, (a, b), vector = self._problem, self._operands, _VECTOR if is_aligned else 1
         dims, span = problem.descs["dst"].dims, math.gcd(tile.k, *self._groups)
         ways = ceil_div(self._k, round_up(ceil_div(self._k, splits), tile.k))  # so that no split is empty
-        scaled = sum([size for name, size in zip(K_AXES, tile, strict=False) if problem.scales_on_load(name)])
+        scaled = sum([size for name, size in zip(K_AXES, tile, strict=False) if name in self._promoted])
         stage = (tile.m + tile.n) * (tile.k * a.itemsize + VECTOR_BYTES) + 4 * scaled * tile.k // span
         shared_bytes = max(stage, tile.warps_m * _ATOM * (tile.n + 4) * self.total.itemsize) + VECTOR_BYTES
         constants: dict[str, codegen.Constant] = {
@@ -182,23 +187,31 @@ class _Gemm:
         is_emulated = self._target.features.matrix_cores == "xdl" and dtypes.u8 in types
         has_zero_point = any(name in self._problem.attr.zero_points for name in K_AXES)
         fills_steps = all(group % _LEAST_NATIVE_GROUP == 0 for group in self._groups)
-        return has_atom and fills_steps and not (is_emulated or has_zero_point)
+        return has_atom and fills_steps and not (is_emulated or has_zero_point or self._folded)
 
     def _factor(self, name: str, is_aligned: bool) -> codegen.Piece:
         """Its runs lie along whichever of its two axes is contiguous, if they are whole and aligned."""
         problem, rank = self._problem, self._problem.descs["dst"].ndim
         own, desc = problem.descs[name], problem.descs[name].expand_rank(rank)
-        lengths = (8 * VECTOR_BYTES // desc.dtype.bits, _SHORT_RUN) if is_aligned else ()
+        lengths = (
+            (8 * VECTOR_BYTES // desc.dtype.bits, *[_ATOM] * (name in self._folded), _SHORT_RUN) if is_aligned else ()
+        )
         k_axis = rank + K_AXES[name]
         options = [(axis, run) for run in lengths for axis in (k_axis, 2 * rank - 3 - k_axis)]
         options = [(axis, run) for axis, run in options if run <= _ATOM or (name, axis) != ("src", rank - 2)]
+        # A scale that multiplies the values is loaded once for a run along K, so such a run lies within a group.
+        group = (
+            problem.attr.scales[name].varying_axes(name, own)[own.ndim + K_AXES[name]] if name in self._folded else 0
+        )
+        options = [(axis, run) for axis, run in options if axis != k_axis or group % run == 0]
         axis, run = next((option for option in options if _holds_runs(desc, *option)), (k_axis, 1))
 
         zero = problem.attr.zero_points.get(name)
         shares_zero = not zero or zero.varying_axes(name, own).get(axis - rank + own.ndim, run) % run == 0
         values = codegen.tensor(prims.Arg(name, max(1, run * desc.dtype.bits // 8)), desc)
         parts = [values, *problem.input_parts(name, rank)[1:]]
-        type = f"mma::Factor<{', '.join(part.type for part in parts)}, {run}, {axis == k_axis:d}, {shares_zero:d}>"
+        flags = f"{axis == k_axis:d}, {shares_zero:d}, {name in self._folded:d}"
+        type = f"mma::Factor<{', '.join(part.type for part in parts)}, {run}, {flags}>"
         return codegen.Piece(type, prims.Struct([part.value for part in parts]), ("gemm/mixed_input/factor.cuh",))
 
 

@@ -10,7 +10,7 @@ from prims.graph.nodes import Node, Value
 from prims.graph.views import at_origin
 from prims.kinds.attr import Attr
 from prims.kinds.operation import Argument, Operation, given_or, tensor
-from prims.memory import MemoryDesc
+from prims.memory import MemoryDesc, dtypes
 from prims.memory.derived import derived
 
 MAX_NODES = 100_000
@@ -25,6 +25,7 @@ class Graph(Operation):
     """
 
     kind = "graph"
+    DTYPES = dtypes.ALL
     ARGUMENTS = {"forward_inference": ()}  # noqa: RUF012 (the base class declares it a ClassVar)
 
     inputs: Mapping[str, Value]

@@ -15,7 +15,7 @@ MAX_POST_OPS = 32
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 ACCUMULATION_MODES = ("strict", "relaxed", "any", "f32", "f16", "s32")
 ROUNDING_MODES = ("nearest", "stochastic")
-SCALE_RULES = ("amax", "floor", "ceil", "clamped")
+SCALE_RULES = ("amax", "floor", "ceil")
 
 
 class Quantization(Frozen):
@@ -78,7 +78,7 @@ class Scale(Quantization):
     """An input's scale multiplies it, and an output's divides it. Values are passed as `{name}_scale`.
 
     A `dynamic` scale is an output, which the primitive computes from the largest magnitude of each group: "amax" maps
-    that to the largest element, and "floor" and "ceil" give powers of two. "clamped" is oneDNN's `dynamic_fp`.
+    that to the largest element, and "floor" and "ceil" give powers of two.
     """
 
     SUFFIX, _DEFAULT_DTYPE = "_scale", "f32"
@@ -96,7 +96,7 @@ class Scale(Quantization):
         rule = None if dynamic is None else choice("rule for a dynamic scale", dynamic, SCALE_RULES)
         if self.dtype.bits < 8:
             raise InvalidArguments(f"a Scale has 8 bits or more, so its type cannot be {self.dtype}")
-        if rule in ("amax", "clamped") and self.dtype.name == "e8m0":
+        if rule == "amax" and self.dtype.name == "e8m0":
             raise InvalidArguments(f"e8m0 holds powers of two, so its rule is 'floor' or 'ceil', not {rule!r}")
         if rule in ("floor", "ceil") and self.dtype.name not in ("e8m0", "bf16", "f32", "f64"):
             raise InvalidArguments(

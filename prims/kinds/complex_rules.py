@@ -26,8 +26,8 @@ def check_complex(op: Operation, attr: Attr, types: Mapping[str, DType]) -> None
     if not op.takes_complex:
         what = op.kind if op.is_forward else f"{op.kind} ({op.prop})"
         raise InvalidArguments(f"{given}, but {what} takes no complex numbers")
-    for field in ("scales", "zero_points", "dropout"):
-        if getattr(attr, field):
+    for field in ("scales", "zero_points", "dropout", "rounding"):
+        if field in attr.demands:
             raise InvalidArguments(f"attr has {field}, which a problem with complex numbers does not take: {given}")
     for step, alg in steps.items():
         if alg not in ON_COMPLEX:

@@ -51,8 +51,8 @@ def arguments(op: Operation, attr: Attr) -> dict[str, MemoryDesc]:
 
 def scale_range(form: Scale) -> tuple[float, float]:
     """The least and the greatest scale that a dynamic rule gives. The least has a reciprocal in f32."""
-    _, highest, digits, least = limits(form.dtype)
-    return 2.0 ** (1 - digits) if form.dynamic == "clamped" else max(least, 2.0**-127), min(highest, 2.0**127)
+    _, highest, _, least = limits(form.dtype)
+    return max(least, 2.0**-127), min(highest, 2.0**127)
 
 
 def dynamic_scales(amax: ArrayLike, form: Scale, element: DType) -> NDArray[numpy.float64]:

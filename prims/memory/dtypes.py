@@ -81,6 +81,7 @@ GENERAL = (f64, f32, bf16, f16, *FP8, s64, s32, s16, u16, s8, u8, s4, u4, boolea
 ALL = (*GENERAL, f4_e2m1, e8m0)  # of the real types
 COMPLEX = (c128, c64)
 IN_PRODUCTS = tuple([dtype for dtype in GENERAL if dtype not in (s64, s16, u16)])  # what the kinds built on GEMMs take
+IN_MATMULS = (*IN_PRODUCTS, f4_e2m1)
 
 _BY_NAME = {name: dtype for dtype in (*ALL, *COMPLEX) for name in (dtype.name, dtype.long_name)}
 _BY_NAME |= {"fp64": f64, "double": f64, "fp32": f32, "float": f32, "fp16": f16, "half": f16}

@@ -17,7 +17,7 @@ def rows(out):
 
 def test_the_table_counts_each_status(tmp_path, capsys):
     (folder := tmp_path / "eltwise").mkdir()
-    (folder / "test_eltwise_smoke").write_text("--dir=FWD_D,BWD_D --alg=round --dt=f32,f4_e2m1 3 4")
+    (folder / "test_eltwise_smoke").write_text("--dir=FWD_D,BWD_D --alg=round --dt=f32,f4_e3m0 3 4")
     (folder / "test_eltwise_ci").write_text("--alg=exp 1 2 3 4 5")
     assert main([str(tmp_path), "--engine", "cpu", "--per-file", "3"]) == 0
     assert rows(capsys.readouterr().out)["eltwise"] == [5, 0, 2, 4]

@@ -1,5 +1,6 @@
 """Dynamic scales, stochastic rounding and precomputed reductions, as a user calls them."""
 
+import ml_dtypes
 import numpy
 import pytest
 import torch
@@ -30,7 +31,6 @@ def values(tensor):
         ("f8_e5m2", "f32", "ceil", [57344, 57345], [1, 2]),
         ("s8", "f32", "amax", [127, 254, numpy.nan], [1, 2, numpy.nan]),
         ("f4_e2m1", "f8_e4m3", "amax", [6, 6.6, 0, 0.1875, 1e4], [1, 1.125, 2**-9, 2**-5, 448]),
-        ("f4_e2m1", "f8_e4m3", "clamped", [6, 0.1875], [1, 0.125]),
     ],
 )
 def test_each_rule_gives_its_scales(element, dtype, rule, amax, scale):
@@ -46,7 +46,7 @@ def test_fp8_by_token_is_what_pytorch_computes(engine):
 
 
 def test_mxfp4_goes_to_a_layout_and_back():
-    form, scales = Scale((0, 1), (1, 32), "e8m0"), numpy.empty((6, 2), prims.as_dtype("e8m0").numpy)
+    form, scales = Scale((0, 1), (1, 32), "e8m0"), numpy.empty((6, 2), ml_dtypes.float8_e8m0fnu)
     attr = Attr(scales={"dst": form.replace(dynamic="ceil")})
     packed = ops.reorder(X, D("6x64:f4_e2m1:ba"), attr=attr, dst_scale=scales)
     assert packed.dst_scale is scales and packed.dst.desc == D("6x64:f4_e2m1:ba")

@@ -28,6 +28,8 @@ _NUMBERS |= {
 _NUMBERS |= {"weights_layer": 33, "weights_iter": 34, "weights_peephole": 35, "weights_projection": 36}
 _NUMBERS |= {f"diff_{name}": number + 128 for name, number in _NUMBERS.items()} | {"diff_scale": 255, "diff_shift": 256}
 _MULTIPLE_SRC, _SCALES, _ZERO_POINTS, _POST_OP = 1024, 4096, 8192, 32768
+_ROUNDING_SEED, _REDUCTIONS = 508, 512
+_MODES = {"floor": 2, "amax": 3}  # dnnl_quantization_mode_t
 _OVERWRITE = 1  # dnnl_rnn_flags_diff_weights_overwrite
 HINT, ENGINE = ["hint"], ["engine"]
 
@@ -121,14 +123,20 @@ class Calls:
                 blocks = [groups.get(ours.ndim + axis, 1) for axis in (-2, -1)] if set(groups.values()) - {1} else []
                 self.numbers[values] = flag + self.numbers[name]
                 self.descs[values] = MemoryDesc((self.descs[values].size,), form.dtype)
-                yield (
-                    f"primitive_attr_set_{what}",
-                    self.numbers[name],
-                    mask,
-                    len(blocks),
-                    dims(blocks),
-                    ["dt", form.dtype.name],
-                )
+                arguments = self.numbers[name], mask, len(blocks), dims(blocks), ["dt", form.dtype.name]
+                if rule := getattr(form, "dynamic", None):
+                    need(rule in _MODES)
+                    yield "primitive_attr_set_scales_v3", *arguments, 0, _MODES[rule]
+                else:
+                    yield f"primitive_attr_set_{what}", *arguments
+        if self.attr.rounding == "stochastic":
+            self.numbers["rounding_seed"], self.descs["rounding_seed"] = _ROUNDING_SEED, MemoryDesc((1,), "s32")
+            yield "primitive_attr_set_rounding", self.numbers[self.op.result], 1
+        if group := self.attr.precomputed_reductions:
+            self.numbers["src_reductions"] = _REDUCTIONS + self.numbers["src"]
+            self.descs["src_reductions"] = MemoryDesc((self.descs["src_reductions"].size,), "s32")
+            form = 2 ** self.descs["src"].ndim - 1, 2, dims((1, group)), ["dt", "s32"]
+            yield "primitive_attr_set_precomputed_reductions", self.numbers["src"], *form
         factors = [self.descs[name].dtype for name in getattr(self.op, "factors", ())]
         if factors and factors[0].is_float and factors[1].is_integer:
             yield "primitive_attr_set_fpmath_mode_v2", 0, 1  # strict, and apply_to_int

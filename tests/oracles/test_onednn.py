@@ -42,6 +42,13 @@ LINES = [
     "--deconv --dir=FWD_B,BWD_D,BWD_WB g2ic4oc6ih4oh8kh3sh2 ic3iw4oc5kw3dw1pw1",
     "--ip --stag=axb --wtag=abx --dir=FWD_B,BWD_D,BWD_WB ic3ih2oc5",
     "--matmul --bia-dt=f32 --bia_mask=2,5 --attr-post-ops=add:f32:per_oc,prelu:6 3x4x5:1x5x6",
+    "--reorder --sdt=f32 --ddt=f4_e2m1 --dtag=abx,bax 2x6x2x2",
+    "--reorder --sdt=f4_e2m1 --ddt=f32 --stag=abx,bax 2x6x2x2",
+    "--matmul --dt=f32:s8:f32 --attr-scales=wei:mx:e8m0:32x1,wei:3:f8_e4m3:16x1 4x64:64x6",
+    "--matmul --dt=f32:f32:f8_e4m3,f32:f32:f4_e2m1 --attr-post-ops=,linear:3,linear:100 "
+    "--attr-scales=dst:mx:e8m0:1x32,dst:dynamic_fp:f8_e4m3:1x16 6x32:32x64",
+    "--matmul --dt=s8:u8:f32 --attr-scales=src:per_ocic:f32:1x32 --attr-zero-points=wei:per_oc:u8,wei:per_ocic:u8:64x1 "
+    "--attr-precomputed-reductions=src:per_tensor:s32:1x32 4x128:128x6",
     "--reduction --alg=norm_lp_max,norm_lp_sum,norm_lp_power_p_max,norm_lp_power_p_sum --p=3 --eps=9 3x4x5:3x1x5",
     "--softmax --dir=FWD_I --sdt=s8 --ddt=f32 --attr-scales=src:common:2+dst:common:2 --attr-post-ops=linear:2:1 3x5",
     "--lnorm --dir=FWD_I --dt=s8:f32 --flags=CH --attr-scales=src:common:2 --attr-post-ops=add:f32:per_oc 2x3x6",
@@ -60,6 +67,7 @@ LINES = [
 FILLER = 0x3C  # a modest number in every type
 UNCOMMON_FLOATS = re.compile(r"\b(f64|b?f16|f8_\w+)\b")  # for which oneDNN has kernels only on some processors
 STEPS = {"f64": 0, "f32": 0, "f16": 2.0**-10, "bf16": 2.0**-7, "f8_e4m3": 2.0**-3, "f8_e5m2": 2.0**-2}
+STEPS |= {"f4_e2m1": 0, "e8m0": 0}
 
 
 def passes_of(op, attr):
@@ -117,6 +125,12 @@ def memories_of(pds):
     return memories
 
 
+def as_request(memories, descs, numbers):
+    return {
+        n: {"desc": descs[name], "bytes": memories[name].host_bytes().tobytes().hex()} for name, n in numbers.items()
+    }
+
+
 def compare(onednn, op, attr):
     """Returns "agreed" or why there was no comparison, and fails if the two differ."""
     try:
@@ -126,9 +140,7 @@ def compare(onednn, op, attr):
         descs = {name: dnnl.spelled(desc) for each in calls for name, desc in each.descs.items()}
     except dnnl.Inexpressible:
         return "inexpressible"
-    given = {
-        n: {"desc": descs[name], "bytes": memories[name].host_bytes().tobytes().hex()} for name, n in numbers.items()
-    }
+    given = as_request(memories, descs, numbers)
     steps = [each.step for each in calls]
     if op.kind == "rnn" and not op.is_forward:  # oneDNN's two passes each insist on their own layout of the weights
         for name in op.factors[1:]:
@@ -194,6 +206,27 @@ def test_random_problems(onednn, kind, count):
 def test_what_is_easy_to_misread(onednn, line):
     for case in read_problems([line]):
         assert compare(onednn, *case.problem()) == "agreed", case.name
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16", "f8_e4m3"])
+def test_stochastic_rounding_chooses_between_the_same_neighbours(onednn, dtype):
+    """Each row is one value. Only ours is unbiased: oneDNN 3.13 seldom rounds up, unless the value is nearly there."""
+    op, attr = read_problems([f"--matmul --dt=f32:f32:{dtype} --attr-rounding-mode=dst:stochastic 8x2:2x4096"])[
+        0
+    ].problem()
+    pd, step = prims.PrimitiveDesc(op, CPU, attr), STEPS[dtype]
+    calls, memories = dnnl.Calls(pd), memories_of([pd])
+    sign, shares = numpy.resize([1, -1], 8)[:, None], 1 - 2.0 ** -numpy.array([0, 0.5, 1, 2, 3, 8, 9, 10])
+    memories["src"].assign(convert(sign * numpy.stack([numpy.ones(8), shares * step], 1), op.src.dtype))
+    memories["weights"].assign(numpy.ones(op.weights.dims, op.weights.dtype.numpy))
+    descs = {name: dnnl.spelled(desc) for name, desc in calls.descs.items()}
+    reply = onednn({"steps": [calls.step], "memories": as_request(memories, descs, calls.numbers)})
+    raw = numpy.frombuffer(bytes.fromhex(reply["memories"][str(calls.numbers["dst"])]), "u1")
+    prims.Primitive(pd).execute(**memories)
+    for result in (host.read(raw, pd.desc("dst")), memories["dst"].to_numpy()):
+        ups = (sign * result.astype("f8") - 1) / step
+        assert set(ups.flat) == {0, 1} and not ups[0].any()
+    numpy.testing.assert_allclose(ups.mean(1), shares, atol=0.03)
 
 
 @pytest.mark.skipif(not STOCK.exists(), reason="benchdnn's input files are not beside this checkout")

@@ -16,6 +16,7 @@ from ...common import split_k
 from ...common.hardware import VECTOR_BYTES
 from ...common.instanced import Instanced
 from ...common.integers import ceil_div, ints
+from ..block_scaled import scales_exactly
 from ..mma.self_test import is_proven
 from .cost import Choice, Work, grid, rank
 from .operands import Operands, OperandSlice, Values, packed_tag, streamed
@@ -24,7 +25,7 @@ from .tiles import OperandTraits, all_tiles
 LAYOUTS = ("kPacked", "kNMajor", "kKMajor")  # of "gemm/weight_only/weight_layout.cuh"
 
 _KERNEL = "gemm/weight_only/matmul.cu"
-_WEIGHT_TYPES = ("s4", "u4", "s8", "u8", "f8_e4m3", "f8_e5m2")
+_WEIGHT_TYPES = ("s4", "u4", "s8", "u8", "f8_e4m3", "f8_e5m2", "f4_e2m1")
 _SIZE_LIMIT = 2**30 // VECTOR_BYTES  # so that a row's bytes fit 31 bits, even some tiles past its end
 _VECTOR = 4
 _REDUCE_THREADS = 128
@@ -74,6 +75,8 @@ class Quantized(Instanced):
         yield matmul(5, "f16", "u4", "ba"), grouped(32, "u4")
         yield matmul(5, "bf16", "u8", "ab"), grouped(64, "s32")
         yield matmul(5, "bf16", "f8_e4m3", "ba"), prims.Attr(scales={"weights": prims.Scale(axes=(1,))})
+        yield matmul(5, "bf16", "f4_e2m1", "any"), grouped(32, scales="e8m0")
+        yield matmul(5, "f16", "f4_e2m1", "ba"), grouped(16, scales="f8_e4m3")
 
 
 class _OperandPath:
@@ -85,7 +88,8 @@ class _OperandPath:
         dst = problem.descs["dst"]
         self.tokens = math.prod(dst.dims[:-1])
 
-        found = weight_operands(problem, operands, problem.scales_on_load("weights"))
+        is_exact = scales_exactly(problem.op, problem.attr, "weights", problem.descs["src"].dtype)
+        found = weight_operands(problem, operands, problem.scales_on_load("weights"), is_exact)
         slices = found.weights, operands.tokens(problem.descs["src"]), found.scales, found.zeros
         self.traits, self._single_zero = found.traits, found.single_zero
         self.work = Work(self.traits, self.tokens, dst.dims[-1], problem.descs["src"].dims[-1])
@@ -125,6 +129,7 @@ class _OperandPath:
             "kLayout": LAYOUTS.index(traits.layout),
             "kScaleGroup": traits.scales.group,
             "kZeroGroup": traits.zeros.group,
+            "kScalesWeights": traits.scales_weights,
             "kSpan": tile.span(traits),
             "kTileM": tile.m,
             "kTileN": tile.n,
@@ -151,21 +156,26 @@ class WeightOperands(NamedTuple):
     single_zero: codegen.Piece
 
 
-def weight_operands(problem: codegen.Problem, operands: Operands, streams_scales: bool) -> WeightOperands:
-    """A scale that is not streamed waits for the epilogue, and a single zero point stays in a register."""
+def weight_operands(
+    problem: codegen.Problem, operands: Operands, streams_scales: bool, scales_weights: bool
+) -> WeightOperands:
+    """A scale that is not streamed waits for the epilogue, and a single zero point stays in a register.
+
+    `scales_weights` says that a streamed scale multiplies the weights, and not the accumulators.
+    """
     weights, scale = problem.descs["weights"], problem.attr.scales["weights"] if streams_scales else None
     zero, single_zero = problem.attr.zero_points.get("weights"), codegen.ABSENT
     zero_type = zero.dtype if zero else dtypes.s32
     if zero and problem.descs["weights_zero_point"].size == 1:
         zero, single_zero = None, codegen.single("weights_zero_point", problem.descs["weights_zero_point"])
 
-    scales = streamed(scale, weights) if scale else Values(dtypes.f32)
+    scales = streamed(scale, weights, scales_weights) if scale else Values(dtypes.f32)
     zeros = streamed(zero, weights) if zero else Values(zero_type)
     layout, found = operands.weights(weights)
     forms: list[Quantization | None] = [scale, zero]
     scale_rows, zero_rows = [operands.values(form, weights) if form else OperandSlice() for form in forms]
     return WeightOperands(
-        OperandTraits(weights.dtype, layout, scales, zeros), found, scale_rows, zero_rows, single_zero
+        OperandTraits(weights.dtype, layout, scales, zeros, scales_weights), found, scale_rows, zero_rows, single_zero
     )
 
 
@@ -187,7 +197,7 @@ def require_narrow_weights(op: prims.Matmul, attr: prims.Attr) -> None:
     prims.require(max(sizes) < _SIZE_LIMIT, "M, K and N are {}, but must be below {}", sizes, _SIZE_LIMIT)
 
 
-def grouped(size: int, zero_points: str | None = None) -> prims.Attr:
+def grouped(size: int, zero_points: str | None = None, scales: str = "bf16") -> prims.Attr:
     """For examples: the weights' scales, and zero points of that type, in groups along K."""
     zeros = {"weights": prims.ZeroPoint((0, 1), (size, 1), zero_points)} if zero_points else {}
-    return prims.Attr(scales={"weights": prims.Scale((0, 1), (size, 1), "bf16")}, zero_points=zeros)
+    return prims.Attr(scales={"weights": prims.Scale((0, 1), (size, 1), scales)}, zero_points=zeros)

@@ -16,7 +16,7 @@ from prims.memory.tags import Block, Tag
 from ...common.hardware import VECTOR_BYTES
 from ...common.integers import ceil_div, ints, round_up
 
-STEP = 32  # the least stretch of K that has one scale and one zero point
+STEP = 32  # the least stretch of K that has one zero point, and one scale unless that multiplies the weights
 WHOLE_K = 2**30  # the group size of values that do not vary along K
 _WIDEN = "gemm/weight_only/sm90_widen.cu"
 _WIDEN_THREADS, _WIDEN_VECTOR, _WIDEN_BLOCKS_PER_SM = 256, 8, 8
@@ -57,11 +57,10 @@ def piece_bytes(values: DType, weights: DType) -> int:
     return min(VECTOR_BYTES, strip_columns(weights) * values.bits // 8)
 
 
-def streamed(form: Quantization, weights: MemoryDesc) -> Values:
+def streamed(form: Quantization, weights: MemoryDesc, takes_half_steps: bool = False) -> Values:
     group = form.varying_axes("weights", weights).get(weights.ndim - 2, WHOLE_K)
-    prims.require(
-        group % STEP == 0, "weights{} has groups of {} along K, not a multiple of {}", form.SUFFIX, group, STEP
-    )
+    is_whole = group % STEP == 0 or (takes_half_steps and 2 * group == STEP)
+    prims.require(is_whole, "weights{} has groups of {} along K, not a multiple of {}", form.SUFFIX, group, STEP)
     return Values(form.dtype, group)
 
 

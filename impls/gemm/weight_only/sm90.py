@@ -65,6 +65,7 @@ class HopperQuantized(launches.HopperImpl):
         by_column = {"weights": prims.ZeroPoint((1,), dtype="u8")}
         yield matmul("s8", "u8", "ba"), prims.Attr(scales={"src": by_groups["src"]}, zero_points=by_column)
         yield matmul("f16", "u8", "ab"), grouped(32, "s32")
+        yield matmul("bf16", "f4_e2m1", "any"), grouped(16, scales="f8_e4m3")
 
 
 class _Gemm:
@@ -76,7 +77,7 @@ class _Gemm:
         packed = {"weights": op.weights.with_format(packed_tag(op.weights))} if op.weights.is_any else {}
         problem, operands = codegen.Problem(op, attr, packed), Operands(target, (), ADDRESS_ALIGNMENT)
         self._descs, self._operands, self._target = problem.descs, operands, target
-        found = weight_operands(problem, operands, scales_weights)
+        found = weight_operands(problem, operands, scales_weights, self.row == "rounded")
         self._traits, self._weights, self._single_zero = found.traits, found.weights, found.single_zero
         self._scales = Streamed(found.traits.scales, found.scales)
         self._zeros = Streamed(found.traits.zeros, found.zeros)
@@ -192,7 +193,7 @@ def _arithmetic(op: prims.Matmul, attr: prims.Attr) -> tuple[prims.DType, bool, 
 
     prims.require(src.name in _BYTE_TYPES, "src is {}, but needs 16 bits or {}", src, "/".join(_BYTE_TYPES))
     promotes = scales_weights or op.scales_on_load("src", attr)
-    if promotes and src.is_integer and weights.bits == 4 and "src" not in attr.zero_points:
+    if promotes and src.is_integer and weights.is_integer and weights.bits == 4 and "src" not in attr.zero_points:
         return src, scales_weights, "integer"
 
     is_native = weights.bits == 8 and src.is_float == weights.is_float and not promotes

@@ -22,6 +22,7 @@ class OperandTraits(NamedTuple):
     layout: str
     scales: Values
     zeros: Values
+    scales_weights: bool = False  # rather than the accumulators
 
 
 class Panel(NamedTuple):
@@ -75,7 +76,8 @@ class WeightOnlyTile(NamedTuple):
     def span(self, traits: OperandTraits) -> int:
         """The stretch of K over which a warp keeps its tokens in registers, and uses one scale and zero point."""
         most = 128 if self.m <= 16 else 64
-        return math.gcd(most, self.k // self.warps_k, traits.scales.group, traits.zeros.group)
+        scale_group = 0 if traits.scales_weights else traits.scales.group
+        return math.gcd(most, self.k // self.warps_k, scale_group, traits.zeros.group)
 
     def panels(self, traits: OperandTraits) -> dict[str, Panel]:
         bits, strip = traits.weights.bits, strip_columns(traits.weights)
@@ -98,7 +100,7 @@ class WeightOnlyTile(NamedTuple):
     def _values_panel(self, values: Values, weights: DType) -> Panel:
         group, rows = values.group, 0
         if group:  # a k-tile starts at a multiple of their common divisor within a group
-            rows = (group - math.gcd(group, self.k) + self.k - STEP) // group + 1
+            rows = (group - math.gcd(group, self.k) + self.k - min(STEP, group)) // group + 1
         return Panel(rows, self.n * values.dtype.bits // 8, piece_bytes(values.dtype, weights))
 
 

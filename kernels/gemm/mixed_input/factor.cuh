@@ -1,7 +1,7 @@
 // The loader of the mixed-input GEMM: a k-tile goes through registers, where it becomes the instruction's type.
 //
 // An integer loses its zero point on the way, which is exact in 16 bits while the difference is at most kExactInteger.
-// Scales are not applied. They go to shared memory as f32, for the accumulators.
+// Scales go to shared memory as f32, for the accumulators, unless their products with the values are exact too.
 #pragma once
 
 #include "arch/mma_atoms.cuh"
@@ -12,13 +12,14 @@ namespace prims::mma {
 constexpr int kExactInteger = 256;  // bf16 holds it, and f32 the sum of a k-tile of such products
 
 // src or weights. Scale and Zero may be Absent. A *run* is kRun values that are one aligned access, along K or else
-// across it; with kSharesZero they have one zero point.
-template <class Values_, class Scale_, class Zero_, int kRun_, bool kKMajor_, bool kSharesZero_>
+// across it; with kSharesZero they have one zero point. With kScalesValues a run along K has one scale.
+template <class Values_, class Scale_, class Zero_, int kRun_, bool kKMajor_, bool kSharesZero_,
+          bool kScalesValues_>
 struct Factor : Quantized<Values_, Scale_, Zero_> {
     using Scale = Scale_;
     using Zero = Zero_;
     static constexpr int kRun = kRun_;
-    static constexpr bool kKMajor = kKMajor_, kSharesZero = kSharesZero_;
+    static constexpr bool kKMajor = kKMajor_, kSharesZero = kSharesZero_, kScalesValues = kScalesValues_;
 };
 
 // `Place` has kMn, the tile's rows or columns; kTileK; kSpan, the stretch of K that has one scale; kThreads; and
@@ -29,7 +30,8 @@ class FactorLoader {
     static constexpr int kMn = Place::kMn, kTileK = Place::kTileK, kThreads = Place::kThreads, kRun = Factor::kRun;
     static constexpr int kPitch = kTileK * sizeof(Operand) + 16;  // the padding spreads a fragment over the banks
     static constexpr int kRuns = kMn * kTileK / kRun, kPasses = kRun > 1 ? ceil_div(kRuns, kThreads) : 0;
-    static constexpr bool kHasScale = kIsGiven<typename Factor::Scale>, kHasZero = kIsGiven<typename Factor::Zero>;
+    static constexpr bool kHasScale = kIsGiven<typename Factor::Scale> && !Factor::kScalesValues;
+    static constexpr bool kHasZero = kIsGiven<typename Factor::Zero>;
     static constexpr int kScales = kHasScale * kMn * kTileK / Place::kSpan, kScalePasses = ceil_div(kScales, kThreads);
 
 public:
@@ -47,6 +49,7 @@ public:
             const T* from = factor_.values.data + (factor_.values.offset(at) >> (kBits<T> == 4));
             if constexpr (kRun > 1) runs_[pass] = vector::load<kRun>(from);
             if constexpr (Factor::kSharesZero) zeros_[pass] = zero(at);
+            if constexpr (Factor::kKMajor) own_scales_[pass] = own_scale(at);
         }
         if constexpr (kHasScale) {
 #pragma unroll
@@ -64,13 +67,13 @@ public:
 #pragma unroll
             for (int pass = 0; pass < kPasses; ++pass)
                 if (const u32 number = pass * kThreads + threadIdx.x; kRuns % kThreads == 0 || number < kRuns)
-                    store_run(position(number), first, runs_[pass], zeros_[pass]);
+                    store_run(position(number), first, runs_[pass], zeros_[pass], own_scales_[pass]);
         } else {
 #pragma unroll 4
             for (u32 number = threadIdx.x; number < kRuns; number += kThreads) {
                 const Position own = position(number);
                 const auto at = index(own.mn, first + own.k);
-                store_run(own, first, Array<T, 1>{factor_.values.load(at)}, zero(at));
+                store_run(own, first, Array<T, 1>{factor_.values.load(at)}, zero(at), own_scale(at));
             }
         }
 #pragma unroll
@@ -112,14 +115,21 @@ private:
         else return 0;
     }
 
+    template <class At>
+    PRIMS_INLINE f32 own_scale(const At& at) const {
+        if constexpr (Factor::kScalesValues) return factor_.scale.template load<f32>(at);
+        else return 1;
+    }
+
     template <class Run>
-    PRIMS_INLINE void store_run(Position own, u32 first, const Run& run, s32 shared_zero) {
+    PRIMS_INLINE void store_run(Position own, u32 first, const Run& run, s32 shared_zero, f32 shared_scale) {
         Array<Operand, kRun> values;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
             auto at = index(own.mn, first + own.k);
             at[Factor::kKMajor ? Place::kKAxis : Place::kMnAxis] += i;
-            values[i] = converted(run[i], Factor::kSharesZero ? shared_zero : zero(at));
+            values[i] = converted(run[i], Factor::kSharesZero ? shared_zero : zero(at),
+                                  Factor::kKMajor ? shared_scale : own_scale(at));
         }
         if (first + own.k >= k_end_) values = {};
         auto words = bit_cast<Words<decltype(values)>>(values);
@@ -134,13 +144,14 @@ private:
         }
     }
 
-    PRIMS_INLINE Operand converted(T value, s32 zero) {
+    PRIMS_INLINE Operand converted(T value, s32 zero, f32 scale) {
         if constexpr (is_same<T, Operand>) {
             return value;
         } else {
             if constexpr (kHasZero)
                 is_inexact_ |= zero < detail::kHighest<T> - kExactInteger || zero > detail::kLowest<T> + kExactInteger;
-            const f32 exact = kHasZero ? convert<f32>(value) - f32(zero) : convert<f32>(value);
+            f32 exact = kHasZero ? convert<f32>(value) - f32(zero) : convert<f32>(value);
+            if constexpr (Factor::kScalesValues) exact *= scale;
             if constexpr (is_same<Operand, bf16>) return {u16(bit_cast<u32>(exact) >> 16)};
             else return convert<Operand>(exact);
         }
@@ -154,6 +165,7 @@ private:
     const u32 k_end_;
     Array<Vector<T, maximum(kRun, 2)>, kPasses> runs_;
     Array<s32, kPasses> zeros_ = {};
+    Array<f32, kPasses> own_scales_ = {};
     Array<f32, kScalePasses> scales_;
     bool is_inexact_ = false;
 };

@@ -36,6 +36,17 @@ __attribute__((noinline)) u32 fma_pairs(u32 a, u32 b, u32 c) {
 }
 #endif
 
+// A scale that X holds exactly, in both halves. Two of e8m0's codes need the top bit of bf16's fraction, as in f32.
+template <class X, class Scale>
+PRIMS_INLINE u32 scale_pair(Scale scale) {
+    if constexpr (is_same<Scale, X>) return twice(scale.bits);
+    else if constexpr (is_same<X, bf16>) return __byte_perm(bit_cast<u32>(convert<f32>(scale)), 0, 0x3232);
+    else return pack2<X>(convert<f32>(scale), convert<f32>(scale));
+}
+
+template <class X, class Scale>
+constexpr bool kHoldsScale = is_same<Scale, X> || (kBits<Scale> == 8 && (is_same<X, bf16> || !is_same<Scale, e8m0>));
+
 // Turns a word of W into X. Pair j is the j-th weight of the word's low half with the j-th of its high half.
 template <class W, class X, bool kHasZero>
 struct Dequantizer {
@@ -58,7 +69,9 @@ struct Dequantizer {
     }
 
     static PRIMS_INLINE u32 pair(u32 word, int j, s32 zero) {
-        if constexpr (detail::kIsNarrowFloat<W>) {
+        if constexpr (is_same<W, f4_e2m1>) {
+            return from_nibbles(word, j);
+        } else if constexpr (detail::kIsNarrowFloat<W>) {
             return from_float(j ? word : word << 8);
         } else if constexpr (kWidth <= kMantissa) {
             const int shift = kIsHalf && kWidth == 4 ? j % 2 * 4 : 0;  // f16 has room for a second nibble where it lies
@@ -81,6 +94,23 @@ private:
     static PRIMS_INLINE u32 centred(u32 bytes) {
         const u32 anchor = power_of_two(7), flip = kSignBit ? 0 : kTopBits;
         return add(mask_and_flip(bytes, kLowBits, anchor), mask_and_flip(bytes, kTopBits, anchor | kMinus | flip));
+    }
+
+    // With its sign and its magnitude moved into X's fields, a 4-bit float is too small by a power of two. In bf16 one
+    // multiplication moves both, since the two copies of the nibble do not overlap.
+    static PRIMS_INLINE u32 from_nibbles(u32 word, int j) {
+        constexpr int kPlace = kMantissa - 1;
+        constexpr u32 kMagnitudes = twice(7 << kPlace);
+        u32 fields;
+        if constexpr (kIsHalf) {
+            const u32 on_top = word << (12 - 4 * j);
+            fields = mask_and_flip(on_top, kMinus, on_top >> (12 - kPlace) & kMagnitudes);
+        } else {
+            const int shift = j % 2 * 4;
+            const u32 nibbles = word >> j / 2 * 8 & twice(0xf << shift);
+            fields = nibbles * ((1 << 12 | 1 << kPlace) >> shift) & (kMinus | kMagnitudes);
+        }
+        return fma_pairs<X>(fields, power_of_two(kBias - 1), kMinus);
     }
 
     // The high byte of each half. With its fields moved into X's, a code is too small by a power of two, subnormals

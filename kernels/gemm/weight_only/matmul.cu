@@ -2,11 +2,12 @@
 //
 // Weights take mma.sync's 16-row side and tokens its 8-wide side. A block owns kTileM tokens by kTileN columns, and
 // streams k-tiles of kTileK through kStages stages. Its warps share out the columns kWarpsN ways and slice each k-tile
-// kWarpsK ways. Dequantization is exact, and a group's scale multiplies that group's f32 accumulator.
+// kWarpsK ways. Dequantization is exact, and a group's scale multiplies that group's f32 accumulator. With
+// kScalesWeights it multiplies the weights instead, which the host allows only where the products are exact too.
 //
 // Generated: those constants; the types Token, Weight, Scale and Zero; a Panel for each of the four; kLayout;
 // kScaleGroup and kZeroGroup, 0 where no array of them is streamed; kSpan, the stretch of K over which both stay the
-// same; SingleZero; kPrefetchTiles; Epilogue, for vectors of kVectorSize columns of an output of kRank dims.
+// same, unless kScalesWeights; SingleZero; kPrefetchTiles; Epilogue, for vectors of kVectorSize columns of an output of kRank dims.
 #include "common/epilogue.cuh"
 #include "common/split_k.cuh"
 #include "arch/mma_atoms.cuh"
@@ -115,15 +116,15 @@ public:
                     exceeds |= representable(zeros[j]) != zeros[j];
                     zeros[j] = representable(zeros[j]);
                 }
-                if constexpr (kScaleGroup > 0) {
+                if constexpr (kScaleGroup > 0 && !kScalesWeights) {
                     StripAccumulators unscaled = {};
-                    multiply_strip(unscaled, stage, strip, k, tokens, zeros);
+                    multiply_strip(unscaled, stage, tile, strip, k, tokens, zeros);
                     const auto scales = read_scales(stage, tile, strip, k);
                     for_each_acc(strip, [&](f32& sum, int j, int octet, int slot) {
                         sum += scales[j] * unscaled[j / 2][octet][slot];
                     });
                 } else {
-                    multiply_strip(acc_[strip], stage, strip, k, tokens, zeros);
+                    multiply_strip(acc_[strip], stage, tile, strip, k, tokens, zeros);
                 }
                 if (k == 0 && strip == 0) meanwhile();
             }
@@ -225,19 +226,32 @@ private:
         else return read_values<f32, Scale, ScalePanel, kScaleGroup>(stage.values, tile, strip, k);
     }
 
+    // For one half of the step at `k`. Of K-major 4-bit weights, all that a lane holds of a step lie in one half of it.
+    PRIMS_INLINE Array<u32, kOwn> read_scale_pairs(const Stage& stage, u32 tile, int strip, int k, int half) const {
+        Array<u32, kOwn> pairs = {};
+        if constexpr (kScalesWeights) {
+            const int along = kScaleGroup > 16 ? 0 : kLayout == kKMajor && kOwn == 4 ? lane_ / 2 % 2 : half;
+            const auto scales = read_values<Scale, Scale, ScalePanel, kScaleGroup>(stage.values, tile, strip, k + 16 * along);
+#pragma unroll
+            for (int j = 0; j < kOwn; ++j) pairs[j] = scale_pair<Token>(scales[j]);
+        }
+        return pairs;
+    }
+
     PRIMS_INLINE Array<s32, kOwn> read_zeros(const Stage& stage, u32 tile, int strip, int k) const {
         if constexpr (kZeroGroup == 0) return repeated<kOwn>(single_zero_);
         else return read_values<s32, Zero, ZeroPanel, kZeroGroup>(stage.values + ScalePanel::kBytes, tile, strip, k);
     }
 
-    PRIMS_INLINE void multiply_strip(StripAccumulators& acc, const Stage& stage, int strip, int k, const Tokens& tokens,
-                                     const Array<s32, kOwn>& zeros) const {
+    PRIMS_INLINE void multiply_strip(StripAccumulators& acc, const Stage& stage, u32 tile, int strip, int k,
+                                     const Tokens& tokens, const Array<s32, kOwn>& zeros) const {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
             const Bits<4> words = read_weights(stage, strip, k + step * kStep);
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
                 const int half = i / (kOwn / 2), couple = i % (kOwn / 2);  // of the step, and of the lane's columns
+                const auto scales = read_scale_pairs(stage, tile, strip, k + step * kStep, half);
                 Bits<4> a;
 #pragma unroll
                 for (int r = 0; r < 4; ++r) {
@@ -245,6 +259,7 @@ private:
                     a[r] = kLayout == kKMajor
                                ? Dequantize::pair(words[quarter / kOwn * kOwn + j], quarter % kOwn, zeros[j])
                                : Dequantize::pair(words[quarter], j, zeros[j]);
+                    if constexpr (kScalesWeights) a[r] = fma_pairs<Token>(a[r], scales[j], twice(0x8000));
                 }
 #pragma unroll
                 for (int octet = 0; octet < kOctets; ++octet)

@@ -6,13 +6,16 @@
 
 namespace prims::hopper {
 
+constexpr int kChunk = 32;  // of K, in one commit group. On an H100, 16 and 64 are as fast
+constexpr int kChunkScales = kScaleGroup == 16 ? 2 : 1;  // groups of 16 give each of a chunk's wgmmas its own
+
 // For 16-bit tokens. A scale multiplies the weights unless kPromote.
 template <class Token, bool kHasZero>
 class PairColumn {
     using Dequantize = mma::Dequantizer<Weight, Token, false>;
     static constexpr int kMantissa = Dequantize::kMantissa, kSignBit = Dequantize::kSignBit;
     static constexpr bool kScalesWeights = kScaleGroup > 0 && !kPromote;
-    static constexpr bool kInPairs = kZeroIsExact && (!kScalesWeights || is_same<Scale, Token>);  // or else in f32
+    static constexpr bool kInPairs = kZeroIsExact && (!kScalesWeights || mma::kHoldsScale<Token, Scale>);  // or else in f32
     static constexpr u32 kOne = Dequantize::power_of_two(0), kMinusZero = 0x80008000;
 
     // One addition removes the magic number and the zero point together, if Token holds their sum.
@@ -32,20 +35,21 @@ public:
         zero_ = zero;
         addend_ = pack2<Token>(-zero_ - offset(0), -zero_ - offset(1));
     }
-    PRIMS_INLINE void set_scale(Scale scale) {
-        scale_ = convert<f32>(scale);
-        scales_ = mma::twice(convert<Token>(scale).bits);
+    PRIMS_INLINE void set_scale(Scale scale, int step) {
+        scale_[step] = convert<f32>(scale);
+        scales_[step] = mma::scale_pair<Token>(scale);
     }
 
-    PRIMS_INLINE f32 scale() const { return scale_; }
+    PRIMS_INLINE f32 scale() const { return scale_[0]; }
 
-    PRIMS_INLINE u32 dequantize(u32 word) const {
-        const int bit = WeightLoader::first_bit(row_, 0);
+    PRIMS_INLINE u32 dequantize(u32 word, int step) const {
+        const int bit = WeightLoader::first_bit(row_, 0), own = step % kChunkScales;
         u32 pair = kFoldsZero ? Dequantize::raised(word >> (bit - place(0)), place(0), place(1))
                               : Dequantize::pair(word, bit / kBits<Weight>, 0);
         if (kFoldsZero || (kHasZero && kZeroIsExact)) pair = mma::fma_pairs<Token>(pair, kOne, addend_);
-        if constexpr (kInPairs) return kScalesWeights ? mma::fma_pairs<Token>(pair, scales_, kMinusZero) : pair;
-        const auto half = [&](u16 bits) { return (convert<f32>(Token{bits}) - (kZeroIsExact ? 0 : zero_)) * scale_; };
+        if constexpr (kInPairs) return kScalesWeights ? mma::fma_pairs<Token>(pair, scales_[own], kMinusZero) : pair;
+        const f32 zero = kZeroIsExact ? 0 : zero_;
+        const auto half = [&](u16 bits) { return (convert<f32>(Token{bits}) - zero) * scale_[own]; };
         return pack2<Token>(half(pair), half(pair >> 16));
     }
 
@@ -56,8 +60,10 @@ private:
     }
 
     const int row_;
-    f32 zero_, scale_ = 1;
-    u32 addend_, scales_ = kOne;
+    f32 zero_;
+    u32 addend_;
+    Array<f32, kChunkScales> scale_ = repeated<kChunkScales>(1.0f);
+    Array<u32, kChunkScales> scales_ = repeated<kChunkScales>(kOne);
 };
 
 // For 8-bit tokens and 4-bit weights, which become s8. What s8 has no room for of a zero point is left as `excess`.
@@ -79,13 +85,13 @@ public:
         excess_ = zero - taken;
         addend_ = (128 - kSignBit - taken) * 0x01010101u;
     }
-    PRIMS_INLINE void set_scale(Scale scale) { scale_ = convert<f32>(scale); }
+    PRIMS_INLINE void set_scale(Scale scale, int) { scale_ = convert<f32>(scale); }
 
     PRIMS_INLINE f32 scale() const { return scale_; }
     PRIMS_INLINE s32 excess() const { return excess_; }
 
     // Each byte becomes its difference plus 128, so that none carries into the next.
-    PRIMS_INLINE u32 dequantize(u32 word) const {
+    PRIMS_INLINE u32 dequantize(u32 word, int) const {
         return (mma::mask_and_flip(word, 0x0f0f0f0f, kSignBit * 0x01010101u) + addend_) ^ 0x80808080;
     }
 

@@ -124,7 +124,8 @@ struct WeightLoader : StageLoader {
     }
 
     // The mantissa of f16 has room for a byte's high nibble where it lies, which spares a shift.
-    static constexpr bool kKeepsNibbles = kWidth == 4 && is_same<Token, f16> && kZeroIsExact;
+    static constexpr bool kKeepsNibbles =
+        kWidth == 4 && !is_same<Weight, f4_e2m1> && is_same<Token, f16> && kZeroIsExact;
 
     // Where a weight of `read_pairs` lies in its half.
     static PRIMS_INLINE constexpr int first_bit(int row, int half) {

@@ -15,9 +15,8 @@ namespace prims::hopper {
 // The stretch of K over which every scale and zero point stays the same.
 constexpr int kSpan = gcd(gcd(kStageK, kTokenGroup), gcd(kScaleGroup, kZeroGroup));
 constexpr int kStep = 32 / kInputBytes;  // of one wgmma
-constexpr int kChunk = 32;  // of one commit group. On an H100, 16 and 64 are as fast
 constexpr bool kInBytes = kInputBytes == 1;
-static_assert(kFragments == 1 && kSpan % kChunk == 0);
+static_assert(kFragments == 1 && (kSpan % kChunk == 0 || !kPromote));
 static_assert(kPromote ? kZeroIsExact : kTokenGroup == 0 && !kInBytes);
 
 template <class SingleZero>
@@ -100,8 +99,12 @@ private:
         for (int row = 0; row < 2; ++row) {
             const u32 own = column + row * kSecondRow;
             const u32 scales = shared + WeightLoader::kScalesAt, zeros = shared + WeightLoader::kZerosAt;
-            if constexpr (kScaleGroup > 0)
-                if (k % kScaleGroup == 0) columns[row].set_scale(WeightLoader::Scales::read(scales, k, own));
+            if constexpr (kScaleGroup > 0) {
+#pragma unroll
+                for (int step = 0; step < kChunkScales; ++step)
+                    if (k % kScaleGroup == 0)
+                        columns[row].set_scale(WeightLoader::Scales::read(scales, k + step * kStep, own), step);
+            }
             if constexpr (kZeroGroup > 0)
                 if (k % kZeroGroup == 0) columns[row].set_zero(convert<s32>(WeightLoader::Zeros::read(zeros, k, own)));
         }
@@ -113,7 +116,7 @@ private:
 #pragma unroll
         for (int step = 0; step < kChunk / kStep; ++step) {
 #pragma unroll
-            for (int i = 0; i < 4; ++i) chunk[step][i] = columns[i % 2].dequantize(codes[4 * step + i]);
+            for (int i = 0; i < 4; ++i) chunk[step][i] = columns[i % 2].dequantize(codes[4 * step + i], step);
             fence_registers(chunk[step]);  // or it might be written between two wgmmas, which would serialize them
         }
         return chunk;

@@ -16,7 +16,7 @@ ACTIVATIONS = ("swish", "gelu_erf", "gelu_tanh")
 class GatedBlock(Operation):
     """What the gated MLP and the mixture of experts have in common."""
 
-    DTYPES = dtypes.IN_PRODUCTS
+    DTYPES = dtypes.IN_MATMULS
 
     src: MemoryDesc
     weights_gate: MemoryDesc

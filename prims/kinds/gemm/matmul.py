@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from prims.errors import InvalidArguments
 from prims.kinds.operation import Product, broadcast_dims, product_dtype, product_table, require_broadcasts, tensor
-from prims.memory import DTypeLike, MemoryDesc
+from prims.memory import DTypeLike, MemoryDesc, dtypes
 from prims.memory.tags import Tag
 
 
@@ -48,6 +48,7 @@ class Matmul(MatrixProduct):
 
     kind = "matmul"
     takes_complex = True
+    DTYPES = dtypes.IN_MATMULS
     ARGUMENTS = product_table("src", "weights")
 
     src: MemoryDesc

@@ -83,9 +83,9 @@ def test_attributes():
         ("--stag=ab --strides=4x1:: 2x3:3x5", InvalidArguments, "both strides and the tag"),
         ("--attr-scales=src:per_dim_0 2x3:3x5", InvalidArguments, "per_dim_0 has no meaning"),
         ("--attr-scales=wei:3:f32:2x1 2x3:3x5", InvalidArguments, "2 does not divide 3"),
-        ("--dt=f4_e2m1 2x3:3x5", prims.Unimplemented, "no type f4_e2m1"),
+        ("--dt=f4_e3m0 2x3:3x5", prims.Unimplemented, "no type f4_e3m0"),
         ("--grouped=0:2:1+1 2x3:2x3x5", prims.Unimplemented, "ragged"),
-        ("--attr-rounding-mode=dst:stochastic 2x3:3x5", prims.Unimplemented, "stochastic"),
+        ("--attr-rounding-mode=dst:stochastic 2x3:3x5", prims.InvalidArguments, "up to 16 bits"),
     ],
 )
 def test_a_senseless_combination_spoils_only_its_case(line, error, message):

@@ -30,7 +30,7 @@ def check(op, engine, form, first, **more):
             for case in [
                 ("7x3x256:f16", "s4", Scale((0, 1, 2), (1, 1, 128), "f16", "amax"), "single_pass"),
                 ("256x384:bf16", "f8_e4m3", Scale((0, 1), (128, 128), "f32", "ceil"), "single_pass"),
-                ("9x35:f32", "f4_e2m1", Scale((0, 1), (3, 5), "f8_e4m3", "clamped"), "two_passes"),
+                ("9x35:f32", "f4_e2m1", Scale((0, 1), (3, 5), "f8_e4m3", "amax"), "two_passes"),
                 ("5000x24:f32", "u8", Scale(1, dynamic="amax"), "two_passes"),
                 ("3x197:f16", "s8", BY_ROW, "single_pass"),
                 ("scalar:f32", "s8", WHOLE, ""),

@@ -14,6 +14,7 @@ _EVERY_AXIS = -1
 _POLICIES = {"common": 0, "host_scalar": 0, "per_oc": 2, "per_dim_01": 3, "per_ocic": 3}
 _POLICIES |= {f"per_dim_{axis}": 1 << axis for axis in range(4)}
 _POLICIES |= dict.fromkeys(("per_tensor", "mx", "dynamic_fp"), _EVERY_AXIS)
+_DYNAMIC: Mapping[int | str, str] = {"mx": "floor", "dynamic_fp": "amax"}
 
 Mask = int | str
 """A bit for each axis, or a policy, whose meaning may depend on the driver."""
@@ -73,10 +74,6 @@ def eltwise_algorithm(text: str) -> str:
 
 def attributes(values: Values, tensors: Mapping[str, Quantizable], dst: Dims, channel_axis: int = 1) -> dict[str, Any]:
     """The `attr` entry of a case, or nothing. `tensors` is keyed by benchdnn's names."""
-    if values["attr-precomputed-reductions"]:
-        raise Unimplemented("prims takes no precomputed reductions")
-    if "stochastic" in values["attr-rounding-mode"]:
-        raise Unimplemented("prims has no stochastic rounding")
     attr = {
         "post_ops": [post_op(_Result(dst, channel_axis)) for post_op in values["attr-post-ops"]],
         "scales": dict(_quantization(form, tensors) for form in values["attr-scales"]),
@@ -85,6 +82,8 @@ def attributes(values: Values, tensors: Mapping[str, Quantizable], dst: Dims, ch
         "accumulation": values["attr-acc-mode"],
         "deterministic": values["attr-deterministic"],
         "dropout": values["attr-dropout"],
+        "rounding": "stochastic" * ((_rounded_argument(values), "stochastic") in values["attr-rounding-mode"]),
+        "precomputed_reductions": _reduction_group(values["attr-precomputed-reductions"]),
     }
     attr = {name: value for name, value in attr.items() if value and value != "strict"}
     return {"attr": attr} if attr else {}
@@ -93,8 +92,6 @@ def attributes(values: Values, tensors: Mapping[str, Quantizable], dst: Dims, ch
 def _quantization(form: _Quantization, tensors: Mapping[str, Quantizable]) -> tuple[str, dict[str, Any]]:
     if form.argument not in tensors:
         raise unknown("quantized argument", form.argument, tensors)
-    if form.mask in ("mx", "dynamic_fp"):
-        raise Unimplemented(f"prims does not compute the scales of a result ({form.mask})")
     name, sizes, policies = tensors[form.argument]
     bits = form.mask if isinstance(form.mask, int) else policies.get(form.mask, _POLICIES[form.mask])
     if bits is None:
@@ -102,7 +99,21 @@ def _quantization(form: _Quantization, tensors: Mapping[str, Quantizable]) -> tu
     axes = [axis for axis in range(len(sizes)) if bits >> axis & 1]
     groups = dict(zip(reversed(range(len(sizes))), reversed(form.groups), strict=False))
     entry: dict[str, Any] = {"axes": axes, "groups": [groups.get(axis, 1) for axis in axes]}
+    if form.argument == "dst" and form.mask in _DYNAMIC:  # on an input, these are only masks
+        entry["dynamic"] = _DYNAMIC[form.mask]
     return name, entry | ({"dtype": driver.supported(form.dtype)} if form.dtype else {})
+
+
+def _rounded_argument(values: Values) -> str:
+    """benchdnn's name for the result of this pass. The rounding modes of other arguments do nothing."""
+    return {"bwd_d": "diff_src", "bwd_w": "diff_weights", "bwd_wb": "diff_weights"}.get(values.get("dir", ""), "dst")
+
+
+def _reduction_group(forms: list[_Quantization]) -> int | None:
+    for form in forms:
+        if form.argument != "src" or form.dtype != "s32" or form.groups[:-1] != (1,):
+            raise InvalidArguments("precomputed reductions are s32 sums of src along K, as in src:per_tensor:s32:1x128")
+    return forms[-1].groups[-1] if forms else None
 
 
 def _mask(text: str) -> Mask:
@@ -179,14 +190,17 @@ def _fpmath(text: str) -> str:
     return driver.one_of("fpmath mode", FPMATH_MODES)(mode)
 
 
-def _rounding(text: str) -> str:
-    return driver.one_of("rounding mode", ("environment", "stochastic"))(driver.fields(text, 2, 2)[1])
+def _rounding(text: str) -> tuple[str, str]:
+    argument, mode = driver.fields(text, 2, 2)
+    argument = driver.one_of("rounded argument", ("dst", "diff_src", "diff_weights", "diff_wei"))(argument)
+    mode = driver.one_of("rounding mode", ("environment", "stochastic"))(mode)
+    return "diff_weights" if argument == "diff_wei" else argument, mode
 
 
 OPTIONS = {
     "attr-scales": Option(_entries(functools.partial(_form, _scale))),
     "attr-zero-points": Option(_entries(functools.partial(_form, driver.integer))),
-    "attr-precomputed-reductions": Option(bool),
+    "attr-precomputed-reductions": Option(_entries(functools.partial(_form, driver.integer))),
     "attr-post-ops": Option(_entries(_post_op)),
     "attr-fpmath": Option(_fpmath, "strict"),
     "attr-acc-mode": Option(driver.one_of("accumulation", ACCUMULATION_MODES), "strict"),

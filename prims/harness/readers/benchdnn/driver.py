@@ -11,8 +11,8 @@ Dims = tuple[int, ...]
 Values = Mapping[str, Any]
 """One parsed value for each option of a driver."""
 
-_TYPES = ("f64", "f32", "bf16", "f16", "f8_e5m2", "f8_e4m3", "s32", "s8", "u8", "s4", "u4", "undef")
-_MISSING_TYPES = ("f4_e2m1", "f4_e3m0", "e8m0")
+_TYPES = ("f64", "f32", "bf16", "f16", "f8_e5m2", "f8_e4m3", "f4_e2m1", "e8m0", "s32", "s8", "u8", "s4", "u4", "undef")
+_MISSING_TYPES = ("f4_e3m0",)
 
 PROPS = {"fwd_b": "forward_training", "fwd_d": "forward_training", "fwd_i": "forward_inference"}
 PROPS |= {"bwd_d": "backward_data", "bwd_w": "backward_weights", "bwd_wb": "backward_weights", "bwd_dw": "backward"}
