@@ -59,7 +59,7 @@ struct Loader : TileLoader<kExtent, kRead> {
             const u32 k = start(pass).k;
             const mma::Position<Word> first = rows[pass] + view.k(next_k + k);
             vecs[pass] = {};
-            if constexpr (Traits::kVector == kVectorSize) {
+            if constexpr (Traits::kVector == kVectorSize && !Traits::kIsOnes) {
                 if ((!kIsPartial || k < count) & view.is_inside(first.key))
                     vecs[pass] = vector::unpack<Real>(vector::load<kVectorSize>(data + view.source(first)));
             } else {

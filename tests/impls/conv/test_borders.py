@@ -47,6 +47,7 @@ KERNELS = [
     ("generic:conv_tiled", conv("1x8x4x5x6:f32:ndhwc", "8x8x3x3x3:f32", "symmetric", padding=(2, 0, 1), stride=2)),
     ("generic:conv_tiled", conv("2x6x7x9:c64:nhwc", "10x6x3x3:c64", "replicate", WGRAD, bias=T("10:c64"))),
     ("generic:conv_tiled", conv("2x6x7x9:c128", "10x6x3x3:c128", "zeros", DGRAD, stride=2)),
+    ("generic:conv_tiled", conv("1x6x5x4:c128", "7x6x3x1:c128", "zeros", WGRAD, bias=T("7:c128"))),
     ("generic:depthwise", conv("2x16x16x16:f16:nhwc", "16x1x3x3:f16", "reflect", groups=16)),
     ("generic:depthwise", conv("2x4x9x11:c64", "4x1x3x5:c64", "circular", WGRAD, 2, groups=4, stride=2)),
     ("generic:conv_direct", conv("1x3x14x20:u16", "4x3x7x7:s16", "symmetric", padding=3, dilation=(2, 1))),
