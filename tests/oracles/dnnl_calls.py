@@ -154,7 +154,7 @@ class Calls:
 
     def convolution(self):
         op = self.op
-        need(not op.flip)
+        need(not op.flip and op.border == "constant")
         for name in {"weights", "diff_weights"} & self.descs.keys() if op.groups > 1 and not op.has_group_axis else ():
             need((desc := self.descs[name]).is_plain)
             self.descs[name] = desc.reshape(op.groups, desc.dims[0] // op.groups, *desc.dims[1:])

@@ -20,15 +20,14 @@
 
 constexpr int kAccVector = 16 / sizeof(Acc), kTapVector = 16 / sizeof(Tap);
 constexpr int kTileX = kLanesX * kRun, kTileY = kThreads / kLanesX * kRows;
-constexpr int kWidth = ceil_div(kTileX + kTapsX - 1, kAccVector) * kAccVector, kHeight = kTileY + kTapsY - 1;
+constexpr int kWidth = (kTileX + kTapsX + kAccVector - 2) / kAccVector * kAccVector, kHeight = kTileY + kTapsY - 1;
 static_assert(kRun % kAccVector == 0 && kChunk % kRun == 0 && kChunk % kTapVector == 0 && kTapsPitch % kTapVector == 0);
 
 // Runs lie an odd number of vectors apart, so that eight lanes' vectors cover all the banks.
 PRIMS_INLINE constexpr u32 skewed(u32 x) { return x + x / kRun * (kRun / kAccVector % 2 ? 0 : kAccVector); }
-static_assert(kPitch > skewed(kWidth - 1) && kPitch % kAccVector == 0, "the launch sizes shared memory by this");
 
 // For global accesses, the threads form rows of kLanesWide.
-constexpr int kLanesWide = maximum(kLanesX, minimum(kTileX, 32)), kRowsAtOnce = kThreads / kLanesWide;
+constexpr int kLanesWide = kLanesX > 32 ? kLanesX : kTileX < 32 ? kTileX : 32, kRowsAtOnce = kThreads / kLanesWide;
 constexpr int kLoadRegisters = 48;
 static_assert(kLanesWide % kRun == 0 && kTileY % kRowsAtOnce == 0);
 
@@ -102,7 +101,7 @@ PRIMS_INLINE void load_plane(Acc* tile, const Src& src, const Window& window, co
             }
         };
         for_each_load([](Element& value, const Element* from, Acc*, bool is_in_tile, bool is_constant) {
-            value = is_in_tile & !is_constant ? *from : Element{};
+            value = (is_in_tile & !is_constant) ? *from : Element{};
         });
         if (first == 0) between();
         for_each_load([&](Element& value, const Element*, Acc* to, bool is_in_tile, bool is_constant) {
@@ -151,6 +150,7 @@ PRIMS_INLINE void mac_plane(Accumulators& acc, const Acc* inputs, const Tap* tap
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 filter_tiled(Src src, Weights weights, Epilogue epilogue, Outputs tiles, Window window, At dims) {
+    static_assert(kPitch > skewed(kWidth - 1) && kPitch % kAccVector == 0, "the launch sizes shared memory by this");
     Acc* const tile = dynamic_shared<Acc>();
     Tap* const taps = reinterpret_cast<Tap*>(tile + kHeight * kPitch);
     const At number = tiles.locate(blockIdx.x);
@@ -181,7 +181,10 @@ filter_tiled(Src src, Weights weights, Epilogue epilogue, Outputs tiles, Window 
         for (int i = 0; i < kRows * kRun; i += kAccVector) {
             Array<Acc, kAccVector> sums;
 #pragma unroll
-            for (int j = 0; j < kAccVector; ++j) sums[j] = acc[plane][i / kRun][i % kRun + j], has_nan |= sums[j] != sums[j];
+            for (int j = 0; j < kAccVector; ++j) {
+                sums[j] = acc[plane][i / kRun][i % kRun + j];
+                has_nan |= sums[j] != sums[j];
+            }
             store_vector(own + i / kRun * kPitch + i % kRun, sums);
         }
         // The main loop multiplies by the weights that are left out too. That only shows as NaN.
