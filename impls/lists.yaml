@@ -44,7 +44,7 @@ lists:
     - generic:normalization_lines
     - generic:normalization
     - reference:normalization
-  grouped_matmul: ["generic:grouped_matmul", "reference:grouped_matmul"]
+  grouped_matmul: ["hopper:grouped_matmul", "generic:grouped_matmul", "reference:grouped_matmul"]
   inner_product:
     - nested:inner_product
     - nested:requantize
@@ -73,7 +73,7 @@ lists:
     - generic:requantize
     - generic:matmul
     - reference:matmul
-  moe: ["generic:moe", "reference:moe"]
+  moe: ["hopper:moe", "nested:moe", "generic:moe", "reference:moe"]
   pad: ["generic:pad_vectorized", "generic:pad", "reference:pad"]
   pooling:
     - nested:pooling_separable
@@ -172,6 +172,7 @@ modules:
   nested:gemm: gemm.blas_nested
   generic:matmul: gemm.catch_all
   generic:grouped_matmul: gemm.grouped.catch_all
+  hopper:grouped_matmul: gemm.grouped.sm90
   generic:gemv: gemm.gemv
   mma:matmul: gemm.mma.matmul
   mma:mixed_input: gemm.mixed_input
@@ -191,6 +192,8 @@ modules:
   generic:scatter_vectorized: indexing.scatter
   generic:gated_mlp: linear.gated_mlp_catch_all
   generic:moe: linear.gated_mlp_catch_all
+  nested:moe: linear.moe_nested
+  hopper:moe: linear.moe_sm90
   nested:gated_mlp: linear.gated_mlp_nested
   hopper:gated_mlp: linear.gated_mlp_sm90
   generic:inner_product: linear.inner_product_catch_all

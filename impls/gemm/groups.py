@@ -23,7 +23,22 @@ class GroupedProblem(codegen.Problem):
         super().__init__(op, attr, preferred)
         self.layouts = self.descs
         if not op.groups_k:
-            self.attr, self.descs = op.by_group(attr), {**self.descs, "dst": repeated(self.descs["dst"], op.groups)}
+            dst, quantized = self.descs["dst"], attr.scales.keys() | attr.zero_points.keys()
+            alike = [name for name in attr.operands() if self.descs[name] == dst and name not in quantized]
+            self.descs = self.descs | dict.fromkeys(["dst", *alike], repeated(dst, op.groups))
+            self.attr = op.by_group(attr)
+
+    def tensor(
+        self,
+        place: str | prims.Arg | prims.Scratch,
+        desc: prims.MemoryDesc,
+        runs: codegen.Runs | None = None,
+        groups: Mapping[int, int] | None = None,
+        is_output: bool = False,
+    ) -> codegen.Piece:
+        """A tile lies within one group, so a vector for each group costs its epilogue no more than one for all."""
+        piece = super().tensor(place, desc, runs and runs._replace(batch_axes=1), groups, is_output)
+        return piece._replace(reads=tuple(axes - {0} for axes in piece.reads))
 
     def groups(self) -> codegen.Piece:
         return groups("offsets", self.descs["offsets"], self.op.total)

@@ -24,11 +24,11 @@ def _as_matmuls(builder: PlanBuilder, op: prims.GatedMlp) -> None:
     gate = builder.reserve("gate", gated.desc.with_dtype(op.gate_dtype))
 
     def gate_stage(rows: View) -> Stage:
-        weights, dst = _matrix(outer, "weights_gate"), gate.seen_as(rows)
+        weights, dst = as_matrix(outer, "weights_gate"), gate.seen_as(rows)
         return outer.stage(prims.Matmul, {"src": rows, "weights": weights, "dst": dst}, [op.gate])
 
     def up_stage(rows: View) -> Stage:
-        weights, dst, operand = _matrix(outer, "weights_up"), gated.seen_as(rows), gate.seen_as(rows)
+        weights, dst, operand = as_matrix(outer, "weights_up"), gated.seen_as(rows), gate.seen_as(rows)
         gating = [post_ops.Binary("mul", operand.desc, "gate")]
         return outer.stage(prims.Matmul, {"src": rows, "weights": weights, "dst": dst}, gating, {"gate": operand})
 
@@ -40,12 +40,12 @@ def down_stage(outer: Outer, gated: TensorView) -> Stage:
 
     def stage(rows: View) -> Stage:
         src = gated.seen_as(rows)
-        return outer.stage(prims.Matmul, {"src": src, "weights": _matrix(outer, "weights_down"), "dst": rows})
+        return outer.stage(prims.Matmul, {"src": src, "weights": as_matrix(outer, "weights_down"), "dst": rows})
 
     return _on_rows(outer, "dst", stage)
 
 
-def _matrix(outer: Outer, name: str) -> View:
+def as_matrix(outer: Outer, name: str) -> View:
     """With all axes but the last as one."""
     *rows, columns = range(outer.descs[name].ndim)
     return View(name, [rows, [columns]])
@@ -54,6 +54,6 @@ def _matrix(outer: Outer, name: str) -> View:
 def _on_rows(outer: Outer, name: str, stage: Callable[[View], Stage]) -> Stage:
     """With the batch as more rows, which fill the tiles, unless a layout or an attribute keeps them apart."""
     try:
-        return stage(_matrix(outer, name))
+        return stage(as_matrix(outer, name))
     except Declined:
         return stage(outer.whole(name))

@@ -142,12 +142,23 @@ struct Barrier {
     PRIMS_INLINE void arrive_expecting(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
     }
+    // Arrives once all of this thread's `copy_async` so far have landed.
+    PRIMS_INLINE void arrive_after_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    }
     // Returns once the phase of this parity has ended. A new barrier counts as having ended a phase of parity 1.
     PRIMS_INLINE void wait(u32 parity) const {
         asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                      ::"r"(address), "r"(parity) : "memory");
     }
 };
+
+// cp.async of 16 bytes, for an mbarrier to wait on. Unless `exists`, it writes zeros and reads nothing.
+PRIMS_INLINE void copy_async(u32 shared, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 ::"r"(shared), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+PRIMS_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // st.async: writes 16 bytes to a block of a cluster of several, and counts them on that block's mbarrier.
 template <class T>

@@ -33,10 +33,10 @@ template <int kPending>
 PRIMS_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
 
 // The compiler does not know that wgmma writes late. This keeps it from moving a read of `d` above a wait.
-template <class Acc, int kCount>
+template <int kUsed = 0, class Acc, int kCount>
 PRIMS_INLINE void fence_registers(Array<Acc, kCount>& d) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < (kUsed ? kUsed : kCount); ++i) {
         if constexpr (is_same<Acc, f32>)
             asm volatile("" : "+f"(d.items[i])::"memory");
         else
@@ -111,9 +111,10 @@ PRIMS_INLINE void fence_registers(Array<Acc, kCount>& d) {
     else if constexpr (N == n) PRIMS_WGMMA(n, "+f", a ", " b, adds, ", 1, 1");
 
 // Without `accumulate` it overwrites D, so nothing has to be zeroed. A transposed operand is MN-major.
-template <int kBytes, int N, bool kTransposeA, bool kTransposeB, class Acc>
-PRIMS_INLINE void wgmma(Array<Acc, N / 2>& acc, u64 a, u64 b, bool accumulate) {
-    static_assert(N % 16 == 0 && N <= 256);
+// D is the first N / 2 of `acc`.
+template <int kBytes, int N, bool kTransposeA, bool kTransposeB, class Acc, int kCount>
+PRIMS_INLINE void wgmma(Array<Acc, kCount>& acc, u64 a, u64 b, bool accumulate) {
+    static_assert(N % 16 == 0 && N <= 256 && N / 2 <= kCount);
     static_assert(kBytes == 2 || !(kTransposeA || kTransposeB), "only 16-bit operands can be transposed");
     auto& d = acc.items;
     PRIMS_EACH_WIDTH(PRIMS_WGMMA_FROM_SHARED)

@@ -15,10 +15,10 @@ public:
     PRIMS_INLINE TmaPipeline(u32 stages, u32 barriers) : stages_(stages), barriers_(barriers) {}
 
     // By one warp, before any use.
-    PRIMS_INLINE void init(int consumer_warps) const {
+    PRIMS_INLINE void init(int consumer_warps, int producer_arrivals = 1) const {
         static_assert(kStages <= 32);
         if (const int stage = lane_id(); stage < kStages) {
-            full(stage).init(1);
+            full(stage).init(producer_arrivals);
             empty(stage).init(consumer_warps * kBlocks);
         }
         fence_barrier_init();
@@ -35,10 +35,15 @@ public:
         stage_ = (stage_ + count) % kStages;
     }
 
-    // Producer: waits until the stage is free, and returns the barrier that its copies of `bytes` must signal.
-    PRIMS_INLINE Barrier acquire(u32 bytes = kStageBytes) const {
+    // Producer: waits until the stage is free, and returns the barrier that its copies must signal.
+    PRIMS_INLINE Barrier wait_until_free() const {
         empty(stage_).wait(parity_ ^ 1);
-        full(stage_).arrive_expecting(bytes);
+        return full(stage_);
+    }
+
+    // Likewise, and announces TMA copies of `bytes`.
+    PRIMS_INLINE Barrier acquire(u32 bytes = kStageBytes) const {
+        wait_until_free().arrive_expecting(bytes);
         return full(stage_);
     }
 

@@ -88,8 +88,15 @@ struct Barrier {
     void arrive_expecting(u32 bytes, Site site = Site::here()) const {
         prims_emulator_mbarrier_arrive(address, bytes, false, site);
     }
+    void arrive_after_copies(Site site = Site::here()) const { arrive(site); }
     void wait(u32 parity, Site site = Site::here()) const { prims_emulator_mbarrier_wait(address, parity, site); }
 };
+
+// It lands at once. The race detector still sees a reader that has not waited for its mbarrier.
+inline void copy_async(u32 shared, const void* from, bool exists) {
+    store_shared(shared, exists ? load_vector<Array<u32, 4>>(from) : Array<u32, 4>{});
+}
+inline void wait_for_copies() {}
 
 template <class T>
 void store_async(u32 address, Barrier barrier, u32 rank, const T& value, Site site = Site::here()) {

@@ -30,11 +30,11 @@ inline void wgmma_commit() { emulator::prims_emulator_wgmma_commit(); }
 template <int kPending> void wgmma_wait(Site site = Site::here()) { prims_emulator_wgmma_wait(kPending, site); }
 
 // The runtime has the accumulators' address, so the compiler already knows that a wait may write them.
-template <class Acc, int kCount> void fence_registers(Array<Acc, kCount>&) {}
+template <int kUsed = 0, class Acc, int kCount> void fence_registers(Array<Acc, kCount>&) {}
 
-template <int kBytes, int N, bool kTransposeA, bool kTransposeB, class Acc>
-PRIMS_EMULATOR_UNCHECKED void wgmma(Array<Acc, N / 2>& acc, u64 a, u64 b, bool accumulate, Site site = Site::here()) {
-    static_assert(N % 16 == 0 && N <= 256);
+template <int kBytes, int N, bool kTransposeA, bool kTransposeB, class Acc, int kCount>
+PRIMS_EMULATOR_UNCHECKED void wgmma(Array<Acc, kCount>& acc, u64 a, u64 b, bool accumulate, Site site = Site::here()) {
+    static_assert(N % 16 == 0 && N <= 256 && N / 2 <= kCount);
     static_assert(kBytes == 2 || !(kTransposeA || kTransposeB), "only 16-bit operands can be transposed");
     prims_emulator_wgmma({a, b, kWgmmaTypeA, kWgmmaTypeB, N, false, kTransposeA, kTransposeB, accumulate}, &acc,
                          nullptr, site);

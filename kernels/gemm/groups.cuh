@@ -20,6 +20,11 @@ struct Groups {
 
     PRIMS_INLINE i64 end(i64 group) const { return ends.template load<i64>({group}); }
 
+    // By a whole warp, so that its windows do not miss the cache one after the other.
+    PRIMS_INLINE void prefetch() const {
+        if (const i64 group = lane_id() * 16; group < count) ends.prefetch({group});
+    }
+
     // `begin` is the end of the group before, which is good.
     PRIMS_INLINE bool is_good(i64 group, i64 begin, i64 end) const {
         const bool is_in_order = begin <= end & end <= total;
@@ -100,19 +105,18 @@ private:
     u32 first_tile_ = 0;
 };
 
-// Fills the rest of a result of `rows` by `columns` for each group. This is one of `threads` that share the work.
-template <bool kGroupsK, class Groups, class Output>
-PRIMS_INLINE void fill_rest(const Groups& groups, const Group& rest, const Output& output, u32 rows, u32 columns,
-                            u32 thread, u32 threads) {
-    const int first_row = kGroupsK ? 0 : rest.begin;
-    const u32 lane = thread % kLanes, warp = thread / kLanes, warps = threads / kLanes;
+// Calls `fill(group, row, column, value)` for the rest of a result of `rows` by `columns`, which with kGroupsK each
+// group has. This is one of `threads` that share the work.
+template <bool kGroupsK, class Groups, class Fill>
+PRIMS_INLINE void for_each_in_rest(const Groups& groups, const Group& rest, u32 rows, u32 columns, u32 thread,
+                                   u32 threads, Fill fill) {
 #pragma unroll 1
     for (int group = kGroupsK ? rest.index : 0; group < (kGroupsK ? groups.count : 1); ++group) {
 #pragma unroll 1
-        for (u32 row = first_row + warp; row < rows; row += warps) {
+        for (u32 row = (kGroupsK ? 0 : rest.begin) + thread / kLanes; row < rows; row += threads / kLanes) {
 #pragma unroll 1
-            for (u32 column = lane; column < columns; column += kLanes)
-                output.store({group, row, column}, groups.filling(rest.index));
+            for (u32 column = thread % kLanes; column < columns; column += kLanes)
+                fill(group, row, column, groups.filling(rest.index));
         }
     }
 }

@@ -23,6 +23,7 @@ class Runs(NamedTuple):
     # For an input that is a vector, the axis along which it lies becomes a constant, so that unrolled code can share
     # its loads. The price is another kernel when a size of 1 turns a matrix into a vector.
     fixes_vectors: bool = False
+    batch_axes: int = 0  # leading axes whose index stays the same for that code, so that a batch of vectors is one too
 
 
 def tensor(
@@ -77,7 +78,7 @@ def _tensor_type(
 
     how = [str(runs.axis), storage] if runs and storage else []
     varying = frozenset([axis for axis, size in enumerate(sizes) if size > 1])
-    if runs is not None and runs.fixes_vectors and len(varying) <= 1 and not is_output:
+    if runs is not None and runs.fixes_vectors and len(varying - set(range(runs.batch_axes))) <= 1 and not is_output:
         how = [*(how or ("0", "kUniform")), hex(sum([1 << axis for axis in varying]))]
     arguments = ", ".join([type_name(dtype), str(len(sizes)), f"Runs<{', '.join(how)}>", *spelled])
     return f"Tensor<{arguments}>", (varying,)
@@ -101,7 +102,7 @@ def space(desc: MemoryDesc, dims: Sequence[int] = (), padded_dims: Sequence[int]
 
 def holds_vectors(desc: MemoryDesc, runs: Runs) -> bool:
     """Whether every run is whole, contiguous and aligned, given an aligned first element."""
-    axis, length, _ = runs
+    axis, length = runs.axis, runs.length
     if desc.dtype.bits < 8 or desc.dims[axis] % length:
         return False
     if desc.blocks:

@@ -25,6 +25,7 @@ from .tma_operand import INDEX_LIMIT, Loader
 _RASTER_GROUP_ROWS = 2048  # 132 tiles of 128 x 256 then cover about 2048 x 2048
 _PREFETCH_STAGES = 8
 _SPLITS_IN_FLIGHT, _MAX_TEAM = 12, 16
+_GROUP_HEADERS = ("gemm/sm90/group_scheduler.cuh", "gemm/sm90/group_loaders.cuh")
 _FILES = {
     "matmul": "gemm/sm90/matmul.cu",
     "conv": "conv/implicit_gemm/sm90_fprop_dgrad.cu",
@@ -45,6 +46,15 @@ class Extras(NamedTuple):
         return self._replace(fallback_flags=codegen.Piece("FallbackFlags", flags_value(flags))) if flags else self
 
 
+class Grouping(NamedTuple):
+    """The batches of a GEMM as groups, whose sizes "gemm/sm90/group_scheduler.cuh" reads on the device."""
+
+    groups: codegen.Piece
+    count: int
+    divides_k: bool = False  # or else the rows, of which the shape then has one batch
+    gathers_rows: bool = False
+
+
 class GemmProblem(NamedTuple):
     """A problem in the terms of "gemm/sm90/mainloop.cuh". The first operand of `mma` is the rows'."""
 
@@ -62,6 +72,11 @@ class GemmProblem(NamedTuple):
     costs: str = ""  # the row of costs.yaml, if that is not `entry`
     overlaps_rows: bool = False  # these two are those of `Mainloop`
     most_kernels: int = 0
+    grouping: Grouping | None = None
+
+    @property
+    def groups_rows(self) -> bool:
+        return self.grouping is not None and not self.grouping.divides_k
 
     @property
     def is_gated(self) -> bool:
@@ -119,13 +134,18 @@ def instance(gemm: GemmProblem, choice: Choice, target: prims.Target, is_aligned
     loaders = [gemm.rows(tile.rows, tile.multicasts_rows), gemm.columns(tile.columns, tile.multicasts_columns)]
     if output.is_transposed:
         loaders.reverse()
-    scheduler, blocks, parts = _tile_scheduler(gemm, choice, target)
+    sizes, blocks, parts = _tile_scheduler(gemm, choice, target)
+    scheduler = codegen.Piece("TileScheduler", sizes, ())
+    if gemm.grouping:
+        groups = gemm.grouping.groups
+        scheduler = codegen.Piece(f"GroupScheduler<{groups.type}>", prims.Struct((sizes, groups.value)), _GROUP_HEADERS)
 
-    types = tuple([(piece.type, piece.headers) for piece in (*loaders, where, epilogue, *gemm.extras)])
+    types = tuple([(piece.type, piece.headers) for piece in (*loaders, where, epilogue, scheduler, *gemm.extras)])
     constants = (*gemm.constants, ("kPhases", len(gemm.shape.k_tiles)), ("kOverlapsRows", gemm.overlaps_rows))
+    constants += _group_constants(gemm, tile)
     source = _source(gemm.entry, mma, tile, output.is_transposed, memory, store, constants, types)
     extras = prims.Struct([piece.value for piece in gemm.extras])
-    common = [prims.Struct((where.value, output.fields)), epilogue.value, scheduler, extras]
+    common = [prims.Struct((where.value, output.fields)), epilogue.value, scheduler.value, extras]
     # A gate's result is rounded to 16 bits, so its division need not have the last of f32's.
     options = ("--prec-div=false",) if gemm.is_gated else ()
     args, early = [loaders[0].value, loaders[1].value, *common], target.starts_early
@@ -150,11 +170,24 @@ def panel_rows(gemm: GemmProblem, tile: tiling.GemmTile, target: prims.Target) -
     return memory.panel if tile.swapped != is_transposed else 64
 
 
+def _group_constants(gemm: GemmProblem, tile: tiling.GemmTile) -> tuple[tuple[str, int], ...]:
+    grouping, shrinks = gemm.grouping, gemm.groups_rows and tile.swapped and gemm.mma.dequantized is None
+    return (
+        ("kGroupsRows", gemm.groups_rows),
+        ("kGroupsK", grouping is not None and grouping.divides_k),
+        ("kGathersRows", grouping is not None and grouping.gathers_rows),
+        ("kRowStep", tiling.ROW_STEP if shrinks else tile.n),
+        ("kBoxRows", tiling.box_rows(tile.rows)),
+    )
+
+
 def _tile_scheduler(gemm: GemmProblem, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int, int]:
     """The members of `TileScheduler`, the number of blocks, and the parts of each cluster tile."""
     (batch, rows, columns, k_tiles, *_), tile = gemm.shape, choice.tile
     cluster_rows, cluster_columns = tile.cluster_tile
     row_tiles = ceil_div(rows, cluster_rows)
+    if gemm.grouping and gemm.groups_rows:  # the most that any offsets give
+        row_tiles = min(rows, rows // cluster_rows + gemm.grouping.count)
     column_tiles = ceil_div(columns, cluster_columns // (2 if gemm.is_gated else 1))
     cluster_tiles, active = batch * row_tiles * column_tiles, max_active_clusters(choice.cluster, target.sm_count)
     parts = int(workspace_splits(cluster_tiles, active, k_tiles[0])) if tile.workspace_split_k else len(k_tiles)
@@ -180,7 +213,9 @@ def _source(
     types: tuple[tuple[str, tuple[str, ...]], ...],
 ) -> str:
     """Sizes are no part of it, so it is written once for all of them."""
-    rows, columns, where, epilogue, *others, activation = (codegen.Piece(t, ABSENT.value, h) for t, h in types)
+    rows, columns, where, epilogue, scheduler, *others, activation = (
+        codegen.Piece(t, ABSENT.value, h) for t, h in types
+    )
     declarations: dict[str, codegen.Constant] = {
         "kInputBytes": mma.itemsize,
         "Acc": mma.acc,
@@ -191,7 +226,7 @@ def _source(
         "kShift": mma.shift,
         "kGated": activation.type != ABSENT.type,
         **tiling.constants(tile, mma, store, memory, is_transposed),
-        "kProducerRegisters": 24 if entry == "matmul" or tile.promotes else 40,
+        "kProducerRegisters": 24 if (entry == "matmul" or tile.promotes) and not scheduler.headers else 40,
         **dict(constants),
         "Epilogue": epilogue,
         "Activation": activation,
@@ -199,11 +234,12 @@ def _source(
     lines = [
         f'#define PRIMS_WGMMA_TYPES "{(mma.mirrored() if tile.swapped else mma).instruction()}"',
         '#include "gemm/sm90/mainloop.cuh"',
-        *[f'#include "{header}"' for header in dict.fromkeys(rows.headers + columns.headers)],
+        *[f'#include "{header}"' for header in dict.fromkeys(scheduler.headers + rows.headers + columns.headers)],
         "using namespace prims::hopper;",
         f"using Rows = {rows.type};",
         f"using Columns = {columns.type};",
         f"using Destination = {where.type};",
+        f"using Scheduler = {scheduler.type};",
         f"using Extras = ExtrasOf<{', '.join(piece.type for piece in others)}, Activation>;",
         f'#include "{_FILES[entry]}"',
     ]

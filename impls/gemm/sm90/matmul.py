@@ -40,7 +40,7 @@ class Matmul(HopperImpl):
         scales = {}
         for name in K_AXES:
             if problem.scales_on_load(name):
-                scales[name], mma = _block_scales(problem, name, mma), mma._replace(promotes=True)
+                scales[name], mma = block_scales(problem, name, mma), mma._replace(promotes=True)
 
         is_packed = is_packable and problem.descs["weights"] == preferred["weights"]
         descs = {name: _distinct_batches(problem.descs[name].expand_rank(rank)) for name in K_AXES}
@@ -79,8 +79,7 @@ class Matmul(HopperImpl):
         def suits(tile: GemmTile) -> bool:
             if is_compensated:  # the compiler would keep every row's sums in registers for a second fragment, and spill
                 return tile.acc_per_thread == tile.n // 2 and tile.rows <= _MAX_COMPENSATED_ROWS
-            on_n_side = scales.get(rows if tile.swapped else columns)
-            return on_n_side is None or tile.n <= _MAX_SCALED_N or on_n_side[1] % 32 == 0
+            return has_room_for_scales(tile, scales.get(rows if tile.swapped else columns))
 
         gemm = gemm._replace(scratchpad_bytes=whole_cache_lines(used))
         for name, steps, scratchpad_bytes in instantiate([gemm], target, suits if scales or is_compensated else None):
@@ -245,7 +244,11 @@ def _varies_by_batch(problem: codegen.Problem, name: str) -> bool:
     return any(axis < desc.ndim - 2 for axis in problem.attr.scales[name].varying_axes(name, desc))
 
 
-def _block_scales(problem: codegen.Problem, name: str, mma: MmaConfig) -> tuple[codegen.Piece, int]:
+def has_room_for_scales(tile: GemmTile, on_n_side: tuple[codegen.Piece, int] | None) -> bool:
+    return on_n_side is None or tile.n <= _MAX_SCALED_N or on_n_side[1] % 32 == 0
+
+
+def block_scales(problem: codegen.Problem, name: str, mma: MmaConfig) -> tuple[codegen.Piece, int]:
     """The `BlockScales` of an operand whose scale varies along K, and how many rows or columns share each value."""
     desc, form, values = problem.descs[name], problem.attr.scales[name], problem.descs[name + "_scale"]
     prims.require(mma.operands[0] in ("e4m3", "e5m2"), "the scale of {} varies along K, which needs fp8", name)
@@ -253,7 +256,10 @@ def _block_scales(problem: codegen.Problem, name: str, mma: MmaConfig) -> tuple[
     mn_axis = 2 * desc.ndim - 3 - k_axis
     groups = form.varying_axes(name, desc)
     count, last = desc.dims[mn_axis], mn_axis
-    if _varies_by_batch(problem, name):  # then the batches are folded, and the tokens take the place of the rows
+    if problem.op.kind == "grouped_matmul":
+        is_own = desc.ndim == 2 or groups.get(0, desc.dims[0]) == 1
+        prims.require(is_own, "{}_scale varies along K, but groups share it", name)
+    elif _varies_by_batch(problem, name):  # then the batches are folded, and the tokens take the place of the rows
         *outer, last = [axis for axis, size in enumerate(desc.dims[:-1]) if size > 1]
         by_token = name == "src" and last in groups and all(groups.get(axis) == 1 for axis in outer)
         prims.require(by_token, "{}_scale varies along both K and a batch", name)

@@ -23,7 +23,7 @@ _MAX_PREFETCH_BYTES = 10 << 20  # of a source; more would push the previous kern
 _TRANSPOSING_TEAM = 4
 _RAGGED_TEAM, _RAGGED_VECTORS = 32, 4  # of four bytes
 # Operations. A small convolution gains little by declining, since the next kernel would mostly copy as well.
-_MIN_TO_COPY = {"matmul": 2**24, "convolution": 2**20}
+_MIN_TO_COPY = {"matmul": 2**24, "grouped_matmul": 2**24, "convolution": 2**20}
 
 
 class Bf16x6Costs(NamedTuple):

@@ -50,6 +50,8 @@ class Output(NamedTuple):
     def slots(self) -> int:
         return max(len(self.aux.loads), 1 + len(self.aux.stores)) if self.aux else 1
 
+    clips_rows: bool = False  # a panel ends with its group, as `Result::box` in "gemm/sm90/matmul.cu" explains
+
     def has_vectors(self, length: int) -> bool:
         return self.vector_multiple % length == 0 and holds_vectors(self.desc, codegen.Runs(self.vector_axis, length))
 
@@ -149,7 +151,13 @@ def destination(output: Output, tile: GemmTile, store: Store, panel: int) -> cod
     if store.uses_tma and output.axes:
         box = (64, panel) if tile.swapped != output.is_transposed else (panel, 64)
         places = [output.place, *output.aux.stores, *output.aux.loads] if output.aux else [output.place]
-        layout = map_layout(output.axes, box, 2)
+        axes = output.axes
+        if output.clips_rows:
+            rows, pitch = axes[1]
+            pitch = pitch if rows > 1 else 8
+            axes = [axes[0], (box[1], pitch), (rows + 1, pitch)]
+            places = [place._replace(offset=place.offset - 2 * box[1] * pitch) for place in places]
+        layout = map_layout(axes, box, 2)
         return codegen.Piece("Maps", prims.Struct([prims.TensorMap(place, layout) for place in places]))
     if store.is_packed:
         return codegen.tensor(output.place, output.desc, codegen.Runs(output.vector_axis, 8), is_output=True)

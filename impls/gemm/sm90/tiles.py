@@ -1,6 +1,7 @@
 """`GemmTile`: one configuration of the warp-specialized mainloop, and the shared memory that follows from it."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from prims import codegen
@@ -8,6 +9,7 @@ from prims.dispatch.registry import read_table
 
 from .mma_types import BF16X6, ROW_BYTES, MmaConfig
 
+ROW_STEP = 16  # in which wgmma's N side follows the rows of a group
 _MAX_STAGES, _MAX_HALO_STAGES = 16, 4
 _BARRIER_BYTES = 16  # for each stage, and for an auxiliary load
 _MIN_STAGES = 4  # beside an auxiliary load
@@ -95,6 +97,11 @@ class Storage(NamedTuple):
     panel: int
     buffers: int
     shared_bytes: int
+
+
+def box_rows(extent: int) -> int:
+    """A group's rows arrive in copies of this many, of which a tile issues only those that it needs."""
+    return math.gcd(extent, 32)
 
 
 @functools.cache

@@ -27,6 +27,7 @@ constexpr int kResultM = kTileM / (kGated && kSwapped ? 2 : 1), kResultN = kTile
 constexpr int kTileRows = kSwapped ? kResultN : kResultM, kTileColumns = kSwapped ? kResultM : kResultN;
 constexpr bool kIsBf16x6 = kPromote && kStagesPerKTile > 1;  // the operands are f32, as three components of bf16
 
+constexpr int kProducerThreads = kThreads - kConsumers * kGroupThreads;
 constexpr int kGroupsPerTile = kPingPong ? 1 : kConsumers;
 constexpr int kFragments = kTileM / 64 / kGroupsPerTile;  // a warpgroup's share of a tile, each of 64 x kTileN
 constexpr int kResultFragments = kResultM / 64 / kGroupsPerTile;
@@ -35,7 +36,6 @@ using Accumulators = Array<AccFragment, kFragments>;
 
 static_assert(kFragments * 64 * kGroupsPerTile == kTileM);
 static_assert(!kPingPong || kConsumers == 2);
-static_assert(!kGated || !kSwapped || kGroupsPerTile == 1, "a thread must have both the gate and what it gates");
 
 // A thread has two of a fragment's rows, this far apart. They are wgmma's own, unless A was read interleaved.
 constexpr int kSecondRow = kInterleave > 1 ? 1 : 8;
@@ -45,7 +45,9 @@ struct Consumer {
     int group, warp, lane;  // warp within the group
 
     PRIMS_INLINE int thread() const { return warp * 32 + lane; }
-    PRIMS_INLINE int first_m() const { return kGroupsPerTile == 1 ? 0 : group * kFragments * 64; }  // of the group
+    // Of the warpgroup, in the result and in A. Where M is gated, it has its gate's fragments and then those they gate.
+    PRIMS_INLINE int first_m() const { return kGroupsPerTile == 1 ? 0 : group * kResultFragments * 64; }
+    PRIMS_INLINE int first_of_a() const { return kGroupsPerTile == 1 ? 0 : group * kFragments * 64; }
     PRIMS_INLINE int m() const {  // of its first accumulator, in a fragment
         if constexpr (kInterleave == 4) return warp / 2 * 32 + lane / 4 * 4 + warp % 2 * 2;
         else return warp * 16 + lane / 4 * kInterleave;

@@ -91,12 +91,12 @@ class KTileScales {
 public:
     PRIMS_INLINE KTileScales(const MScales& m_scales, const NScales& n_scales, WorkTile tile, Consumer self,
                              u32 first_k_tile, u32 k_tiles)
-        : m_(m_scales, first_k_tile, k_tiles,
+        : m_(m_scales, first_k_tile + (kSwapped ? before(tile, k_tiles) : 0), k_tiles,
              [=](int i) {
                  return (kSwapped ? tile.column : tile.row) + self.first_m() + i / kPerFragment * 64 + self.m() +
                         i % kPerFragment * 8;
              }),
-          n_(n_scales, first_k_tile, k_tiles, [=](int i) {
+          n_(n_scales, first_k_tile + (kSwapped ? 0 : before(tile, k_tiles)), k_tiles, [=](int i) {
               return (kSwapped ? tile.row : tile.column) + (kPerColumn ? i / 2 * 8 + self.n() + i % 2 : i * kSpan);
           }) {}
 
@@ -111,6 +111,9 @@ public:
     }
 
 private:
+    // The scales of a group's weights follow those of the groups before it, as if along one long K.
+    static PRIMS_INLINE u32 before(const WorkTile& tile, u32 k_tiles) { return kGroupsRows ? tile.batch * k_tiles : 0; }
+
     OperandScales<MScales, kFragments * kPerFragment, 1> m_;
     OperandScales<NScales, kPerColumn ? kTileN / 4 : kTileN / kSpan, 4> n_;
 };

@@ -11,11 +11,17 @@ struct Result {
     u32 batch_rows;
     Batch<kBatchRank> batches;
 
+    // A panel must not reach into the next group. So that map has the rows twice, with one stride, and begins a panel
+    // before dst: (column, row within a panel, the row at which that ends). TMA clips what lies past the panel's end.
     PRIMS_INLINE auto box(const WorkTile& at) const {
-        if constexpr (kFolded)
+        if constexpr (kGroupsRows) {
+            const int end = at.row + (kSwapped ? kPanel : 64), clipped = minimum(end, at.end);
+            return Coordinates<3>{at.column, end - clipped, clipped};
+        } else if constexpr (kFolded) {
             return Coordinates<2>{at.column, at.row};
-        else
+        } else {
             return batches.locate(at.column, at.row, at.batch);
+        }
     }
 
     // The row is 64-bit so that the compiler sees evenly spaced rows as evenly spaced addresses.

@@ -10,6 +10,7 @@
 //     kHaloM, kHaloN   that side's operand has halo tiles
 //     kTaps, kShift    the innermost stages of a k-tile
 //     kHaloStages      of their pipeline
+//     kGathersRows     the rows arrive by cp.async, in which every producer thread takes part
 #pragma once
 
 #include "arch/tma_pipeline.cuh"
@@ -41,7 +42,7 @@ public:
 
     // By one warp, before any use.
     PRIMS_INLINE void init(int reading_warps) const {
-        stages_.init(reading_warps);
+        stages_.init(reading_warps, kGathersRows ? 1 + kProducerThreads : 1);
         if constexpr (kHasHalo) halo_stages_.init(reading_warps);
     }
 
@@ -62,13 +63,22 @@ public:
         if constexpr (kHasHalo) halo_stages_.skip(count * kHaloTilesPerKTile);
     }
 
-    // Producer: waits for room, and starts this stage's copies.
+    // Producer: waits for room, and starts this stage's copies. The rows' leave `unused_bytes` of their side empty.
     template <class Rows, class Columns>
     PRIMS_INLINE void fill(const Rows& rows, typename Rows::Cursor& row_cursor, const Columns& columns,
-                           typename Columns::Cursor& column_cursor) const {
-        const Barrier full = stages_.acquire(kBytesM + kBytesN - kStageGaps);
-        load<kRowsSide>(rows, row_cursor, full);
-        load<kColumnsSide>(columns, column_cursor, full);
+                           typename Columns::Cursor& column_cursor, u32 unused_bytes) const {
+        if constexpr (kGathersRows) {
+            const Barrier full = stages_.wait_until_free();
+            if (threadIdx.x % kProducerThreads < 32 && elect_one()) {
+                full.arrive_expecting(kSwapped ? kBytesM : kBytesN);
+                load<kColumnsSide>(columns, column_cursor, full);
+            }
+            load<kRowsSide>(rows, row_cursor, full);
+        } else {
+            const Barrier full = stages_.acquire(kBytesM + kBytesN - kStageGaps - unused_bytes);
+            load<kRowsSide>(rows, row_cursor, full);
+            load<kColumnsSide>(columns, column_cursor, full);
+        }
         if (has_used<kRowsSide>()) rows.advance(row_cursor);
         if (has_used<kColumnsSide>()) columns.advance(column_cursor);
     }
@@ -78,6 +88,7 @@ public:
     PRIMS_INLINE void wait() const {
         if (opens_halo_tile()) halo_stages_.wait();
         stages_.wait();
+        if constexpr (kGathersRows) fence_async_proxy();
     }
 
     // Consumer: this warp has read them.

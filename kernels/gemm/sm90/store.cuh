@@ -39,7 +39,8 @@ constexpr int kGroupBarrier = 1, kTurnBarrier = 3, kConsumersBarrier = 5;  // th
 PRIMS_INLINE void sync_group(const Consumer& self) { named_sync(kGroupBarrier + self.group, kGroupThreads); }
 
 PRIMS_INLINE WorkTile moved(WorkTile tile, int m, int n) {
-    return {tile.batch, tile.row + (kSwapped ? n : m), tile.column + (kSwapped ? m : n), tile.part};
+    const int row = tile.row + (kSwapped ? n : m), column = tile.column + (kSwapped ? m : n);
+    return {tile.batch, row, column, tile.part, tile.begin, tile.end};
 }
 
 template <class Result>
@@ -63,7 +64,7 @@ struct StoreBase {
     }
 
     PRIMS_INLINE void prefetch(const WorkTile& tile, int row, int column) const {
-        epilogue.prefetch(result.index(tile, minimum(tile.row + row, scheduler.rows - 1),
+        epilogue.prefetch(result.index(tile, minimum(tile.row + row, scheduler.end_row(tile) - 1),
                                        minimum(tile.column + column, scheduler.columns - 1)));
     }
 };

@@ -30,7 +30,7 @@ public:
         for (int i = 0; i < kWarpRows; i += 32) {
             const int slot = i + self.lane, row = first.row + slot / kWarpRowsAtOnce * kRowsAtOnce +
                                                   self.warp * kWarpRowsAtOnce + slot % kWarpRowsAtOnce;
-            const bool exists = row < scheduler.rows & !result.is_hole(first, row, 0);
+            const bool exists = row < scheduler.end_row(first) & !result.is_hole(first, row, 0);
             rows_[i / 32] = exists ? int(offset(row, 0) / 8) : kNowhere;
         }
     }
@@ -126,6 +126,7 @@ struct PackedStore : StoreBase<Result, Epilogue> {
         if constexpr (kAuxLoad) fetched().wait(parity), parity ^= 1;
 #pragma unroll
         for (int p = 0; p < kPanels; ++p) {
+            if (kGroupsRows && corner(tile, p).row >= tile.end) continue;
             const int fragment = p / kPanelsPerFragment, first_n = p % kPanelsPerFragment * kPanel;
             const u32 panel = buffer(kAuxLoad ? p : next);
             Array<Array<Array<u32, 4>, kSlots>, kPanel / 16> pieces = {};
@@ -217,7 +218,7 @@ private:
     // A vector of each result. An element past an edge borrows the last one's operands.
     template <int N>
     PRIMS_INLINE auto finish(const Array<Acc, N>& vec, const Array<Array<Output, N>, kSlots>& aux, WorkTile at) const {
-        const int row = minimum(at.row, this->scheduler.rows - 1);
+        const int row = minimum(at.row, this->scheduler.end_row(at) - 1);
         auto index = this->result.index(at, row, minimum(at.column, this->scheduler.columns - kVectorSize));
         auto finished = this->epilogue.apply(vec, WithAux<decltype(index), Output, N, kSlots>{index, aux}, kVectorSize);
         if constexpr (kStores > 1) return finished;

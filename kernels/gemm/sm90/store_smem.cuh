@@ -39,8 +39,8 @@ struct StagingTile {
 #pragma unroll 1
             for (u32 vec = thread; vec < kVectors; vec += threads) {
                 const int row = vec / kVectorsPerRow, offset = vec % kVectorsPerRow * kVectorSize;
-                const WorkTile top = {corner.batch, corner.row, corner.column + offset, corner.part};
-                if (top.row + row < store.scheduler.rows && top.column < store.scheduler.columns)
+                const WorkTile top = moved(corner, kSwapped ? offset : 0, kSwapped ? 0 : offset);
+                if (top.row + row < store.scheduler.end_row(top) && top.column < store.scheduler.columns)
                     finish<1>(store, top, row, 0, offset, read);
             }
         }
@@ -51,7 +51,7 @@ private:
     template <int kAtOnce, class Store, class Read>
     PRIMS_INLINE void finish_column(const Store& store, WorkTile corner, u32 thread, u32 threads, Read read) const {
         const int offset = thread % kVectorsPerRow * kVectorSize, stride = threads / kVectorsPerRow;
-        const int rows = minimum(kRows, store.scheduler.rows - corner.row);
+        const int rows = minimum(kRows, store.scheduler.end_row(corner) - corner.row);
         corner.column += offset;
         if (corner.column >= store.scheduler.columns) return;  // a vector is whole, or not there at all
         int row = thread / kVectorsPerRow;
@@ -103,13 +103,14 @@ struct SmemStore : StoreBase<Result, Epilogue> {
         const Panel panel = {this->shared + self.group * Panel::kBytes};
 #pragma unroll 1  // one copy of the epilogue; registers cannot be indexed, so only `put` is repeated
         for (int p = 0; p < kResultFragments * kPanelsPerFragment; ++p) {
+            const WorkTile corner =
+                moved(tile, self.first_m() + p / kPanelsPerFragment * 64, p % kPanelsPerFragment * kPanel);
+            if (kGroupsRows && corner.row >= tile.end) continue;
             sync_group(self);
 #pragma unroll
             for (int q = 0; q < kResultFragments * kPanelsPerFragment; ++q)
                 if (q == p) panel.put(results, q / kPanelsPerFragment, q % kPanelsPerFragment * kPanel, 0, self);
             sync_group(self);
-            const WorkTile corner =
-                moved(tile, self.first_m() + p / kPanelsPerFragment * 64, p % kPanelsPerFragment * kPanel);
             panel.template finish_all<kAtOnce>(*this, corner, self.thread(), kGroupThreads,
                                                [](u32 at) { return load_shared<Acc, kVectorSize>(at); });
         }

@@ -7,6 +7,9 @@
 //     kPhases                    the stride phases of a dgrad: results that lie interleaved, each with its own K
 //     kOverlapsRows              a tile that would hang over the last row moves back, and repeats some of its
 //                                neighbour's results. TMA takes longer to fill a row with zeros than to load one
+//     kGroupsRows, kGroupsK      the batches are groups that divide that axis: "gemm/sm90/group_scheduler.cuh"
+//     kRowStep                   kTileN; or less where a group's rows take wgmma's N side, which then shrinks to them
+//     kBoxRows                   of each copy of those
 #pragma once
 
 #include "gemm/sm90/accumulator.cuh"
@@ -15,6 +18,7 @@ namespace prims::hopper {
 
 constexpr bool kMulticastRows = kSwapped ? kMulticastN : kMulticastM;
 constexpr bool kMulticastColumns = kSwapped ? kMulticastM : kMulticastN;
+constexpr bool kIsGrouped = kGroupsRows || kGroupsK;
 constexpr int kPair = kMulticastM || kMulticastN ? 2 : 1;
 
 static_assert(kMulticastM + kMulticastN + kClusterSplitK <= 1, "a cluster has one purpose");
@@ -24,9 +28,15 @@ static_assert(!kWorkspaceSplitK || (!kClusterSplitK && !kPingPong && kPhases == 
 struct WorkTile {
     int batch, row, column;  // its first element
     u32 part;                // its stride phase, or its split of K in the workspace
+    int begin, end;          // of its group's K; or where groups divide the rows, the end of its own
 
     PRIMS_INLINE u32 phase() const { return kPhases > 1 ? part : 0; }
 };
+
+// How much of wgmma's N side a tile needs.
+PRIMS_INLINE int used_n(const WorkTile& tile) {
+    return kRowStep < kTileN ? ceil_div(u32(maximum(tile.end - tile.row, 1)), kRowStep) * kRowStep : kTileN;
+}
 
 struct KTiles {
     u32 first, count;
@@ -47,6 +57,10 @@ struct TileScheduler {
     PRIMS_INLINE u32 rank() const { return blockIdx.x % cluster_size(); }
     PRIMS_INLINE u32 first_work() const { return blockIdx.x / cluster_size(); }
     PRIMS_INLINE u32 clusters() const { return gridDim.x / cluster_size(); }
+    PRIMS_INLINE int end_row(const WorkTile& tile) const { return kGroupsRows ? tile.end : rows; }
+
+    // What a warp asks for its tiles. Only that of a grouped GEMM has a state.
+    PRIMS_INLINE const TileScheduler& walk() const { return *this; }
 
     // This block's share of a tile's K.
     PRIMS_INLINE KTiles k_tiles(const WorkTile& tile) const {
@@ -56,6 +70,8 @@ struct TileScheduler {
         const u32 least = total / shares, longer = total % shares;
         return {share * least + minimum(share, longer), least + (share < longer)};
     }
+
+    PRIMS_INLINE u32 k_tile_count(u32 work) const { return k_tiles(tile(work)).count; }
 
     // Each cluster takes all parts of a cluster tile in turn, which balances unequal stride phases and lets their
     // interleaved stores meet in L2. The parts of the last few are dealt out among all the clusters.

@@ -108,6 +108,7 @@ struct MatrixLoader {
         Layout::template load<kHow>(shared, map, cursor.at, cursor.rank, barrier);
     }
     PRIMS_INLINE void advance(Cursor& cursor) const { cursor.at[kKMajor ? 0 : 1] += kUsedK; }
+    static PRIMS_INLINE void move_along_mn(Cursor& cursor, int distance) { cursor.at[kKMajor ? 1 : 0] += distance; }
 };
 
 // One matrix for all batches, packed ahead of time as (k, mn, k-tile): whatever its size, each copy is a single
@@ -162,9 +163,10 @@ struct ComponentLoader : Loader {
     }
 };
 
-// The same columns of two matrices, one in each half of the tile.
+// The same columns of two matrices, one in each half of the tile; or of each warpgroup's part of it, along M.
 template <class Half, int kExtent>
 struct GatedLoader {
+    static constexpr int kParts = kSwapped ? kGroupsPerTile : 1, kHalf = kExtent / kParts / 2;
     using Layout = typename Half::Layout;  // a descriptor does not depend on the extent, given one width of strip
     using Cursor = typename Half::Cursor;
 
@@ -176,9 +178,12 @@ struct GatedLoader {
     }
 
     template <Delivery kHow>
-    PRIMS_INLINE void load(const Cursor& cursor, u32 shared, u32 barrier) const {
-        gate.template load<kHow>(cursor, shared, barrier);
-        up.template load<kHow>(cursor, shared + kExtent / 2 * kRowBytes, barrier);
+    PRIMS_INLINE void load(Cursor cursor, u32 shared, u32 barrier) const {
+#pragma unroll
+        for (int part = 0; part < kParts; ++part, Half::move_along_mn(cursor, kHalf)) {
+            gate.template load<kHow>(cursor, shared + 2 * part * kHalf * kRowBytes, barrier);
+            up.template load<kHow>(cursor, shared + (2 * part + 1) * kHalf * kRowBytes, barrier);
+        }
     }
     PRIMS_INLINE void advance(Cursor& cursor) const { gate.advance(cursor); }
 };

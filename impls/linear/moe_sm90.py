@@ -1,0 +1,54 @@
+"""A mixture of experts on Hopper: a grouped dual GEMM that gathers the tokens and gates, then a grouped matmul."""
+
+import itertools
+from collections.abc import Iterator
+
+import prims
+from prims import codegen
+
+from ..common.hardware import VECTOR_BYTES
+from ..common.integers import ints
+from ..compose.builder import PlanBuilder
+from ..compose.nesting import variants
+from ..gemm.grouped.sm90 import instances
+from ..gemm.groups import groups
+from ..gemm.sm90.launches import Grouping, HopperImpl
+from .gated_mlp_sm90 import dual_gemm
+from .moe_routing import Routing
+
+
+class Moe(HopperImpl):
+    name = "hopper:moe"
+    kind = "moe"
+
+    def instances(self, op: prims.Moe, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        builder = PlanBuilder(op, attr, target)
+        routing = Routing(builder, op)
+        gemm, src = dual_gemm(op, builder, routing.gated)
+        (tokens, pitch), (channels, _), per_piece = src.mn, src.k, VECTOR_BYTES // gemm.mma.itemsize
+        is_whole = src.major(gemm.mma) == "k" and channels % per_piece == 0 and tokens * pitch < per_piece * 2**31
+        prims.require(is_whole, "src is {}, needs rows of whole 16-byte pieces", builder.outer.descs["src"])
+        sizes = ints([pitch // per_piece if tokens > 1 else 0, channels // per_piece])
+        gathering = prims.Struct((prims.Arg("src", VECTOR_BYTES), routing.token_of_row.place, sizes))
+        gemm = gemm._replace(
+            tables=("grouped_gated",),
+            rows=lambda extent, _: codegen.Piece(f"GatheringLoader<{extent}>", gathering),
+            output=gemm.output._replace(clips_rows=True),
+            grouping=Grouping(groups(routing.ends.place, routing.ends.desc, routing.rows), op.experts, False, True),
+        )
+
+        # Each instance of either GEMM goes with the other's default.
+        builder.run(routing.down_stage())
+        firsts, downs = instances(gemm, target), variants(builder)
+        first, down = next(firsts), next(downs)
+        route, combine = routing.route(), routing.combine()
+        for each in itertools.chain([first], firsts):
+            yield down._replace(steps=[route, *each.steps, *down.steps, combine], name=each.name)
+        for other in downs:
+            if other.name.startswith("hopper:"):
+                last = routing.combine(not other.name.endswith("unaligned"))
+                yield other._replace(steps=[route, *first.steps, *other.steps, last], name=f"{first.name}+{other.name}")
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        weights, ids = prims.MemoryDesc((4, 256, 256), "bf16", "any"), prims.MemoryDesc((150, 2), "s64")
+        yield prims.Moe(prims.MemoryDesc((150, 256), "bf16"), *[weights] * 3, ids, ids.with_dtype("f32")), prims.Attr()
