@@ -18,6 +18,15 @@ cases:
      attr: {scales: {weights: {axes: [0, 1], groups: [128, 1], dtype: bf16}}}}
   - {kind: matmul, src: "256x1024:f8_e4m3", weights: "1024x256:f8_e4m3:ba", dst: "256x256:bf16",
      attr: {scales: {src: {axes: [0, 1], groups: [1, 128]}, weights: {axes: [0, 1], groups: [128, 128]}}}}
+  - {kind: matmul, src: "40x1056:f4_e2m1", weights: "1056x136:f4_e2m1:ba", dst: "40x136:f8_e4m3",
+     attr: {scales: {src: {axes: [0, 1], groups: [1, 16], dtype: f8_e4m3}, dst: {axes: [0], dynamic: amax},
+                     weights: {axes: [0, 1], groups: [16, 1], dtype: f8_e4m3}}}}
+  - {kind: matmul, src: "5x2880:bf16", weights: "2880x136:f4_e2m1:any", dst: "5x136:bf16",
+     attr: {scales: {weights: {axes: [0, 1], groups: [32, 1], dtype: e8m0}}, rounding: stochastic}}
+  - {kind: reorder, src: "37x416:bf16", dst: "37x416:f4_e2m1",
+     attr: {scales: {dst: {axes: [0, 1], groups: [1, 32], dtype: e8m0, dynamic: ceil}}}}
+  - {kind: layer_normalization, prop: forward_inference, src: "37x2880:bf16", dst: "37x2880:f4_e2m1",
+     attr: {scales: {dst: {axes: [0, 1], groups: [1, 32], dtype: e8m0, dynamic: floor}}}}
   - {kind: gated_mlp, src: "72x136:f16", weights_gate: "136x264:f16", weights_up: "136x264:f16",
      weights_down: "264x136:f16"}
   - {kind: convolution, src: "3x128x14x13:f16:nhwc", weights: "136x128x3x3:f16:ohwi", bias: "136:f16", padding: 1}

@@ -4,18 +4,19 @@ Half are plain, as a specialised implementation needs them: one type, one dense 
 The rest mix types, blocks, gaps, odd strides and every attribute.
 """
 
+import contextlib
 import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from prims.errors import unknown
-from prims.kinds import post_ops
+from prims.errors import InvalidArguments, unknown
+from prims.kinds import post_ops, quantizing
 from prims.kinds.algorithms import BINARY, ELTWISE, USE_DST
-from prims.kinds.attr import NO_ATTR, Attr, Quantization, Scale, ZeroPoint
+from prims.kinds.attr import NO_ATTR, SCALE_RULES, Attr, Quantization, Scale, ZeroPoint
 from prims.kinds.catalog import kind_class
 from prims.kinds.operation import Operation
 from prims.memory import DType, DTypeLike, MemoryDesc, as_dtype, dtypes
@@ -112,7 +113,21 @@ class Dice(random.Random):
                 scales[name] = self._form(Scale, desc, ("f32", "f32", "f16", "bf16"))
             if desc.dtype.is_integer and not self.is_plain and self.chance(0.4):
                 zero_points[name] = self._form(ZeroPoint, desc, ("s32", desc.dtype.name.replace("s64", "s16")))
-        return Attr(chain, scales, zero_points)
+        attr = Attr(chain, scales, zero_points)
+        return attr if self.is_plain else self._narrowing(op, attr)
+
+    def _narrowing(self, op: Operation, attr: Attr) -> Attr:
+        """Now and then a dynamic scale or stochastic rounding, where the problem can have it."""
+        changes: list[dict[str, Any]] = [{"rounding": "stochastic"}]
+        if form := attr.scales.get(op.result):
+            rule = SCALE_RULES[op.tensors()[op.result].size % len(SCALE_RULES)]
+            form = form.replace(dynamic=rule, dtype=form.dtype if rule == "amax" else "e8m0")
+            changes.append({"scales": {**attr.scales, op.result: form}})
+        for change, probability in zip(changes, (0.1, 0.6), strict=False):
+            with contextlib.suppress(InvalidArguments):
+                quantizing.arguments(op, changed := attr.replace(**change))
+                attr = changed if self.chance(probability) else attr
+        return attr
 
     def _post_op(self, result: MemoryDesc) -> post_ops.PostOp:
         what = self.choice(["eltwise", "eltwise", "binary", "binary", "sum", "prelu"])

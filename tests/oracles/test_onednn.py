@@ -134,6 +134,7 @@ def as_request(memories, descs, numbers):
 def compare(onednn, op, attr):
     """Returns "agreed" or why there was no comparison, and fails if the two differ."""
     try:
+        dnnl.need(attr.rounding == "nearest")  # the random numbers differ
         pds = passes_of(op, attr)
         calls, memories = [dnnl.Calls(pd) for pd in pds], memories_of(pds)
         numbers = {name: number for each in calls for name, number in each.numbers.items()}

@@ -107,6 +107,7 @@ def find_peers(
     which can be slower than the same layer in 16 bits.
     """
     require(engine.kind != "gpu" or torch.cuda.is_available(), "this PyTorch has no GPU support")
+    require(pd.attr.rounding == "nearest", "PyTorch has no stochastic rounding")
     op, attr, finder = pd.op, pd.attr, _Finder(pd, workload, engine, backend if compiled else None)
     has_epilogue = attr.post_ops or attr.scales or "bias" in op.tensors()
     is_fused_int8 = isinstance(op, Product) and pd.desc(op.factors[0]).dtype.is_integer and has_epilogue

@@ -6,6 +6,7 @@ them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from math import log2
 from typing import Any
 
 import torch
@@ -24,9 +25,10 @@ from prims.harness.peers.torch.formula import (
     torch_dtype,
     with_post_ops,
 )
-from prims.kinds.attr import Attr, Quantization
+from prims.kinds.attr import Attr, Quantization, Scale
 from prims.kinds.operation import Operation, Product
 from prims.kinds.post_ops import Sum
+from prims.kinds.quantizing import scale_range
 from prims.memory import DType, MemoryDesc, dtypes
 from prims.memory.rounding import limits
 
@@ -92,7 +94,7 @@ def _in_the_formula(build: Build, op: Operation, attr: Attr, descs: Descs) -> It
 
 
 def _in_one_type(build: Build, op: Operation, attr: Attr, descs: Descs, dtype: DType) -> Sequence[Formula]:
-    """`descs` gets the layouts that those formulas choose, in its own types. Inputs of 4 bits become s8."""
+    """`descs` gets the layouts that those formulas choose, in its own types. Inputs of 4 bits become bytes."""
     names = [name for name in (*op.tensors(), *attr.operands()) if name != "workspace"]
     stated = {name: desc.with_dtype(dtype) for name, desc in (op.tensors() | attr.operands()).items() if name in names}
     steps = [
@@ -101,7 +103,8 @@ def _in_one_type(build: Build, op: Operation, attr: Attr, descs: Descs, dtype: D
     chosen = descs | {name: descs[name].with_dtype(dtype) for name in names}
     found = build(_restated(op, stated, dtype), attr.replace(post_ops=steps, scales={}, zero_points={}), chosen)
     for name, desc in descs.items():
-        descs[name] = chosen[name].with_dtype(dtypes.s8 if desc.dtype.bits == 4 and name != op.result else desc.dtype)
+        byte = dtypes.f8_e4m3 if desc.dtype.is_float else dtypes.s8
+        descs[name] = chosen[name].with_dtype(byte if desc.dtype.bits == 4 and name != op.result else desc.dtype)
     return found
 
 
@@ -136,18 +139,35 @@ def _loader(op: Operation, attr: Attr, descs: Descs) -> Callable[[Tensors, torch
 def quantizer(op: Operation, attr: Attr) -> Finish:
     """What gives the result's stored values: real / scale + zero point, for an integer rounded and saturated."""
     name, desc = op.result, op.tensors()[op.result]
-    scale = spread(name, desc, attr.scales[name]) if name in attr.scales else None
+    form = attr.scales.get(name)
+    scale = spread(name, desc, form) if form and not form.dynamic else None
     zero_point = spread(name, desc, attr.zero_points[name]) if name in attr.zero_points else None
     bounds = tuple(map(float, limits(desc.dtype)[:2])) if desc.dtype.is_integer or desc.dtype.bits == 8 else None
     rounds = desc.dtype.is_integer
 
     def quantize(values: Any, t: Tensors) -> Any:
+        values = _dynamically_scaled(values, desc, form) if form and form.dynamic else values
         values = values if scale is None else values / scale(t)
         values = values if zero_point is None else values + zero_point(t)
         values = values.round() if rounds else values
         return values if bounds is None else values.clamp(*bounds)
 
     return quantize
+
+
+def _dynamically_scaled(values: Any, desc: MemoryDesc, form: Scale) -> Any:
+    """Each group over its own scale. The scales are not stored, which spares the peer a little."""
+    counts, largest = form.values_by_axis("dst", desc).dims, limits(desc.dtype).highest
+    groups = values.reshape([n for size, count in zip(desc.dims, counts, strict=True) for n in (count, size // count)])
+    amax = groups.abs().amax(list(range(1, 2 * desc.ndim, 2)), keepdim=True)
+    if form.dynamic == "amax":
+        scales = (amax / largest).clamp(*scale_range(form)).to(torch_dtype(form.dtype)).float()
+    else:
+        exponents = (
+            (amax / largest).log2().ceil() if form.dynamic == "ceil" else amax.log2().floor() - int(log2(largest))
+        )
+        scales = exponents.exp2().clamp(*scale_range(form))
+    return (groups / scales).reshape(desc.dims)
 
 
 def spread(name: str, tensor: MemoryDesc, form: Quantization) -> Function:
