@@ -1,6 +1,7 @@
 """The catch-all inner product, which is the catch-all convolution."""
 
 import prims
+from prims.kinds.quantizing import SEED
 
 from ..common.catch_all import CatchAll
 from ..compose.views import Outer
@@ -16,4 +17,6 @@ class InnerProduct(CatchAll):
         pinned = op.with_tensors(descs)
         stage = as_convolution(Outer(pinned, attr), pinned)
         pd = prims.PrimitiveDesc(stage.op, target, stage.attr, impl="generic:conv")
-        return prims.Plan([prims.Nested(pd, stage.args)], descs)
+        # Axes of size 1 leave each element's logical index, and so its random number, as it is.
+        seed = {SEED: prims.Arg(SEED)} if SEED in pd.parameters else {}
+        return prims.Plan([prims.Nested(pd, {**stage.args, **seed})], descs)

@@ -110,6 +110,7 @@ def test_kernels_round_stochastically_as_the_reference_does(kernel_engine, dtype
     [
         (prims.Matmul(D("24x64:bf16"), D("64x40:bf16")), [post_ops.Sum(0.5)]),
         (prims.Binary(D("7x33:bf16"), D("33:f32"), "add", dst_dtype="bf16"), []),
+        (prims.InnerProduct(D("5x3x4:f16"), D("6x3x4:f16"), prop="backward_weights"), []),
         pytest.param(prims.Eltwise(D("7x33:f16:ba"), "tanh"), [], marks=pytest.mark.exhaustive),
         pytest.param(prims.Gemm(D("24x64:f16"), D("64x40:f16"), beta=2), [], marks=pytest.mark.exhaustive),
         *[

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from prims.errors import InvalidArguments
 from prims.kinds.layer import Layer
 from prims.kinds.operation import tensor
-from prims.memory import DTypeLike, MemoryDesc, dtypes
+from prims.memory import DTypeLike, MemoryDesc
 from prims.memory.tags import Tag, channels_last
 
 
@@ -18,7 +18,6 @@ class InnerProduct(Layer):
     """
 
     kind = "inner_product"
-    DTYPES = dtypes.IN_MATMULS
 
     def __init__(
         self,
