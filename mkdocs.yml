@@ -73,6 +73,7 @@ nav:
   - Tools:
       - tools/command.md
       - tools/tuning.md
+      - tools/new_gpu.md
       - tools/files.md
       - oneDNN's inputs: tools/benchdnn.md
       - tools/input_limits.md

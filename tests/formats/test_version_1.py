@@ -3,6 +3,7 @@
 suite.yaml                    written as a user would, with every key of the format
 results.json                  prims bench suite.yaml --engine cpu --no-peer --filter f16 --filter fused --json ...
 tuning.yaml                   prims tune suite.yaml, on some cases, with --engine cpu and emulator:gfx942
+tuning_costs.yaml             a tuning table with a refitted cost model, as prims calibrate writes it
 verbose.log                   one prims.ops.eltwise under PRIMS_VERBOSE=all
 weights.safetensors           prims.save
 image.npy, image.npy.json     prims convert IN image.npy --format nChw4c --dtype bf16
@@ -19,7 +20,7 @@ import pytest
 import prims
 from prims import Attr, MemoryDesc, Scale, post_ops
 from prims.cli import main
-from prims.dispatch import tuning_table
+from prims.dispatch import cost_model, tuning_table
 from prims.harness import read_problems
 
 CPU = "NumPy on x86_64"
@@ -83,6 +84,14 @@ def test_results_are_kept_whole_and_the_rest_runs():
     assert [(row["case"], row["status"]) for row in after["cases"][4:]] == [("f32 m1", "passed"), ("f32 m4", "passed")]
     assert all(old.items() <= new.items() for old, new in zip(before["cases"], after["cases"], strict=False))
     assert after.keys() >= {"version", "device", "command", "options", "cases"}
+
+
+def test_refitted_cost_models(monkeypatch):
+    monkeypatch.setenv("PRIMS_TUNING_TABLE", "tuning_costs.yaml")
+    monkeypatch.setattr(cost_model, "revision", lambda table, row: "0a1b2c3d")
+    tuning_table.reload()
+    (fitted,) = tuning_table.calibrated(prims.Engine("emulator:sm_75")).costs
+    assert fitted == ("gemm/mma/costs.yaml", "sync_staged", (("multiply", 980), ("l2", 17.2), ("launch", 4100)))
 
 
 def test_tuning_table():
