@@ -44,7 +44,12 @@ lists:
     - generic:normalization_lines
     - generic:normalization
     - reference:normalization
-  grouped_matmul: ["hopper:grouped_matmul", "generic:grouped_matmul", "reference:grouped_matmul"]
+  grouped_matmul:
+    - hopper:grouped_matmul
+    - mma:grouped_matmul
+    - generic:grouped_matmul_tiled
+    - generic:grouped_matmul
+    - reference:grouped_matmul
   inner_product:
     - nested:inner_product
     - nested:requantize
@@ -172,6 +177,8 @@ modules:
   nested:gemm: gemm.blas_nested
   generic:matmul: gemm.catch_all
   generic:grouped_matmul: gemm.grouped.catch_all
+  mma:grouped_matmul: gemm.grouped.mma
+  generic:grouped_matmul_tiled: gemm.grouped.simt
   hopper:grouped_matmul: gemm.grouped.sm90
   generic:gemv: gemm.gemv
   mma:matmul: gemm.mma.matmul

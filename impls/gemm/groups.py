@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import prims
 from prims import codegen
 
+from ..common.integers import ceil_div
+
 _HEADERS = ("gemm/groups.cuh",)
 
 
@@ -41,14 +43,37 @@ class GroupedProblem(codegen.Problem):
         return piece._replace(reads=tuple(axes - {0} for axes in piece.reads))
 
     def groups(self) -> codegen.Piece:
-        return groups("offsets", self.descs["offsets"], self.op.total)
+        return groups("offsets", self.descs["offsets"], self.op.total, self.op.groups_k)
+
+    def row_tiles(self, rows: int, tile_rows: int) -> int:
+        """How many `find_group_tile` may be asked for, where dst is `rows` high."""
+        return ceil_div(rows, tile_rows) if self.op.groups_k else min(rows, rows // tile_rows + self.op.groups + 1)
+
+    @property
+    def typical(self) -> tuple[int, int]:
+        """For a cost model: how many groups are not empty at most, and their mean size."""
+        count = self.op.groups if self.op.groups_k else min(self.op.groups, self.op.total)
+        return count, ceil_div(self.op.total, count)
 
 
-def groups(place: str | prims.Scratch, offsets: prims.MemoryDesc, total: int) -> codegen.Piece:
+def problem_for(
+    op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr, preferred: Mapping[str, prims.MemoryDesc] | None = None
+) -> codegen.Problem:
+    if isinstance(op, prims.GroupedMatmul):
+        return GroupedProblem(op, attr, preferred)
+    return codegen.Problem(op, attr, preferred)
+
+
+def layouts(problem: codegen.Problem) -> Mapping[str, prims.MemoryDesc]:
+    """Those of any problem's arguments, for its `Plan`."""
+    return problem.layouts if isinstance(problem, GroupedProblem) else problem.descs
+
+
+def groups(place: str | prims.Scratch, offsets: prims.MemoryDesc, total: int, divides_k: bool = False) -> codegen.Piece:
     """The `Groups` whose ends are at `place`."""
     ends = codegen.tensor(place, offsets)
     value = prims.Struct((ends.value, codegen.longs([offsets.dims[0], total])))
-    return codegen.Piece(f"Groups<{ends.type}>", value, _HEADERS)
+    return codegen.Piece(f"Groups<{ends.type}, {divides_k:d}>", value, _HEADERS)
 
 
 def repeated(desc: prims.MemoryDesc, count: int) -> prims.MemoryDesc:

@@ -13,6 +13,7 @@ from ..common.fallback import FallbackFlags, flags_value
 from ..common.hardware import VECTOR_BYTES
 from ..common.instanced import Instanced
 from ..common.integers import ceil_div, ints, round_up
+from .groups import GroupedProblem
 from .simt_tiles import THREADS, TILES, Choice, Read, Work, rank
 
 _TINY = 16  # outputs in a matrix. Many such are better off with the catch-all
@@ -30,7 +31,7 @@ class MatmulTiled(Instanced):
         problem, (m, n, _) = codegen.Problem(op, attr), op.mnk
         fills_the_gpu = op.dst.size >= THREADS * target.sm_count  # at one thread for each output
         prims.require(m * n > _TINY or not fills_the_gpu, "a {} x {} matrix would leave its tile almost empty", m, n)
-        work = _work(problem)
+        work = work_of(problem)
         for choice in split_k.whole_and_best(rank(work, target, "matmul")):
             yield prims.Plan(launches(problem, target, choice), problem.descs, work.partial_bytes(choice), choice.name)
         whole = next(choice for choice in rank(work, target, "matmul") if choice.splits == 1)
@@ -59,11 +60,14 @@ def launches(
     real, dst = sum_type(problem), problem.descs["dst"]
     prims.require(isinstance(real, prims.DType), "src and weights are both integers, whose sums must be exact")
     prims.require(dst.padded_dims == dst.dims, "dst {} has padding", dst)
-    (tile, splits), (_, m, n, k, vector) = choice, _work(problem)
-    row_axis, column_axis = _axes(dst)
+    (tile, splits), (_, m, n, k, vector) = choice, work_of(problem)
+    row_axis, column_axis = _axes(problem)
     counts = list(dst.dims)
     counts[row_axis], counts[column_axis] = ceil_div(m, tile.m), ceil_div(n, tile.n)
-    blocks = math.prod(counts)
+    if grouped := problem if isinstance(problem, GroupedProblem) else None:
+        counts[0], counts[row_axis] = counts[0] if grouped.op.groups_k else 1, grouped.row_tiles(m, tile.m)
+        prims.require(max(m, n) < 2**30, "it counts in 32 bits, but dst is {}", dst)
+    blocks, offsets = math.prod(counts), grouped.groups() if grouped else codegen.ABSENT
     prims.require(max(blocks, k) < 2**31, "it counts in 32 bits, but has {} tiles and K is {}", blocks, k)
 
     a, read_a = _operand(problem, row_axis, column_axis, aligned)
@@ -85,8 +89,12 @@ def launches(
         "kStoresVectors": aligned,
         "kIsFallback": flags is not None,
         "kSplitK": splits > 1,
+        "Offsets": offsets,
     }
     source, early = codegen.source("gemm/simt.cu", constants), target.starts_early
+    if grouped:
+        args = [a.value, b.value, epilogue.value, tiles.value, sizes, offsets.value]
+        return [prims.Launch(source, "grouped_tiled", blocks, THREADS, args, early_start=early)]
     if splits == 1:
         grid = min(blocks, target.sm_count) if flags else blocks
         args = [a.value, b.value, epilogue.value, tiles.value, sizes, flags_value(flags)]
@@ -109,15 +117,18 @@ def _vector_length(problem: codegen.Problem) -> int:
     return VECTOR_BYTES // problem.op.real_dtype().itemsize
 
 
-def _axes(dst: prims.MemoryDesc) -> tuple[int, int]:
+def _axes(problem: codegen.Problem) -> tuple[int, int]:
     """The axes of a tile's rows and columns. Vectors are stored along columns, so a column-major dst is transposed."""
+    dst = problem.descs["dst"]
+    if isinstance(problem, GroupedProblem) and not problem.op.groups_k:
+        return 1, 2
     rows, columns = sorted((dst.ndim - 2, dst.ndim - 1), key=dst.axis_order.index)
     return rows, columns
 
 
-def _work(problem: codegen.Problem) -> Work:
+def work_of(problem: codegen.Problem) -> Work:
     dst = problem.descs["dst"]
-    m, n = (dst.dims[axis] for axis in _axes(dst))
+    m, n = (dst.dims[axis] for axis in _axes(problem))
     return Work(math.prod(dst.dims[:-2]), m, n, problem.descs["src"].dims[-1], _vector_length(problem))
 
 
@@ -125,8 +136,11 @@ def _operand(problem: codegen.Problem, mn_axis: int, k_axis: int, aligned: bool)
     """The accessor of the operand that has dst's `mn_axis`, and how to read it."""
     name, rank = "src" if mn_axis < k_axis else "weights", problem.descs["dst"].ndim
     desc = problem.descs[name].expand_rank(rank)
+    divided = None  # a group starts anywhere along it
+    if isinstance(problem, GroupedProblem):
+        divided = k_axis if problem.op.groups_k else mn_axis if name == "src" else None
     for axis, read in ((k_axis, Read.VECTORS_ALONG_K), (mn_axis, Read.VECTORS_ALONG_MN)):
-        if aligned and holds_vectors(desc, runs := codegen.Runs(axis, _vector_length(problem))):
+        if aligned and axis != divided and holds_vectors(desc, runs := codegen.Runs(axis, _vector_length(problem))):
             return problem.input(name, rank, runs), read
     is_along_k = desc.dims[mn_axis] == 1 or abs(desc.strides[k_axis]) <= abs(desc.strides[mn_axis])
     return problem.input(name, rank), Read.ELEMENTS_ALONG_K if is_along_k else Read.ELEMENTS_ALONG_MN

@@ -3,7 +3,7 @@
 // Generated: Src, Weights (with three axes), Offsets, Epilogue, Outputs; the accumulator's type Acc.
 #include "common/space.cuh"
 
-constexpr bool kGroupsK = Outputs::kRank == 3;
+constexpr bool kGroupsK = Offsets::kDividesK;
 
 extern "C" __global__ void grouped_matmul(Src src, Weights weights, Offsets groups, Epilogue epilogue, Outputs outputs,
                                           i64 length) {

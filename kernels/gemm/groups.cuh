@@ -13,8 +13,11 @@ extern "C" int snprintf(char*, size_t, const char*, ...) noexcept;
 
 namespace prims {
 
-template <class Ends>
+// With kDividesK the axis is that of a sum, and each group has a result of its own. Otherwise it is the result's rows.
+template <class Ends, bool kDividesK_>
 struct Groups {
+    static constexpr bool kDividesK = kDividesK_;
+
     Ends ends;
     i64 count, total;
 
@@ -105,19 +108,39 @@ private:
     u32 first_tile_ = 0;
 };
 
-// Calls `fill(group, row, column, value)` for the rest of a result of `rows` by `columns`, which with kGroupsK each
-// group has. This is one of `threads` that share the work.
-template <bool kGroupsK, class Groups, class Fill>
-PRIMS_INLINE void for_each_in_rest(const Groups& groups, const Group& rest, u32 rows, u32 columns, u32 thread,
-                                   u32 threads, Fill fill) {
+// What a block computes, in a kernel that has one for each tile. The rest has tiles too, which are only filled.
+struct GroupTile {
+    u32 group, row, end_row, first_k, end_k;
+    bool is_rest;
+    f32 filling;
+};
+
+// By a whole warp. The grid has a batch for each group that divides K. For those that divide the rows it has one, with
+// the most row tiles that any offsets give, so a tile may have no rows.
+template <u32 kTileRows, class Groups>
+PRIMS_INLINE GroupTile find_group_tile(const Groups& groups, u32 batch, u32 row_tile, u32 rows, u32 length) {
+    constexpr bool kGroupsK = Groups::kDividesK;
+    groups.prefetch();
+    const auto tiles_of = [](u32 size) { return kGroupsK ? 1 : ceil_div(size, kTileRows); };
+    const Group group = GroupCursor().find(groups, kGroupsK ? batch : row_tile, tiles_of);
+    const u32 begin = group.begin, end = group.end;
+    const bool is_rest = group.tiles == 0;
+    const f32 filling = groups.filling(group.index);
+    if constexpr (kGroupsK) return {batch, row_tile * kTileRows, rows, begin, end, is_rest, filling};
+    const u32 row = begin + minimum(row_tile - group.first_tile, ceil_div(end - begin, kTileRows)) * kTileRows;
+    return {is_rest ? 0 : u32(group.index), row, end, 0, length, is_rest, filling};
+}
+
+// For the code that a kernel without groups discards.
+template <u32 kTileRows> PRIMS_INLINE GroupTile find_group_tile(Absent, u32, u32, u32, u32) { return {}; }
+
+// Calls `visit(row, column)` for each element of the tile that starts at `column`, with all threads of a block.
+template <u32 kTileRows, u32 kTileColumns, class Visit>
+PRIMS_INLINE void for_each_in_tile(const GroupTile& tile, u32 column, u32 columns, Visit visit) {
 #pragma unroll 1
-    for (int group = kGroupsK ? rest.index : 0; group < (kGroupsK ? groups.count : 1); ++group) {
-#pragma unroll 1
-        for (u32 row = (kGroupsK ? 0 : rest.begin) + thread / kLanes; row < rows; row += threads / kLanes) {
-#pragma unroll 1
-            for (u32 column = thread % kLanes; column < columns; column += kLanes)
-                fill(group, row, column, groups.filling(rest.index));
-        }
+    for (u32 i = threadIdx.x; i < kTileRows * kTileColumns; i += blockDim.x) {
+        const u32 own_row = tile.row + i / kTileColumns, own_column = column + i % kTileColumns;
+        if (own_row < tile.end_row && own_column < columns) visit(own_row, own_column);
     }
 }
 

@@ -1,10 +1,12 @@
 // SIMT GEMM: matmul on the CUDA cores, whole or with workspace split-K. "gemm/simt_mainloop.cuh" describes a tile.
 //
 // Generated, beside what that header lists: A and B (the operands that give the tile its rows and its columns, at dst's
-// rank), Epilogue, Tiles; kRowAxis and kColumnAxis; kBlocksPerSm; kStoresVectors; kIsFallback; kSplitK.
+// rank), Epilogue, Tiles; kRowAxis and kColumnAxis; kBlocksPerSm; kStoresVectors; kIsFallback; kSplitK; Offsets,
+// which are Absent unless the batches are the groups of "gemm/groups.cuh".
 #include "common/run_if_flag.cuh"
 #include "common/space.cuh"
 #include "common/split_k.cuh"
+#include "gemm/groups.cuh"
 #include "gemm/simt_mainloop.cuh"
 
 using At = Tiles::At;
@@ -114,8 +116,33 @@ PRIMS_INLINE void finish_vector(const Epilogue& epilogue, const Sizes& sizes, At
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+grouped_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, Offsets offsets) {
+    if constexpr (kIsGiven<Offsets>) {
+        __shared__ __attribute__((aligned(16))) Real stages[2 * kStageSize];
+        pdl_prologue();
+        At corner = corner_of(tiles, blockIdx.x);
+        const GroupTile tile = find_group_tile<kTileM>(offsets, corner[0], corner[kRowAxis] / kTileM, sizes.m, sizes.k);
+        corner[0] = tile.group, corner[kRowAxis] = tile.row, sizes.m = tile.end_row;
+        if (tile.row >= tile.end_row) return;
+        if (tile.is_rest) {
+            return for_each_in_tile<kTileM, kTileN>(tile, corner[kColumnAxis], sizes.n, [&](u32 row, u32 column) {
+                corner[kRowAxis] = row, corner[kColumnAxis] = column;
+                epilogue.output.store(corner, tile.filling);
+            });
+        }
+        ThreadRow acc[kThreadTile] = {};
+        if (tile.first_k < tile.end_k)
+            mainloop(acc, LoaderA(a, corner, sizes.m, tile.first_k), LoaderB(b, corner, sizes.n, tile.first_k),
+                     tile.end_k - tile.first_k, stages);
+        for_each_result(acc, stages, [&](u32 row, u32 column, const Vec& vec) {
+            finish_vector(epilogue, sizes, corner, row, column, vec);
+        });
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 matmul_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, FallbackFlags flags) {
-    if constexpr (!kSplitK) {
+    if constexpr (!kSplitK && !kIsGiven<Offsets>) {
         __shared__ __attribute__((aligned(16))) Real stages[2 * kStageSize];
         if (!flags.lets_it_run<kThreads, kIsFallback>()) return;
 

@@ -51,7 +51,9 @@ def _run(trial: Trial, engine: Engine) -> str | None:
     for name, (desc, *_) in pd.parameters.items():
         arguments[name] = Memory.empty(desc, cpu)
         least = 0 if desc.dtype.name.startswith("u") else -3
-        arguments[name].assign(rng.integers(least, 4, desc.dims).astype(desc.dtype.numpy))
+        if (values := pd.op.draw_indices(name, rng, True)) is None:
+            values = rng.integers(least, 4, desc.dims)
+        arguments[name].assign(values.astype(desc.dtype.numpy))
     copies = {name: Memory.empty(memory.desc, engine) for name, memory in arguments.items()}
     for name, copy in copies.items():
         copy.assign(arguments[name].to_numpy())

@@ -11,7 +11,7 @@ from prims.errors import PerformanceWarning
 from prims.kinds.operation import Product
 
 _LARGE_PROBLEM = 2**26  # operations
-_SIMT_GEMMS = ("generic:matmul_tiled", "generic:conv_tiled")
+_SIMT_GEMMS = ("generic:matmul_tiled", "generic:grouped_matmul_tiled", "generic:conv_tiled")
 
 _warned: set[tuple[str, ...]] = set()
 

@@ -12,6 +12,7 @@ from prims import codegen
 
 from ...common.hardware import VECTOR_BYTES
 from ...common.integers import widest_dividing
+from ..groups import GroupedProblem
 from .layout import Mode, Operand
 
 
@@ -102,6 +103,11 @@ class Contraction(NamedTuple):
     prologue: Sequence[prims.Launch] = ()  # fills the first `prologue_bytes` of the scratchpad, for the epilogue
     prologue_bytes: int = 0
 
+    @property
+    def grouped(self) -> GroupedProblem | None:
+        """The problem, if the batches are its groups."""
+        return self.problem if isinstance(self.problem, GroupedProblem) else None
+
 
 class Access(NamedTuple):
     """How threads load an operand: `vector` elements at once, which are neighbours along K, or along M or N."""
@@ -110,10 +116,12 @@ class Access(NamedTuple):
     is_k_major: bool
 
 
-def widest_access(views: Sequence[OperandView], itemsize: int) -> Access:
+def widest_access(views: Sequence[OperandView], itemsize: int, divided: str = "") -> Access:
+    """A group starts anywhere, so no vector lies along the mode that groups divide, "k" or "mn"."""
     views = [view for view in views if view.k.size] or views
     along_k = min([_vector(view, view.k, view.mn, itemsize) for view in views])
     along_mn = min([_vector(view, view.mn, view.k, itemsize) for view in views])
+    along_k, along_mn = 1 if divided == "k" else along_k, 1 if divided == "mn" else along_mn
     if along_k != along_mn:
         return Access(max(along_k, along_mn), along_k > along_mn)
     k, mn = views[0].k.submodes[0], views[0].mn.submodes[0]

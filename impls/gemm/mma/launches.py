@@ -46,7 +46,10 @@ def launches(
 ) -> tuple[list[prims.Launch], int]:
     """The path's launches, and all the scratchpad that they need."""
     problem, (_, a, b, phases, *_) = contraction.problem, path
-    if contraction.b_loader == "SmemLoader" and rows_are_closer(phases[0], problem.descs[contraction.output]):
+    grouped = contraction.grouped
+    groups_rows, offsets = grouped and not grouped.op.groups_k, grouped.groups() if grouped else codegen.ABSENT
+    may_swap = contraction.b_loader == "SmemLoader" and not groups_rows
+    if may_swap and rows_are_closer(phases[0], problem.descs[contraction.output]):
         a, b, phases, tile = b, a, [phase.transposed() for phase in phases], tile.transposed()
     most = tile.size * tile.strip_n // target.lanes  # a lane's share of a strip of the epilogue
     most = min(most, 2) if atom.is_f64 else most
@@ -76,6 +79,7 @@ def launches(
         "kPromotes": atom.promotes,
         "kStoreVector": vector,
         "kSplitK": splits > 1,
+        "Offsets": offsets,
     }
 
     def k_tiles(phase: Phase) -> tuple[int, int]:
@@ -88,7 +92,8 @@ def launches(
 
     batches = phases[0].batches.size
     rows, columns = max([phase.rows.size for phase in phases]), max([phase.columns.size for phase in phases])
-    order = _block_order(phases[0], ceil_div(rows, tile.m), ceil_div(columns, tile.n), tile, splits)
+    row_tiles = grouped.row_tiles(rows, tile.m) if grouped else ceil_div(rows, tile.m)
+    order = _block_order(phases[0], 1 if groups_rows else batches, row_tiles, ceil_div(columns, tile.n), tile, splits)
     blocks, vectors_per_row = math.prod(order), ceil_div(columns, vector)
     prims.require(blocks < 2**31, "it would take {} blocks", blocks)
     sizes = codegen.words([splits, batches, rows, vectors_per_row] if splits > 1 else [0] * 4, numpy.uint32)
@@ -100,7 +105,7 @@ def launches(
         part = encoded[first : first + per_launch]
         source = codegen.source("gemm/mma/contraction.cu", constants | {"kPhases": len(part)})
         table = Struct(part)
-        args = [_pointer(a), _pointer(b), table, raster, partials, epilogue.value]
+        args = [_pointer(a), _pointer(b), table, raster, partials, epilogue.value, offsets.value]
         grid, threads = (blocks, len(part)), tile.warps * target.lanes
         steps.append(prims.Launch(source, "contract", grid, threads, args, tile.shared_bytes, **how))
         if splits > 1:
@@ -188,9 +193,11 @@ def vector_length(phases: Sequence[Phase], output: prims.MemoryDesc, most: int) 
     return vector
 
 
-def _block_order(phase: Phase, row_tiles: int, column_tiles: int, tile: MmaTile, splits: int) -> list[int]:
+def _block_order(
+    phase: Phase, batches: int, row_tiles: int, column_tiles: int, tile: MmaTile, splits: int
+) -> list[int]:
     """The modes of `Rasterization`. Batches that share cache lines run side by side, and others one by one."""
     groups = ceil_div(column_tiles, max(1, _RASTER_GROUP_COLUMNS // tile.n))
-    batches, strides = phase.batches.size, [abs(mode.submodes[0].stride) for mode in phase.a.modes]
+    strides = [abs(mode.submodes[0].stride) for mode in phase.a.modes]
     near = batches if 0 < strides[0] < max(strides[1:]) else 1
     return [near, ceil_div(column_tiles, groups), row_tiles, groups, splits, batches // near]

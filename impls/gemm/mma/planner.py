@@ -15,6 +15,7 @@ from ...common.hardware import VECTOR_BYTES
 from ...common.instanced import Instanced
 from ...common.integers import round_up
 from ...common.mma_atoms import Atom, atom_for
+from ..groups import layouts
 from . import cost
 from .contraction import Access, Contraction, Phase, widest_access
 from .launches import LoadedOperand, OperandPath, fits, launches
@@ -25,6 +26,7 @@ from .tiles import MmaTile
 
 _MIN_DIRECT_BYTES = 8  # with narrower loads than this, a copy pays for itself
 _MIN_TO_COPY = 2**24  # unless a matmul has fewer operations than this, and is over before a second launch would start
+_MIN_PER_COPIED = 16  # operations for each weight of a grouped matmul
 _MAX_GROWTH_BYTES = 2**28  # a huge image of one or three channels is not worth several times its size in scratchpad
 
 
@@ -60,7 +62,7 @@ class ContractionImpl(Instanced):
             parts = tile.name(contraction.a.dtype.itemsize), self.variant(contraction, path, tile), path.name
             name = split_k.instance_name(*parts, splits=splits)
             scratch_bytes = max(round_up(scratch_bytes, SCRATCH_ALIGNMENT), further.scratchpad_bytes)
-            yield prims.Plan([*steps, *further.steps], contraction.problem.descs, scratch_bytes, name)
+            yield prims.Plan([*steps, *further.steps], layouts(contraction.problem), scratch_bytes, name)
 
 
 def candidates(
@@ -75,7 +77,7 @@ def candidates(
         ranking = cost.rank(atom.tile_family, target, _work(contraction, path), contraction.packed_size)
         choices = (choice for choice in ranking if fits(contraction, path, atom, choice.tile, target))
         for tile, splits, _ in choices:
-            if position == 0 or splits == 1:
+            if splits == 1 or (position == 0 and not contraction.grouped):
                 found = True
                 yield path, tile, splits
                 if position > 0:
@@ -110,6 +112,8 @@ def _paths(contraction: Contraction) -> Iterator[OperandPath]:
         narrow = [is_narrow or is_padded for is_narrow in narrow]
     op = contraction.problem.op
     is_small = op.kind == "matmul" and op.operation_count() < _MIN_TO_COPY
+    if contraction.grouped:  # a few rows read only some of the weights that a copy would move
+        is_small = op.operation_count() < max(_MIN_TO_COPY, _MIN_PER_COPIED * narrow[1] * op.tensors()["weights"].size)
     copies = any(narrow) and _growth(contraction, narrow, repacked := _path(contraction, narrow)) <= _MAX_GROWTH_BYTES
     if is_small:
         yield direct
@@ -147,10 +151,12 @@ def _path(contraction: Contraction, copies: Sequence[bool], vectors: bool = True
 
     a, b = operands
     phases: list[Phase] = contraction.describe(a, b)
-    access_a = widest_access([phase.a for phase in phases], a.dtype.itemsize)
+    grouped = contraction.grouped
+    divided = ("", "") if grouped is None else ("k", "k") if grouped.op.groups_k else ("mn", "")
+    access_a = widest_access([phase.a for phase in phases], a.dtype.itemsize, divided[0])
     access_b = Access(VECTOR_BYTES // b.dtype.itemsize, True)
     if contraction.b_loader == "SmemLoader":
-        access_b = widest_access([phase.b for phase in phases], b.dtype.itemsize)
+        access_b = widest_access([phase.b for phase in phases], b.dtype.itemsize, divided[1])
     return OperandPath(name, LoadedOperand(a, access_a), LoadedOperand(b, access_b), phases, steps, used)
 
 
@@ -162,6 +168,10 @@ def _work(contraction: Contraction, path: OperandPath) -> cost.Work:
     for operand, mn in ((contraction.a, rows), (contraction.b, columns)):  # a stride may skip most of an image
         assert isinstance(operand.place, prims.Arg)
         memory_bytes += min(descs[operand.place.name].nbytes, batches * mn * length * itemsize)
+    if grouped := contraction.grouped:
+        batches, size = grouped.typical
+        rows, length = (rows, size) if grouped.op.groups_k else (size, length)
+        memory_bytes = batches * ((rows + columns) * length + rows * columns) * itemsize
     has_carries = any(len(view.k.submodes) > 1 for view in (phases[0].a, phases[0].b))
     k_bytes = length * itemsize // len(phases)
     is_layer = contraction.problem.op.kind == "matmul" and batches == 1

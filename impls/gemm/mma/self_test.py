@@ -53,6 +53,9 @@ def _trial(
     if kind == "matmul":
         weights = MemoryDesc((k, n), b, packed_tag(b, size) if packed else "ab")
         op = prims.Matmul(MemoryDesc((m, k), a), weights, dst_dtype=acc)
+    elif kind == "grouped_matmul":
+        offsets = MemoryDesc((3,), "s32")
+        op = prims.GroupedMatmul(MemoryDesc((m, k), a), MemoryDesc((3, k, n), b), offsets, dst_dtype=acc)
     else:
         channels = 80 // a.itemsize
         src, weights = MemoryDesc((1, channels, m), a, "nwc"), MemoryDesc((n, channels, 5), b, "cba")

@@ -2,16 +2,19 @@
 //
 // Generated: Atom; TraitsA and TraitsB, each with its Loader; Outputs; Epilogue; the tile kTileM x kTileN x kTileK on
 // kWarpsM x kWarpsN warps; kStages stages of shared memory and kPrefetch k-tiles in registers; kStoreVector, the
-// outputs that a thread finishes together; kPhases; kPromotes; kSplitK.
+// outputs that a thread finishes together; kPhases; kPromotes; kSplitK; Offsets, which are Absent unless the batches
+// are the groups of "gemm/groups.cuh".
 //
 // A launch holds up to kPhases contractions over the same tensors, such as the stride phases of a dgrad.
 #include "common/split_k.cuh"
+#include "gemm/groups.cuh"
 #include "gemm/mma/loaders.cuh"
 
 using namespace prims::mma;
 using Word = TraitsA::Word;
 using Acc = Atom::Acc;
 
+constexpr bool kIsGrouped = kIsGiven<Offsets>;
 constexpr int kThreads = kWarpsM * kWarpsN * kLanes;
 constexpr int kWarpM = kTileM / kWarpsM, kWarpN = kTileN / kWarpsN;
 constexpr int kMmaTilesM = kWarpM / Atom::kSize, kMmaTilesN = kWarpN / Atom::kSize;
@@ -223,27 +226,39 @@ PRIMS_INLINE void stage_and_emit(const WarpAccumulators& acc, Emit emit) {
 
 extern "C" __global__ void PRIMS_MMA_BOUNDS
 contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTANT Array<Phase, kPhases> phases,
-         Rasterization raster, Partials partials, Epilogue epilogue) {
+         Rasterization raster, Partials partials, Epilogue epilogue, Offsets offsets) {
     let_next_kernel_start();
     const Phase& phase = phases[kPhases == 1 ? 0 : blockIdx.y];
     const auto block = raster.order.coordinates(blockIdx.x);
-    const u32 batch = block[Rasterization::kNearBatch] + block[Rasterization::kFarBatch];  // one of the two is always 0
-    const u32 row = block[Rasterization::kRow] * kTileM;
+    u32 batch = block[Rasterization::kNearBatch] + block[Rasterization::kFarBatch];  // one of the two is always 0
+    u32 row = block[Rasterization::kRow] * kTileM;
     const u32 group = block[Rasterization::kGroup] * raster.size(Rasterization::kColumnInGroup);
     const u32 column = (group + block[Rasterization::kColumnInGroup]) * kTileN;
-    const u32 rows = phase.outputs.rows.count, columns = phase.outputs.columns.count;
+    u32 rows = phase.outputs.rows.count;
+    const u32 columns = phase.outputs.columns.count;
+    GroupTile tile = {};
+    if constexpr (kIsGrouped) {
+        wait_for_previous_kernel();
+        tile = find_group_tile<kTileM>(offsets, batch, block[Rasterization::kRow], rows, phase.k_tiles * kTileK);
+        batch = tile.group, row = tile.row, rows = tile.end_row;
+    }
     if (row >= rows || column >= columns) return;
+    if (tile.is_rest) {
+        return for_each_in_tile<kTileM, kTileN>(tile, column, columns, [&](u32 i, u32 j) {
+            epilogue.output.store(phase.outputs.locate<1>(batch, i, j).at, tile.filling);
+        });
+    }
 
     const u32 split = kSplitK ? block[Rasterization::kSplit] : 0;
     const u32 first = minimum(split * u32(phase.k_tiles_per_split), u32(phase.k_tiles));
     const u32 last = minimum(first + u32(phase.k_tiles_per_split), u32(phase.k_tiles));
     u8* stages = dynamic_shared();
-    LoaderA loader_a(a, phase.a, {batch, row, first * kTileK, last * kTileK}, stages);
-    LoaderB loader_b(b, phase.b, {batch, column, first * kTileK, last * kTileK},
-                     stages + kStages * LoaderA::kStageBytes);
+    const u32 first_k = kIsGrouped ? tile.first_k : first * kTileK, end_k = kIsGrouped ? tile.end_k : last * kTileK;
+    LoaderA loader_a(a, phase.a, {batch, row, first_k, end_k}, stages);
+    LoaderB loader_b(b, phase.b, {batch, column, first_k, end_k}, stages + kStages * LoaderA::kStageBytes);
     WarpAccumulators acc = {};
     wait_for_previous_kernel();
-    mainloop(loader_a, loader_b, last - first, acc);
+    mainloop(loader_a, loader_b, kIsGrouped ? ceil_div(end_k - first_k, kTileK) : last - first, acc);
 
     stage_and_emit(acc, [&](const auto& vecs) {
         constexpr int kCount = sizeof(vecs.acc) / sizeof(Vec);
@@ -263,6 +278,7 @@ contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTA
             }
 #pragma unroll
             for (int r = 0; r < kCount; ++r) {
+                if (kIsGrouped && row + vecs.rows[r] >= rows) continue;
                 if (targets[r].exists) epilogue.output.store_run(targets[r].at, values[r], kStoreVector);
             }
         }

@@ -44,12 +44,17 @@ public:
     // By all consumers of the grid: the part of the result that no group has.
     template <class Result, class Epilogue>
     PRIMS_INLINE void fill_rest(const Result& result, const Epilogue& epilogue) const {
-        constexpr int kFillers = kConsumers * kGroupThreads;
-        const auto fill = [&](int group, u32 row, u32 column, f32 value) {
-            epilogue.output.store(result.index({group}, row, column), value);
-        };
-        for_each_in_rest<kGroupsK>(groups_, rest_, rows, columns, blockIdx.x * kFillers + threadIdx.x,
-                                   gridDim.x * kFillers, fill);
+        constexpr u32 kWarps = 4 * kConsumers;
+        const u32 first_row = (kGroupsK ? 0 : rest_.begin) + blockIdx.x * kWarps + threadIdx.x / 32;
+#pragma unroll 1
+        for (int group = kGroupsK ? rest_.index : 0; group < (kGroupsK ? groups_.count : 1); ++group) {
+#pragma unroll 1
+            for (u32 row = first_row; row < rows; row += gridDim.x * kWarps) {
+#pragma unroll 1
+                for (u32 column = lane_id(); column < columns; column += 32)
+                    epilogue.output.store(result.index({group}, row, column), groups_.filling(rest_.index));
+            }
+        }
     }
 
 private:

@@ -8,7 +8,7 @@ from prims import Attr, Scale, ZeroPoint, codegen, post_ops, testing
 from prims.dispatch import registry
 from prims.dispatch.program import kernel_source
 from prims.impls.common.fallback import FallbackFlags
-from prims.impls.gemm.simt import _work, fallback_launch, launches
+from prims.impls.gemm.simt import fallback_launch, launches, work_of
 from prims.impls.gemm.simt_tiles import TILES, Choice
 from prims.runtime.compilers import compile_kernel
 
@@ -57,7 +57,7 @@ def test_split_k_against_the_reference(kernel_engine, tile, splits, op, attr):
 
         def init(self, op, attr, target):
             problem, choice = codegen.Problem(op, attr), Choice(TILES[tile], splits)
-            return prims.Plan(launches(problem, target, choice), problem.descs, _work(problem).partial_bytes(choice))
+            return prims.Plan(launches(problem, target, choice), problem.descs, work_of(problem).partial_bytes(choice))
 
     with registry.registered(Split):
         testing.assert_correct(op, kernel_engine, attr, impl=Split.name)
