@@ -98,7 +98,7 @@ def _kernel(
     """The threads follow an argument that has the index space's dims, or with none such a row-major tensor."""
     inputs = {f"Value{value}": operand for value, operand in loads.items()}
     outputs = {f"Store{index}": operand for index, (_, operand) in enumerate(stores)}
-    whole = [key for key, (place, desc, _) in inputs.items() if desc.dims == dims and isinstance(place, str)]
+    whole = [key for key, (place, desc, *_) in inputs.items() if desc.dims == dims and isinstance(place, str)]
     first = {whole[0]: inputs[whole[0]]} if whole else {"Order": Operand("src0", prims.MemoryDesc(dims, "f32"))}
 
     def bind(parameters: Mapping[str, codegen.Parameter]) -> dict[str, codegen.Parameter]:

@@ -35,13 +35,19 @@ def _implementations(kind: str, target: Target) -> list[Impl]:
 def _cases(impl: Impl, target: Target, seed: int) -> list[Case]:
     found: list[Case] = []
     for problem in _problems(impl, target, seed):
-        with contextlib.suppress(Unimplemented):
-            if PrimitiveDesc(problem.op, target, problem.attr, impl=impl.name).plan.steps:
-                fields = to_case(problem.op, problem.attr)
-                found.append(Case("survey", summary(fields), fields, impl=impl.name))
+        if _has_work(impl, problem, target):
+            fields = to_case(problem.op, problem.attr)
+            found.append(Case("survey", summary(fields), fields, impl=impl.name))
         if len(found) == _PER_IMPL:
             break
     return found
+
+
+def _has_work(impl: Impl, problem: testing.Problem, target: Target) -> bool:
+    try:
+        return bool(PrimitiveDesc(problem.op, target, problem.attr, impl=impl.name).plan.steps)
+    except Exception as error:  # a planner's fault comes up again as the case's result
+        return not isinstance(error, Unimplemented)
 
 
 def _problems(impl: Impl, target: Target, seed: int) -> Iterator[testing.Problem]:
