@@ -125,7 +125,20 @@ CALLS = {
     "gather": with_gradients(
         lambda x, w: ops.gather(x, PICKS, 1), lambda y, x, w: ops.gather_backward(y, PICKS, x.shape, 1)
     ),
-    "scatter": lambda x, w: ops.scatter(x[:, :3], PICKS, 1, out=ops.eltwise(x, "exp")),
+    "scatter": with_gradients(
+        lambda x, w: ops.scatter(x[:, :3], PICKS, 1, out=ops.eltwise(x, "exp")),
+        lambda y, x, w: ops.scatter_backward(y, PICKS, 1),
+    ),
+    "rope": with_gradients(
+        lambda x, w: ops.rope(x, x[0, 0, 0, :2], x[0, 0, 1, :2]),
+        lambda y, x, w: ops.rope_backward(y, x[0, 0, 0, :2], x[0, 0, 1, :2]),
+    ),
+    "top_k": lambda x, w: (top := ops.top_k(x, 2, 1), ops.top_k_backward(*top, x.shape, 1)),
+    "sample": lambda x, w: ops.sample(x, top_k=3, seed=1),
+    "cross_entropy": lambda x, w: (
+        saved := ops.cross_entropy(x, labels := ops.top_k(x, 1).indices[..., 0], training=True),
+        ops.cross_entropy_backward(saved.dst, x, labels, *saved[1:]),
+    ),
     "zero_pad": lambda x, w: ops.reorder(ops.zero_pad(ops.reorder(x, "nChw8c")), "nchw"),
 }
 
