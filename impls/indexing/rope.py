@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 import prims
 from prims import codegen
 from prims.codegen import ABSENT, longs
-from prims.kinds.indexing.rope import Rotating
 from prims.kinds.indexing.rope_qkv import PARTS, RopeQkv
 
 from ..common.catch_all import CatchAll
@@ -26,7 +25,7 @@ class RopeCatchAll(CatchAll):
     name = "generic:rope"
     kind = "rope"
 
-    def init(self, op: Rotating, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+    def init(self, op: prims.Rope | RopeQkv, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         plan = _plan(op, codegen.Problem(op, attr), target, has_vectors=False, is_tuned=False)
         dense = [name for name in _parts(op) if not name.endswith("cache")]
         padding = [launch for name in dense for launch in zero_padding(name, plan.descs[name], target)]
@@ -37,7 +36,7 @@ class Rope(Vectorized):
     name = "generic:rope_vectorized"
     kind = "rope"
 
-    def plan(self, op: Rotating, attr: prims.Attr, target: prims.Target, has_vectors: bool) -> prims.Plan:
+    def plan(self, op: prims.Rope | RopeQkv, attr: prims.Attr, target: prims.Target, has_vectors: bool) -> prims.Plan:
         problem = codegen.Problem(op, attr)
         prims.require(not any(desc.blocks for desc in problem.descs.values()), "a tensor has blocks")
         return _plan(op, problem, target, has_vectors, is_tuned=True)
@@ -63,7 +62,7 @@ class RopeQkvVectorized(Rope):
     kind = "rope_qkv"
 
 
-def _parts(op: Rotating) -> Mapping[str, str]:
+def _parts(op: prims.Rope | RopeQkv) -> Mapping[str, str]:
     """The input of each output."""
     if isinstance(op, RopeQkv):
         return {output: name for output, name in PARTS.items() if getattr(op, output)}
@@ -71,7 +70,7 @@ def _parts(op: Rotating) -> Mapping[str, str]:
 
 
 def _plan(
-    op: Rotating, problem: codegen.Problem, target: prims.Target, has_vectors: bool, is_tuned: bool
+    op: prims.Rope | RopeQkv, problem: codegen.Problem, target: prims.Target, has_vectors: bool, is_tuned: bool
 ) -> prims.Plan:
     descs, parts = problem.descs, _parts(op)
     sources = [descs[name] for name in parts.values()]

@@ -6,7 +6,6 @@ import numpy
 from numpy.typing import NDArray
 
 import prims
-from prims.kinds.indexing.rope import Rotating
 from prims.kinds.indexing.rope_qkv import PARTS
 from prims.kinds.window import border_indices
 from prims.memory.rounding import convert
@@ -103,7 +102,7 @@ class RopeQkv(Reference):
             dst.assign(x)
 
 
-def _rotated(op: Rotating, args: Arguments, name: str) -> NDArray:
+def _rotated(op: Any, args: Arguments, name: str) -> NDArray:
     x, cos, sin = args.load(name), args.load("cos"), args.load("sin")
     if op.positions:
         positions = args.stored("positions")
