@@ -74,6 +74,7 @@ nav:
       - tools/command.md
       - tools/tuning.md
       - tools/new_gpu.md
+      - tools/checkpoints.md
       - tools/files.md
       - oneDNN's inputs: tools/benchdnn.md
       - tools/input_limits.md

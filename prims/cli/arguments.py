@@ -148,7 +148,7 @@ def _add_convert_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize", type=str.lower, choices=_SCHEMES, metavar="SCHEME", help=f"one of {', '.join(_SCHEMES)}"
     )
-    parser.add_argument("--group", type=_count, metavar="N", help="inputs that share a scale; default for int4: 128")
+    parser.add_argument("--group", type=_group, metavar="N", help="inputs that share a scale, such as 128, or all")
     parser.add_argument("--engine", help="where to quantize, such as gpu:1 or cpu; default: gpu, else cpu")
     parser.add_argument("--pack-for", metavar="TARGET", help="give weights the layout for a GPU, such as sm_90a")
     parser.add_argument("--shard-size", type=_size, metavar="SIZE", help="the most in one file of a folder, as in 2GB")
@@ -163,6 +163,11 @@ def _dims(text: str) -> list[int]:
     if not all(size.isdecimal() for size in text.split("x")):
         raise argparse.ArgumentTypeError(f"{text!r} is not dims such as 8x3x32x32")
     return [int(size) for size in text.split("x")]
+
+
+def _group(text: str) -> int:
+    """GPTQ's settings write -1 for all."""
+    return -1 if text.lower() in ("all", "-1") else _count(text)
 
 
 def _size(text: str) -> int:

@@ -34,6 +34,12 @@ def cast_into(out: NDArray, values: NDArray, old: DType, new: DType, allow_loss:
 def cast(values: NDArray, old: DType, new: DType) -> NDArray:
     """Rounds as the kernels do, except that infinities and NaN payloads survive between types that have them."""
     with numpy.errstate(all="ignore"):
+        if old == dtypes.f32 and new.is_integer and new.bits <= 16:  # f32 holds its limits
+            rounded = numpy.rint(values).clip(*rounding.limits(new)[:2])
+            rounded[numpy.isnan(rounded)] = 0
+            return rounded.astype(new.numpy)
+        if new == dtypes.f32 and old.is_integer and old.bits <= 16:
+            return values.astype(numpy.float32)
         if old.bits <= 16 or old == dtypes.f32:
             values32 = values.astype(numpy.float32, copy=False)  # exact, so what follows rounds once
             result = values32.astype(new.numpy) if new in _IEEE and new.bits > 8 else rounding.convert(values32, new)
@@ -63,7 +69,7 @@ def lost(values: NDArray, result: NDArray, old: DType, new: DType) -> NDArray[nu
 
 def _droppable_bits(old: DType, new: DType) -> int | None:
     """Rounding needs two bits beyond those that it keeps. None if a table would still be too large."""
-    if old.is_float and old.bits in (8, 16):
+    if old.is_float and old.bits <= 16:
         return 0
     is_narrowing = old == dtypes.f32 and new.is_float and new.bits <= 16
     return rounding.limits(old).digits - rounding.limits(new).digits - 2 if is_narrowing else None
@@ -72,7 +78,7 @@ def _droppable_bits(old: DType, new: DType) -> int | None:
 @functools.cache
 def _table(old: DType, new: DType, dropped: int) -> tuple[NDArray, int]:
     """The bits of each result; and a bound on a value's bits, shifted past its sign, below which none is lost."""
-    table, first_lost = numpy.empty(1 << old.bits - dropped, f"u{new.itemsize}"), 1 << old.bits
+    table, first_lost = numpy.empty(1 << old.bits - dropped, f"u{new.itemsize}"), 1 << 8 * old.itemsize
     for start in range(0, table.size, _WORTH_A_TABLE):
         bits = numpy.arange(start, min(start + _WORTH_A_TABLE, table.size), dtype=f"u{old.itemsize}") << dropped
         results = cast(values := bits.view(old.numpy), old, new)

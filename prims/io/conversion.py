@@ -105,7 +105,8 @@ def convert(
         nonlocal done
         progress(name, done := done + count, total)
 
-    write(replace(contents, entries=entries), advance)
+    metadata = contents.metadata if copied else schemes.with_settings(contents, source)
+    write(replace(contents, entries=entries, metadata=metadata), advance)
     written, errors = {entry.name: entry for entry in entries}, {name: it.error for name, it in quantizers.items()}
     return Report([Change(old, written[name], errors.get(name)) for name, (old, _) in pairs.items()], copied, left_out)
 

@@ -25,10 +25,10 @@ Span: TypeAlias = Callable[[int, int], Bytes]  # from a start and a count
 
 
 class Quantized(NamedTuple):
-    """What makes a tensor the values of quantized weights. Its scales and zero points have its own order of axes."""
+    """What makes a tensor the values of quantized weights. They are [..., N, K], and so are its scales."""
 
     scheme: str
-    is_k_first: bool  # whether its dims are [..., K, N], and not [..., N, K]
+    is_k_first: bool  # whether the weights were [..., K, N] before
     parts: Mapping[str, str]  # the name of the tensor for each of `ROLES` that it has
 
 
@@ -134,14 +134,14 @@ def dump_records(entries: Sequence[Entry], checksums: Mapping[str, str]) -> str:
 
 
 def _dump_quantized(record: Quantized) -> dict[str, Any]:
-    return {"scheme": record.scheme, "input_axis": -2 if record.is_k_first else -1, **record.parts}
+    return {"scheme": record.scheme, "transposed": record.is_k_first, **record.parts}
 
 
 def _parse_quantized(fields: Mapping[str, Any] | None) -> Quantized | None:
     if fields is None:
         return None
     parts = {role: str(fields[role]) for role in ROLES if role in fields or role == "scales"}
-    return Quantized(str(fields["scheme"]), {-2: True, -1: False}[fields["input_axis"]], parts)
+    return Quantized(str(fields["scheme"]), bool(fields["transposed"]), parts)
 
 
 def parse_records(text: str) -> dict[str, Record]:

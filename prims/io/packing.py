@@ -34,8 +34,7 @@ def packed(
                 raise InvalidArguments(f"tensor {entry.name!r} ({entry}) is no weights of a matmul or a convolution")
             return None
         if record or entry.name in matrices or (is_named and desc.ndim == 2):
-            is_k_first = record.is_k_first if record else entry.name in k_first
-            turned = (lambda it: it) if is_k_first else swapped
+            turned = (lambda it: it) if entry.name in k_first and not record else swapped
             weights, attr = turned(desc), NO_ATTR
             if record:
                 zeros = turned(descs[record.parts["zero_points"]]) if "zero_points" in record.parts else None

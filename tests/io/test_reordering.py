@@ -8,7 +8,7 @@ from prims.io import reordering
 from prims.io.casting import cast, cast_into, lost
 from prims.memory import MemoryDesc, dtypes, host, rounding
 
-TABLES = "f32>f16 f32>bf16 f32>f8_e4m3 f32>f4_e2m1 bf16>f16 f16>bf16 f16>f32 bf16>s8 f8_e4m3>f16 e8m0>f16"
+TABLES = "f32>f16 f32>bf16 f32>f8_e4m3 f32>f4_e2m1 bf16>f16 f16>bf16 f16>f32 bf16>s8 f8_e4m3>f16 e8m0>f16 f4_e2m1>f32"
 TAGS = ["abcd", "acdb", "dcba", "aBcd8b", "ABcd2b3a2b"]
 
 

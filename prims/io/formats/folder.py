@@ -24,18 +24,9 @@ _WEIGHTS = (
     *("pytorch_model.bin", "*.bin.index.json", "*model*.bin", "*.gguf", "*.pth", "*.pt", "*.npz"),
 )
 # Repositories often hold the same weights in several formats. Those would be stale beside the converted ones.
-_OTHER_WEIGHTS = ("*.safetensors", "*.index.json", "*.index.*.json", "*model*.bin", "*.gguf", "consolidated*.pt*")
-_OTHER_WEIGHTS += (
-    "*.h5",
-    "*.msgpack",
-    "*.ot",
-    "*.onnx*",
-    "*.tflite",
-    "original",
-    "onnx",
-    "openvino",
-    "coreml",
-    "metal",
+_OTHER_WEIGHTS = (
+    *("*.safetensors", "*.index.json", "*.index.*.json", "*model*.bin", "*.gguf", "consolidated*.pt*", "*.h5"),
+    *("*.msgpack", "*.ot", "*.onnx*", "*.tflite", "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*"),
 )
 _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)")
 _MARK = "written_by"  # in an index's metadata

@@ -1,6 +1,7 @@
 """PyTorch's `.bin` and `.pt`, through its weights-only loader, which builds tensors and containers and runs no code."""
 
 import functools
+import itertools
 import math
 import pickle
 import re
@@ -17,7 +18,7 @@ from prims.io.formats.safetensors_file import CODES
 
 _SAFE_RELEASE = "2.6"  # before it, a pickle could run code in spite of `weights_only`
 _RESIDENT_BYTES = 64 << 20
-_MAX_DEPTH = 32  # a container may hold itself
+_MAX_DEPTH, _MAX_VALUES = 32, 1_000_000  # a container may hold itself, or another many times
 
 
 def read(path: Path) -> Contents:
@@ -83,7 +84,8 @@ def _load(path: Path) -> dict[str, Any]:
             raise
         except Exception as error:  # an unpickler fails in many ways
             raise InvalidArguments(_cause(error)) from None
-        leaves = list(_leaves(found, ()))
+        if len(leaves := list(itertools.islice(_leaves(found, ()), _MAX_VALUES + 1))) > _MAX_VALUES:
+            raise InvalidArguments(f"it holds more than {_MAX_VALUES:,} values")
         if len(named := {name or path.stem: value for name, value in leaves}) < len(leaves):
             raise InvalidArguments("two of its tensors have the same dotted name")
     return named

@@ -50,7 +50,7 @@ def _direct(layer: Layer, scales: Entry, is_f4: bool) -> StoredWeights:
     layer.require(not layer.optional("weight_g_idx"), "it has a weight_g_idx, which prims reads only for packed values")
     shape, block = _blocks(layer, scales, dims)
     for each in filter(None, (divisor, factor)):
-        layer.require(math.prod(each.shape) == 1, f"its global scale is {each}, and not one value")
+        layer.require(math.prod(each.shape) in (1, math.prod(batch)), f"its global scale {each} is not one value")
     layer.require(not zeros or math.prod(zeros.shape) == math.prod(shape), f"zero points {zeros} do not fit {scales}")
 
     def read() -> QuantizedWeights:
@@ -59,8 +59,12 @@ def _direct(layer: Layer, scales: Entry, is_f4: bool) -> StoredWeights:
             layer.require(dtype.is_integer, "its values are floats, but have zero points")
             zero_points = Memory.of(_per_block(values.reshape(shape), dims, block))
         if single := divisor or factor:
-            value = array_of(single).astype(numpy.float32).reshape(())
-            global_scale = Memory.of(numpy.asarray(1 / value if divisor else value))
+            value = array_of(single).astype(numpy.float32)
+            value = 1 / value if divisor else value
+            if value.size == 1:
+                global_scale = Memory.of(numpy.array(value.item(), numpy.float32))
+            else:  # one for each expert
+                factors = factors.astype(numpy.float32) * value.reshape(-1, 1, 1)
         desc = MemoryDesc(factors.shape, dtypes.e8m0 if factors.dtype == numpy.uint8 else factors.dtype)
         return QuantizedWeights(from_rows(array_of(entry), dtype), Memory(desc, factors), zero_points, global_scale)
 
@@ -74,7 +78,7 @@ def _packed_integers(layer: Layer, scales: Entry) -> StoredWeights:
     zeros, index = layer.optional("weight_zero_point"), layer.optional("weight_g_idx")
     *batch, columns, length = entry.shape
     layer.require(sizes.shape == (len(entry.shape),), f"weight_shape is {sizes}, but the values are {entry}")
-    k, stated = int(array_of(sizes)[-1]), [each.get("num_bits") for each in _weight_settings(layer)]
+    k, stated = int(array_of(sizes)[-1]), [each.get("num_bits", 0) for each in _weight_settings(layer)]
     widths = [width for width in (*stated, 4, 8, 2, 3, 5, 6, 7, 1) if width in range(1, 9)]
     widths = [width for width in widths if -(-k * width // 32) == length]
     layer.require(widths, f"weight_shape has {k} inputs, which do not fit the values {entry}")

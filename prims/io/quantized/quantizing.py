@@ -7,55 +7,67 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy
+from numpy.typing import NDArray
 
 from prims import ops
 from prims.errors import InvalidArguments
 from prims.io import streaming
+from prims.io.casting import cast_into
 from prims.io.entry import Bytes, Entry, Piece, Quantized
-from prims.io.reordering import reordered
+from prims.io.quantized.stored import swapped
+from prims.io.reordering import join_nibbles, reordered
+from prims.kinds import quantizing
 from prims.kinds.attr import Attr, Scale
 from prims.memory import HOST, DType, Memory, MemoryDesc, dtypes, rounding
 from prims.runtime.engine import Engine
 
+WHOLE_K = -1  # as a group size
 _HOST_PIECE, _GPU_PIECE = 1 << 17, 1 << 22  # elements. The host's temporaries should stay in its cache
 
 
 class Scheme(NamedTuple):
     name: str
     dtype: DType
-    groups: tuple[int, ...] = ()  # the first that divides K is the default. With none, a scale serves all of K
+    groups: tuple[int, ...]  # the first that divides K is the default
     block_scale: DType | None = None  # which a block format fixes, with its group
     rule: str = "amax"
     has_global_scale: bool = False
 
     def checked(self, group: int | None) -> int | None:
         if self.block_scale and group not in (None, *self.groups):
-            raise InvalidArguments(f"{self.name} has groups of {self.groups[0]}, so leave out --group {group}")
+            raise InvalidArguments(f"{self.name} has groups of {self.groups[0]}, so leave out --group")
         return group
 
     def group_for(self, k: int, asked: int | None) -> int:
-        choices = (asked,) if asked else self.groups or (k,)
+        choices = [k if size == WHOLE_K else size for size in ((asked,) if asked else self.groups)]
         if group := next((size for size in choices if k % size == 0), None):
             return group
-        fitting = [] if self.block_scale else [size for size in (128, 64, 32, 16) if k % size == 0] or [k]
-        advice = f"pass --group {fitting[0]}, or " if fitting else ""
+        fitting = next((size for size in (128, 64, 32, 16) if k % size == 0), "all")
+        advice = "" if self.block_scale else f"pass --group {fitting}, or "
         raise InvalidArguments(
             f"the group size {choices[-1]} does not divide its {k} inputs: {advice}leave it out with --exclude"
         )
 
 
+# A few large weights would cost a whole row of integers its precision, where fp8 has an exponent.
 # Rounding an MX scale down clips a block's largest values. That costs e4m3 more than it gains, and e2m1 less.
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("int8", dtypes.s8),
+        Scheme("int8", dtypes.s8, (128, 64, 32, WHOLE_K)),
         Scheme("int4", dtypes.s4, (128, 64, 32)),
-        Scheme("fp8", dtypes.f8_e4m3),
+        Scheme("fp8", dtypes.f8_e4m3, (WHOLE_K,)),
         Scheme("mxfp4", dtypes.f4_e2m1, (32,), dtypes.e8m0, "floor"),
         Scheme("mxfp8", dtypes.f8_e4m3, (32,), dtypes.e8m0, "ceil"),
         Scheme("nvfp4", dtypes.f4_e2m1, (16,), dtypes.f8_e4m3, has_global_scale=True),
     )
 }
+
+
+class _Result(NamedTuple):
+    values: Bytes
+    scales: Bytes
+    squares: list[Any]  # their sums, of what was lost and of the weights
 
 
 class Quantizer:
@@ -66,20 +78,17 @@ class Quantizer:
         if desc is None or not desc.dtype.is_float or desc.dtype.bits < 16 or desc.ndim not in (2, 3) or not desc.size:
             raise InvalidArguments("only matrices of floats of 16 bits or more, and stacks of them, can be quantized")
         self._scheme, self._engine, self._dtype = scheme, engine, desc.dtype
-        *batch, self._k = dims = (*desc.dims[:-2], *desc.dims[:-3:-1]) if is_k_first else desc.dims
+        *batch, self._k = dims = (swapped(desc) if is_k_first else desc).dims
         self._group = scheme.group_for(self._k, group)
         self._scale_type = scheme.block_scale or (dtypes.f32 if self._group == self._k else dtypes.bf16)
-        self._scales, self._squares = dict[int, Bytes](), dict[int, tuple[float, float]]()
+        self._form = Scale((0, 1), (1, self._group), self._scale_type, scheme.rule)
+        self._scales, self._squares = dict[int, Bytes](), dict[int, list[float]]()
         self._global_scale = numpy.ones((), numpy.float32)
 
-        def k_major(dims: tuple[int, ...], dtype: DType) -> MemoryDesc:
-            """[..., N, K] in memory, with the dims in the source's order."""
-            rows = MemoryDesc(dims, dtype)
-            return rows.permute(*range(len(dims) - 2), -1, -2).like() if is_k_first else rows
-
-        self._source = reordered(entry, k_major(dims, desc.dtype))
-        values = streaming.computed(entry.name, k_major(dims, scheme.dtype), self._pieces)
-        scales = k_major((*batch, self._k // self._group), self._scale_type)
+        rows = MemoryDesc(dims, desc.dtype)
+        self._source = reordered(entry, swapped(rows).like() if is_k_first else rows)
+        values = streaming.computed(entry.name, MemoryDesc(dims, scheme.dtype), self._pieces)
+        scales = MemoryDesc((*batch, self._k // self._group), self._scale_type)
         parts = {"scales": Entry.of(f"{entry.name}_scale", scales, self._take_scales)}
         if scheme.has_global_scale:
             single = MemoryDesc((), dtypes.f32)
@@ -102,36 +111,58 @@ class Quantizer:
         rows = 2 * max(1, size // (2 * self._k))  # an even number, so that 4-bit values fill whole bytes
         spans = list(streaming.spans(self._source, rows * self._k * self._dtype.itemsize))
         if self._scheme.has_global_scale:
-            largest = max(self._largest(read()) for _, read in spans)
+            largest = max(_finite(float(_magnitudes(read().view(self._dtype.numpy)))) for _, read in spans)
             ceiling = rounding.limits(self._scheme.dtype).highest * rounding.limits(self._scale_type).highest
-            self._global_scale[()] = max(largest / ceiling, numpy.finfo(numpy.float32).tiny)
+            self._global_scale[()] = max(largest / ceiling, float(numpy.finfo(numpy.float32).tiny))
         return (functools.partial(self._quantize, start, read) for start, read in spans)
 
-    def _largest(self, raw: Bytes) -> float:
-        """Magnitudes are in the order of their bits, which NumPy compares much faster than 16-bit floats."""
-        bits = raw.view(f"u{self._dtype.itemsize}")
-        return _finite(float(((bits << 1).max(keepdims=True) >> 1).view(self._dtype.numpy)[0]))
-
     def _quantize(self, start: int, read: Piece) -> Bytes:
-        raw, engine = read(), self._engine
-        src = Memory(MemoryDesc((raw.size // self._dtype.itemsize // self._k, self._k), self._dtype), raw).to(engine)
+        raw = read()
+        src = Memory(MemoryDesc((raw.size // self._dtype.itemsize // self._k, self._k), self._dtype), raw)
+        values, self._scales[start], squares = (self._on_cpu if self._engine.kind == "cpu" else self._on_engine)(src)
+        self._squares[start] = [_finite(float(each)) for each in squares]
+        return values
+
+    def _on_engine(self, weights: Memory) -> _Result:
+        src, engine = weights.to(self._engine), self._engine
         if self._scheme.has_global_scale:
             src = ops.binary(src, float(self._global_scale), "div", dtype="f32", engine=engine)
-        form = functools.partial(Scale, (0, 1), (1, self._group), self._scale_type)
-        attr = Attr(scales={"dst": form(dynamic=self._scheme.rule)})
-        values, scales = ops.reorder(src, dtype=self._scheme.dtype, attr=attr, engine=engine)
-        back = ops.reorder(values, dtype="f32", attr=Attr(scales={"src": form()}), src_scale=scales, engine=engine)
+        values, scales = ops.reorder(
+            src, dtype=self._scheme.dtype, attr=Attr(scales={"dst": self._form}), engine=engine
+        )
+        decoding = Attr(scales={"src": self._form.replace(dynamic=None)})
+        back = ops.reorder(values, dtype="f32", attr=decoding, src_scale=scales, engine=engine)
         lost = ops.binary(back, src, "sub", engine=engine)
-        self._squares[start] = self._sum_of_squares(lost), self._sum_of_squares(src)
-        self._scales[start] = Memory.of(scales).host_bytes()
-        return Memory.of(values).host_bytes()
+        norms = [ops.reduction(each, "norm_lp_sum", 1, dtype="f32", engine=engine) for each in (lost, src)]
+        squares = [numpy.square(Memory.of(each).to_numpy(), dtype=numpy.float64).sum() for each in norms]
+        return _Result(Memory.of(values).host_bytes(), Memory.of(scales).host_bytes(), squares)
 
-    def _sum_of_squares(self, array: Any) -> float:
-        norms = ops.reduction(array, "norm_lp_sum", 1, p=2, dtype="f32", engine=self._engine)
-        return _finite(float(numpy.square(Memory.of(norms).to_numpy(), dtype=numpy.float64).sum()))
+    def _on_cpu(self, weights: Memory) -> _Result:
+        """The reorder's own rule for the scales, and casts in f32. Its reference, in f64, takes ten times as long."""
+        dtype, f32 = self._scheme.dtype, dtypes.f32
+        with numpy.errstate(all="ignore"):
+            src = weights.to_numpy().astype(numpy.float32).reshape(-1, self._group)
+            if self._scheme.has_global_scale:
+                src /= self._global_scale
+            scales = quantizing.dynamic_scales(_magnitudes(src), self._form, dtype).astype(numpy.float32)[:, None]
+            back = src / scales
+            cast_into(values := numpy.empty(src.shape, dtype.numpy), back, f32, dtype, allow_loss=True)
+            cast_into(back, values, dtype, f32, allow_loss=True)
+            back *= scales
+            back -= src
+            squares = [numpy.einsum("ij,ij->i", each, each).sum(dtype=numpy.float64) for each in (back, src)]
+            raw, stored = values.ravel().view(numpy.uint8), scales.astype(self._scale_type.numpy).ravel()
+        packed = join_nibbles(numpy.pad(raw & 15, (0, raw.size % 2))) if dtype.bits == 4 else raw
+        return _Result(packed, stored.view(numpy.uint8), squares)
 
     def _take_scales(self) -> Bytes:
         return numpy.concatenate([self._scales.pop(start) for start in sorted(self._scales)])
+
+
+def _magnitudes(values: NDArray) -> NDArray:
+    """The largest along the last axis, or NaN. Their bits are in the same order, which NumPy compares much faster."""
+    doubled = values.view(f"u{values.itemsize}") << 1
+    return numpy.asarray(doubled.max(-1) >> 1).view(values.dtype)
 
 
 def _finite(value: float) -> float:

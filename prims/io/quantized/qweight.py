@@ -16,8 +16,8 @@ def find(layer: Layer) -> StoredWeights | None:
     if layer.leaf != "qweight":
         return None
     method, settings = layer.settings.get("quant_method"), layer.settings
-    version = str(settings.get("version", "gemm") if method == "awq" or "w_bit" in settings else "gemm").lower()
-    kind = str(settings.get("checkpoint_format", settings.get("format", "gptq"))).lower()
+    version = str(settings.get("version") or "gemm" if method == "awq" or "w_bit" in settings else "gemm").lower()
+    kind = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     layer.require(version.endswith("gemm"), f"it has AWQ's layout {version}, and prims reads gemm")
     layer.require(kind in ("gptq", "gptq_v2", "gemm"), f"it has the format {kind}, and prims reads gptq and gptq_v2")
     words, zeros, scales = layer.entry, layer.part("qzeros"), layer.part("scales")

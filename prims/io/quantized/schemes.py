@@ -1,6 +1,7 @@
 """Finding the quantized weights among a checkpoint's tensors, whichever library stored them."""
 
 import contextlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from prims.io.reordering import reordered
 # Each recognizes its own by the tensor that holds the values, and gives None for any other.
 _SCHEMES = (qweight.find, compressed.find, blocks.find_mxfp4, blocks.find_gguf)
 _SETTINGS_FILES = ("config.json", "quantize_config.json", "quant_config.json")
+_KEY = "quantization_config"
 
 
 def assembled(contents: Contents, path: Path, is_strict: bool = True) -> dict[str, Entry | StoredWeights]:
@@ -24,8 +26,7 @@ def assembled(contents: Contents, path: Path, is_strict: bool = True) -> dict[st
     """
     entries = {entry.name: entry for entry in contents.entries}
     row_major = {name: _row_major(entry) for name, entry in entries.items()}
-    is_foreign = any(name.endswith(("qweight", "_packed", "weight_scale_inv", "weight_scale")) for name in entries)
-    settings = _settings(contents.folder or path.parent) if is_foreign else {}
+    settings = _settings(contents, path)
     found = {}
     for entry in contents.entries:
         if entry.quantization:
@@ -50,11 +51,24 @@ def _row_major(entry: Entry) -> Entry:
     return entry if desc is None or entry.is_plain else reordered(entry, desc.with_format("row_major"))
 
 
-def _settings(folder: Path) -> Mapping[str, Any]:
-    """The quantizer's own settings, which older tools keep in a file beside the model's."""
-    settings: dict[str, Any] = {}
+def with_settings(contents: Contents, path: Path) -> dict[str, str]:
+    """The metadata for an output that gets no config.json. Without its settings, gptq_v2 would be read as gptq."""
+    settings = _settings(contents, path)
+    return contents.metadata | ({_KEY: json.dumps(settings)} if settings else {})
+
+
+def _settings(contents: Contents, path: Path) -> Mapping[str, Any]:
+    """Those of another library's quantizer, which older tools keep in a file beside the model's."""
+    if not any(
+        entry.name.endswith(("qweight", "_packed", "weight_scale_inv", "weight_scale")) for entry in contents.entries
+    ):
+        return {}
+    with contextlib.suppress(KeyError, ValueError, RecursionError):
+        if isinstance(stored := json.loads(contents.metadata[_KEY]), dict):
+            return stored
+    folder, settings = contents.folder or path.parent, dict[str, Any]()
     for name in reversed(_SETTINGS_FILES):
         document = read_json(folder / name) if (folder / name).is_file() else {}
-        part = document.get("quantization_config") if name == "config.json" else document
+        part = document.get(_KEY) if name == "config.json" else document
         settings |= part if isinstance(part, dict) else {}
     return settings

@@ -89,7 +89,7 @@ def recorded(entry: Entry, record: Quantized, entries: Mapping[str, Entry]) -> S
     for role in descs.keys() & {"values", "scales", "zero_points"}:
         if descs[role].ndim != max(2, descs["values"].ndim) or not descs[role].size:
             raise InvalidArguments(f"{entry.name!r} is {entry}, which its {role}, {parts[role]}, do not fit")
-        descs[role] = descs[role] if record.is_k_first else swapped(descs[role])
+        descs[role] = swapped(descs[role])
 
     def part(role: str) -> Memory:
         src = descs[role]

@@ -102,7 +102,7 @@ class QuantizedWeights(_Parts, Bundle):
         return f"<prims.QuantizedWeights {', '.join(parts)}>"
 
     def map(self, function: Callable[[Any], Any]) -> Self:
-        return self._make(None if part is None else function(part) for part in self)
+        return type(self)(*[None if part is None else function(part) for part in self])
 
     def expand(
         self, name: str, describe: Describe, arrays: dict[str, Any], attr: Attr | None, options: dict[str, Any]
@@ -114,7 +114,7 @@ class QuantizedWeights(_Parts, Bundle):
         weights, extra = self, {}
         if self.order is not None:
             if name != "weights":
-                raise InvalidArguments(f"{name} has its rows in another order (desc_act), which only matmul takes")
+                raise InvalidArguments(f"{name} has its rows in another order (desc_act): multiply by it with matmul")
             arrays["src"] = _gathered(arrays.get("src"), self.order, attr, options)
         if self.global_scale is not None:
             if name == "weights" and "src" not in attr.scales:  # a factor of the sum may as well be src's

@@ -10,7 +10,7 @@ from prims.kinds.attr import Attr
 from prims.kinds.gemm.matmul import k_major
 from prims.kinds.indexing.indexed import index_tensor
 from prims.kinds.operation import Argument, Product, forward_table, product_dtype, require_broadcasts, tensor
-from prims.memory import DTypeLike, MemoryDesc
+from prims.memory import DTypeLike, MemoryDesc, dtypes
 
 
 class GroupedMatmul(Product):
@@ -21,6 +21,7 @@ class GroupedMatmul(Product):
     """
 
     kind = "grouped_matmul"
+    DTYPES = dtypes.IN_MATMULS
     _ANY_PRECISION = ("bias", "offsets")
     ARGUMENTS = forward_table(
         Argument("src"),

@@ -1,6 +1,6 @@
 """Times `prims convert` on a seeded, sharded model beside a copy of its files, and gives its peak memory.
 
-    python examples/checkpoint_time.py SCRATCH --gigabytes 10 "--dtype f16" "--quantize int4"
+    python examples/checkpoints/timing.py SCRATCH --gigabytes 10 "--dtype f16" "--quantize int4"
 
 Each command is a process of its own, so its time includes starting Python. `convert` ends with its files on the disk,
 so the copy is timed both until `cp` returns and until its files are there too. SCRATCH needs three times the room.
