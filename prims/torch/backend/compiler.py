@@ -45,14 +45,18 @@ class Compiler:
         self._visible = 0  # how many of the forward pass's results are not just saved
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return aot_autograd(
-            inference_compiler=self._inference,
-            fw_compiler=self._forward,
-            bw_compiler=functools.partial(self._compile, is_backward=True),
-            partition_fn=self._partition,
-            decompositions=_decompositions(),
-            keep_inference_input_mutations=True,
-        )(module, example_inputs)
+        return aot_autograd(**self.stages())(module, example_inputs)
+
+    def stages(self) -> dict[str, Any]:
+        """As the keywords of AOTAutograd."""
+        return {
+            "decompositions": _decompositions(),
+            "keep_inference_input_mutations": True,
+            "inference_compiler": self._inference,
+            "partition_fn": self._partition,
+            "fw_compiler": self._forward,
+            "bw_compiler": functools.partial(self._compile, is_backward=True),
+        }
 
     def _partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         self._visible = num_fwd_outputs

@@ -42,9 +42,9 @@ class Segment:
     def _load(self, inputs: Sequence[Tensor]) -> Invocation:
         with self._lock:
             if self._invocation is None:
-                primitive, probed = Primitive(PrimitiveDesc(self.graph, self.engine)), probe_all(inputs)
+                self.primitive, probed = Primitive(PrimitiveDesc(self.graph, self.engine)), probe_all(inputs)
                 assert probed is not None
-                invocation = primitive.invocation(dict(zip(self.graph.inputs, inputs, strict=True)), probed[1])
+                invocation = self.primitive.invocation(dict(zip(self.graph.inputs, inputs, strict=True)), probed[1])
                 if invocation.scratch_bytes:
                     self._layouts.append(((invocation.scratch_bytes,), (1,), torch.uint8))
                 self._invocation = invocation

@@ -1,0 +1,283 @@
+"""What a compiled model promises, beyond the values of single operators."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+import prims.torch  # noqa: E402
+from prims.torch.backend.explanation import trace_passes  # noqa: E402
+
+
+def compiled(model, **keywords):
+    return torch.compile(model, backend="prims", **keywords)
+
+
+def network(device):
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)).to(device, torch.float64)
+
+
+def randn(device, *shape, **keywords):
+    return torch.randn(shape, device=device, dtype=torch.float64, **keywords)
+
+
+def programs(function, *args):
+    return [program for _, program in trace_passes(function, args, {}, {})]
+
+
+def test_twenty_optimizer_steps_follow_eagers_loss(device):
+    eager = network(device)
+    ours, x, labels = copy.deepcopy(eager), randn(device, 4, 3, 8, 8), torch.arange(4, device=device)
+    losses = [[], []]
+    for model, run, found in zip((eager, ours), (eager, compiled(ours)), losses, strict=True):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05, eps=1e-4)
+        for _ in range(20):
+            optimizer.zero_grad()
+            (loss := functional.cross_entropy(run(x), labels)).backward()
+            optimizer.step()
+            found.append(loss.item())
+    assert losses[1] == pytest.approx(losses[0], rel=1e-6) and losses[0][-1] < losses[0][0] / 2
+    assert_close(ours.state_dict(), eager.state_dict())
+
+
+@torch.no_grad()
+def test_parameters_are_read_at_every_call_and_results_are_kept(device):
+    model, x = network(device).eval(), randn(device, 2, 3, 8, 8)
+    fast, kept = compiled(model), []
+    changes = (
+        lambda: None,
+        lambda: model.load_state_dict(network(device).state_dict()),
+        lambda: model[0].weight.data.mul_(2),
+        lambda: setattr(model[4].weight, "data", torch.randn_like(model[4].weight)),
+        lambda: model[1].running_var.add_(1),
+        lambda: model.to(memory_format=torch.channels_last),
+    )
+    for change in changes:
+        change()
+        kept.append((fast(x), model(x)))
+    assert_close(*zip(*kept, strict=True))
+
+
+@torch.no_grad()
+def test_frozen_weights_are_each_models_own_and_go_with_it(device):
+    x, models = randn(device, 2, 3, 8, 8), [network(device).eval() for _ in range(2)]
+    fast = [compiled(model, options={"freeze": True}) for model in models]
+    expected = [model(x) for model in models]
+    assert_close([each(x) for each in fast], expected)
+    models[0][0].weight.mul_(2)
+    assert_close(fast[0](x), expected[0])
+    assert "convolution + batch_normalization + relu" in prims.torch.explain(models[0], x, options={"freeze": True})
+
+    weight = weakref.ref(models[1][0].weight)
+    del fast[1], models[1]
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_bad_option_is_named():
+    with pytest.raises(Exception, match=r"option 'frozen'.*freeze"):
+        compiled(torch.relu, options={"frozen": True})(torch.ones(2))
+
+
+def test_dynamic_sizes_share_one_graph(device):
+    eager = network(device)
+    ours = copy.deepcopy(eager)
+    fast = compiled(ours, dynamic=True)
+    torch._dynamo.utils.counters.clear()
+    for batch, size in ((4, 10), (5, 12), (4, 10), (6, 14)):
+        x = randn(device, batch, 3, size, size)
+        for run in (eager, fast):
+            run(x).square().sum().backward()
+    assert_close([p.grad for p in ours.parameters()], [p.grad for p in eager.parameters()])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def test_graph_breaks_and_sizes_that_depend_on_values(device):
+    def function(x):
+        y = x.relu()
+        z = y[y > 0].sum() * y
+        return z.sin() if z.sum() > 0 else z.cos()
+
+    x = randn(device, 5, 4)
+    assert_close(compiled(function)(x), function(x))
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        assert_close(compiled(function)(x), function(x))
+
+
+def test_inputs_are_mutated_and_results_alias_as_in_eager(device):
+    def function(cache, x, position):
+        old = cache.clone()
+        cache.index_copy_(0, position, x)
+        cache[-1] += 1
+        y = x.exp()
+        return old, y, y[0], y.clone(), cache[1], torch.zeros(3, device=x.device)
+
+    x, position, fast = randn(device, 2, 4), torch.tensor([2, 0], device=device), compiled(function)
+    caches = [torch.zeros(5, 4, device=device, dtype=x.dtype) for _ in range(2)]
+    for _ in range(3):
+        found = [run(cache, x, position) for run, cache in zip((fast, function), caches, strict=True)]
+        for results in found:
+            results[2].neg_(), results[4].add_(1), results[5].add_(1)
+        assert_close(*found)
+    assert_close(*caches)
+
+
+def test_results_have_eagers_strides(device):
+    model, x = network(device)[:3].eval(), randn(device, 2, 3, 8, 8)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        x = x.contiguous(memory_format=layout)
+        assert_close(compiled(model)(x), model(x), check_stride=True)
+
+
+def test_what_we_lack_runs_inside_the_replay_at_any_addresses(device):
+    def function(x, y):
+        return (x.relu().cumsum(1) * 2).sort(1).values + torch.lgamma(y)
+
+    fast, kept = compiled(function), []
+    for _ in range(8):
+        kept.append((x := randn(device, 4, 6), y := randn(device, 4, 6).abs(), fast(x, y)))
+    assert_close([found for _, _, found in kept], [function(x, y) for x, y, _ in kept])
+    (program,) = programs(function, x, y)
+    assert len(program.segments) == 1 and [each.is_replayed for each in program.left] == [True] * 3
+    assert "inside a replay: 1 x aten.cumsum.default" in prims.torch.explain(function, x, y)
+
+
+def test_integers_wrap_and_truncate_as_in_pytorch(device):
+    def function(a, b, x):
+        return a * a + a, b + 100, x.to(torch.int32), a.to(torch.int8), b == 300
+
+    a, b = torch.tensor([2**40 + 77, -(2**62)], device=device), torch.tensor([100, 44], dtype=torch.int8, device=device)
+    x = torch.tensor([2.7, -2.7], device=device)
+    assert_close(compiled(function)(a, b, x), function(a, b, x))
+
+
+def test_a_number_on_the_host_joins_the_graph(device):
+    def function(x, gain):
+        return (x * gain).relu()
+
+    fast, x = compiled(function), randn(device, 8)
+    for gain in (2.0, -3.0, 5.0):
+        assert_close(fast(x, torch.tensor(gain)), function(x, gain))
+        assert_close(fast(x, gain), function(x, gain))
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_dropout_follows_the_seed_and_both_passes_drop_alike(device, is_checkpointed):
+    def layers(x):
+        return functional.dropout(functional.dropout(x, 0.25) * torch.rand_like(x).add(1), 0.5)
+
+    fast = compiled(lambda x: checkpoint(layers, x, use_reentrant=False) if is_checkpointed else layers(x))
+    x, found = torch.ones(64, 64, device=device, requires_grad=True), []
+    for seed in (1, 1, None, 2):
+        seed and torch.manual_seed(seed)
+        found.append(y := fast(x))
+        assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+        assert (y != 0).float().mean().item() == pytest.approx(0.375, abs=0.04)
+    assert torch.equal(found[0], found[1]) and not any(torch.equal(found[0] != 0, y != 0) for y in found[2:])
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_attentions_dropout_drops_alike_in_both_passes(device, is_checkpointed):
+    def layer(q, v):
+        return functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
+
+    fast = compiled(lambda *xs: checkpoint(layer, *xs, use_reentrant=False) if is_checkpointed else layer(*xs))
+    q, v = torch.randn(1, 2, 16, 16, device=device), torch.eye(16, device=device).repeat(1, 2, 1, 1).requires_grad_()
+    probabilities = fast(q, v)
+    assert 0.3 < (probabilities == 0).float().mean() < 0.7
+    assert_close(torch.autograd.grad(probabilities, v, v.detach())[0], probabilities.mT)
+
+
+def test_a_checkpoint_saves_only_its_input(device):
+    model, x = network(device).eval(), randn(device, 2, 3, 8, 8, requires_grad=True)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t.contiguous(), lambda t: t):
+        y = compiled(lambda x: checkpoint(model, x, use_reentrant=False))(x)
+    assert max(sizes) == x.numel()
+    assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(model(x).sum(), x))
+
+
+@pytest.mark.parametrize("mask", ["causal", "none", "window"])
+def test_constant_masks_and_repeated_heads_reach_the_kernel_as_such(device, mask):
+    def function(q, k, v):
+        rows = torch.arange(8, device=q.device)
+        gaps = rows[:, None] - rows
+        keeps = {"causal": gaps >= 0, "none": gaps < 8, "window": gaps.abs() < 3}[mask]
+        k, v = (x[:, :, None].expand(2, 2, 3, 8, 16).reshape(2, 6, 8, 16) for x in (k, v))
+        return functional.scaled_dot_product_attention(q, k, v, keeps)
+
+    inputs = [torch.randn(2, heads, 8, 16, device=device, requires_grad=True) for heads in (6, 2, 2)]
+    found = [(y := run(*inputs), *torch.autograd.grad(y.sin().sum(), inputs)) for run in (compiled(function), function)]
+    assert_close(*found, atol=1e-4, rtol=1e-4)
+    nodes = [node for each in programs(function, *inputs) for node in each.segments[0].graph.nodes]
+    problems = [(op.causal, op.mask is None, op.keys.dims[1]) for op in (n.op for n in nodes) if op.kind == "sdpa"]
+    assert problems == [("top_left" if mask == "causal" else None, mask != "window", 2)] * 2
+
+
+def test_cross_entropy_saves_the_logits_in_their_own_type(device):
+    def function(x, weights, labels):
+        return functional.cross_entropy((x @ weights).float().view(-1, 50), labels)
+
+    x, weights = (torch.randn(*dims, device=device).bfloat16().requires_grad_() for dims in ((2, 3, 8), (8, 50)))
+    labels, saved = torch.tensor([1, 49, -100, 0, 7, 7], device=device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = compiled(function)(x, weights, labels)
+    assert [each.dtype for each in saved if each.numel() == 300] == [torch.bfloat16]
+    found = [(each, *torch.autograd.grad(each, (x, weights))) for each in (loss, function(x, weights, labels))]
+    assert_close(*found, atol=0.02, rtol=0.02)
+
+
+def test_explain_changes_nothing(device):
+    model, x = nn.Sequential(network(device), nn.Dropout()), randn(device, 2, 3, 8, 8)
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    text = prims.torch.explain(model, x, target="sm_90a")
+    assert "graph 1, forward" in text and "graph 2, backward" in text and "aten.randint" in text
+    assert_close(model.state_dict(), before)
+    assert torch.equal(state, torch.get_rng_state()) and all(p.grad is None for p in model.parameters())
+
+
+def test_a_converted_model_is_lowered_too(device):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8), nn.ConvTranspose2d(8, 4, 2), nn.Linear(7, 6))
+    eager = model.append(nn.LayerNorm(6)).to(device, torch.float64)
+    ours, x = prims.torch.convert(copy.deepcopy(eager)), randn(device, 2, 4, 8, 8)
+    for run in (eager, compiled(ours)):
+        run(x).sin().sum().backward()
+    assert_close([p.grad for p in ours.parameters()], [p.grad for p in eager.parameters()])
+    assert [each.left for each in programs(ours, x)] == [[], []]
+
+
+def test_distributed_data_parallel(device, tmp_path):
+    distributed, backend = torch.distributed, "nccl" if device == "cuda" else "gloo"
+    distributed.init_process_group(backend, init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        eager = nn.Sequential(*[nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)) for _ in range(3)])
+        ours, x = copy.deepcopy(eager.to(device, torch.float64)), randn(device, 4, 64)
+        for run in (eager, compiled(nn.parallel.DistributedDataParallel(ours, bucket_cap_mb=0.01))):
+            for _ in range(2):
+                run(x).sin().sum().backward()
+        assert_close([p.grad for p in ours.parameters()], [p.grad for p in eager.parameters()])
+    finally:
+        distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_it_nests_in_the_callers_cuda_graph():
+    model, x = network("cuda").eval(), randn("cuda", 2, 3, 8, 8)
+    fast, graph = compiled(lambda x: model(x).cumsum(1).relu()), torch.cuda.CUDAGraph()
+    fast(x), fast(x)
+    with torch.cuda.graph(graph):
+        y = fast(x)
+    x.normal_()
+    graph.replay()
+    assert_close(y, model(x).cumsum(1).relu())
