@@ -17,6 +17,7 @@ from prims.torch._routine import Function, Routine
 from prims.torch._tensors import attributes
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+OPERATORS: dict[Any, "Operator"] = {}  # by their overloads in `torch.ops.prims`
 
 _calls = contextvars.ContextVar[list | None]("calls", default=None)
 
@@ -36,6 +37,7 @@ class Operator:
         self._definition = torch.library.custom_op(f"prims::{name}", self._dispatched, mutates_args=(), schema=schema)
         self._definition.register_fake(routine.allocate)
         self.registered = getattr(torch.ops.prims, name).default
+        OPERATORS[self.registered] = self
         self.set_gradient(lambda ctx, inputs, output: None, self._refuse_gradient)
 
     def set_gradient(self, save: Function, backward: Function) -> None:

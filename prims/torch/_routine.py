@@ -50,13 +50,13 @@ class Routine:
     def __init__(
         self, allocate: Function, compute: Function, outputs: Sequence[str], attributes: Callable[[Tensor], Attr]
     ) -> None:
-        self.allocate, self._compute, self._attributes = allocate, compute, attributes
+        self.allocate, self.compute, self.attributes = allocate, compute, attributes
         parameters = inspect.signature(allocate).parameters.values()
         inputs = [parameter.name for parameter in parameters if parameter.annotation in (Tensor, Tensor | None)]
         self.tensor_count, self._output_count, self._names = len(inputs), len(outputs), (None, *inputs, *outputs)
 
     def run(self, *args: Any) -> Any:
-        inputs, attr, key = (None, *args[: self.tensor_count]), self._attributes(args[0]), None
+        inputs, attr, key = (None, *args[: self.tensor_count]), self.attributes(args[0]), None
         try:
             addresses, tokens = probe_all(inputs)  # type: ignore[misc]
             shortcut = primitive_cache.get(key := (self, tokens, id(attr), args[self.tensor_count :]))
@@ -66,13 +66,13 @@ class Routine:
 
     def shortcut_for(self, args: tuple) -> Shortcut | None:
         """What `run` has left for these arguments."""
-        probed, attr = probe_all((None, *args[: self.tensor_count])), self._attributes(args[0])
+        probed, attr = probe_all((None, *args[: self.tensor_count])), self.attributes(args[0])
         return primitive_cache.get((self, probed[1], id(attr), args[self.tensor_count :])) if probed else None
 
     def _run_anew(self, args: tuple, attr: Attr, key: tuple | None) -> Any:
         results = self.allocate(*args)
         calls: list[tuple[Invocation, Mapping[str, Any]]] = []
-        self._compute(results, *args, attr=attr, _calls=calls)
+        self.compute(results, *args, attr=attr, _calls=calls)
         # A tensor that stands for a constant hashes by its identity, whatever value it has by then.
         if key and len(calls) == 1 and not any(isinstance(constant, Tensor) for constant in args[self.tensor_count :]):
             outputs = [results] if self._output_count == 1 else results

@@ -16,6 +16,7 @@ from prims.kinds.frozen import Frozen
 from prims.memory import HOST, Memory, MemoryDesc
 from prims.memory.libraries import library_of
 from prims.ops._call import Descs, call
+from prims.torch._operator import OPERATORS
 from prims.torch.backend.constants import is_pure
 from prims.torch.backend.layouts import Layout, tensors_of
 
@@ -44,7 +45,7 @@ def can_capture(node: Node) -> bool:
     if target.overloadpacket in _MASKABLE:
         indices = [fake for each in node.args[1] if each for fake in tensors_of(each)]  # type: ignore[union-attr]
         return not any(fake.dtype in (torch.bool, torch.uint8) for fake in indices)
-    return target.overloadpacket in _CAPTURED or not _CAPTURED_TAGS.isdisjoint(target.tags)
+    return target in OPERATORS or target.overloadpacket in _CAPTURED or not _CAPTURED_TAGS.isdisjoint(target.tags)
 
 
 class _Source(NamedTuple):

@@ -23,10 +23,12 @@ from prims.graph.tracing import Tracer
 from prims.memory import MemoryDesc, as_dtype
 from prims.ops._call import tracing
 from prims.runtime.engine import Engine
+from prims.torch._operator import OPERATORS
 from prims.torch.backend import fallback
 from prims.torch.backend.constants import FILLS, Constants, full, is_pure
 from prims.torch.backend.layouts import DTYPES, Layout, Sizes, UnknownSize, is_strided, tensors_of
 from prims.torch.backend.lowering import LOWERINGS, PAIRED, Context
+from prims.torch.backend.lowering.operators import inline
 from prims.torch.backend.lowering.table import cast, filled
 from prims.torch.backend.lowering.views import RESHAPES
 from prims.torch.backend.segment import Segment
@@ -131,13 +133,15 @@ class Partitioner:
         self._operands: list[fx.Node] = []
 
     def _lower(self, node: fx.Node) -> None:
-        require(node.target in LOWERINGS or fallback.can_capture(node), "it has no lowering, and may wait for the GPU")
+        lowering = inline if node.target in OPERATORS else LOWERINGS.get(node.target)
+        require(lowering or fallback.can_capture(node), "it has no lowering, and may wait for the GPU")
         layouts = self._require_supported(node)
         self._tracer.node = node
         args, kwargs = map_arg((node.args, node.kwargs), self._import)
         try:
-            require(node.target in LOWERINGS, "it has no lowering")
-            results = LOWERINGS[node.target](Context(node, self._sizes), *args, **kwargs)
+            if lowering is None:
+                raise Declined("it has no lowering")
+            results = lowering(Context(node, self._sizes), *args, **kwargs)
             self._lowered += 1
         except (Declined, InvalidArguments) as refusal:
             require(fallback.can_capture(node) and all(each.desc.size for each in layouts), "{}", refusal)

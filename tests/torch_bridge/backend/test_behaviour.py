@@ -260,9 +260,9 @@ def test_distributed_data_parallel(device, tmp_path):
     distributed, backend = torch.distributed, "nccl" if device == "cuda" else "gloo"
     distributed.init_process_group(backend, init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
     try:
-        eager = nn.Sequential(*[nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)) for _ in range(3)])
-        ours, x = copy.deepcopy(eager.to(device, torch.float64)), randn(device, 4, 64)
-        for run in (eager, compiled(nn.parallel.DistributedDataParallel(ours, bucket_cap_mb=0.01))):
+        eager = nn.Sequential(*[nn.Sequential(nn.Linear(400, 400), nn.LayerNorm(400)) for _ in range(3)])
+        ours, x = copy.deepcopy(eager.to(device, torch.float64)), randn(device, 4, 400)
+        for run in (eager, compiled(nn.parallel.DistributedDataParallel(ours, bucket_cap_mb=1.1))):
             for _ in range(2):
                 run(x).sin().sum().backward()
         assert_close([p.grad for p in ours.parameters()], [p.grad for p in eager.parameters()])

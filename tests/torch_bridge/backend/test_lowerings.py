@@ -14,11 +14,27 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten  # noq
 from prims.torch.backend.compiler import Compiler  # noqa: E402
 from prims.torch.backend.lowering import LOWERINGS  # noqa: E402
 
-FLOATS = ["abs", "add", "addmm", "alias_copy", "all", "amax", "amin", "any", "as_strided", "as_strided_scatter", "baddbmm", "bmm", "cat", "ceil", "clamp", "clone", "cos", "div", "double", "eq", "erf", "exp", "expand", "flip", "floor", "ge", "gt", "index_add", "index_copy", "index_put", "index_select", "isnan", "le", "linalg.vector_norm", "log", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "lt", "max", "maximum", "mean", "min", "minimum", "mm", "mul", "native_batch_norm", "native_dropout_backward", "native_layer_norm", "ne", "neg", "permute", "pow", "prod", "reciprocal", "repeat", "roll", "round", "rsqrt", "select", "select_scatter", "sigmoid", "sin", "slice", "slice_scatter", "softmax", "split", "split_with_sizes", "sqrt", "squeeze", "sub", "sum", "t", "tanh", "transpose", "unbind", "unsqueeze", "var", "var_mean", "view", "where", "__getitem__", "_native_batch_norm_legit", "_unsafe_masked_index", "torch.ops.aten._safe_softmax.default", "unsafe_split", "constant_pad_nd"]
-FUNCTIONAL = ["adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cross_entropy", "elu", "embedding", "gelu", "group_norm", "hardsigmoid", "hardswish", "hardtanh", "instance_norm", "interpolate", "layer_norm", "leaky_relu", "linear", "max_pool2d", "max_pool3d", "mish", "pad", "relu", "rms_norm", "scaled_dot_product_attention", "silu", "softplus", "threshold"]
-INTEGERS = ["add", "amax", "any", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "cat", "clamp", "constant_pad_nd", "div", "eq", "index_put", "lt", "maximum", "mul", "neg", "sum", "where"]
-CASES = [(name, "float64") for name in FLOATS + [f"nn.functional.{name}" for name in FUNCTIONAL]]
-CASES += [(name, dtype) for name in INTEGERS for dtype in ("int64", "int8", "bool")]
+FLOATS = """
+abs add addmm alias_copy all amax amin any as_strided as_strided_scatter baddbmm bmm cat ceil clamp clone cos div
+double eq erf exp expand flip floor ge gt index_add index_copy index_put index_select isnan le linalg.vector_norm log
+log_softmax logical_and logical_not logical_or logical_xor lt max maximum mean min minimum mm mul native_batch_norm
+native_dropout_backward native_layer_norm ne neg permute pow prod reciprocal repeat roll round rsqrt select
+select_scatter sigmoid sin slice slice_scatter softmax split split_with_sizes sqrt squeeze sub sum t tanh transpose
+unbind unsqueeze var var_mean view where __getitem__ _native_batch_norm_legit _unsafe_masked_index
+torch.ops.aten._safe_softmax.default unsafe_split constant_pad_nd
+"""
+FUNCTIONAL = """
+adaptive_avg_pool2d adaptive_avg_pool3d avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d conv_transpose1d
+conv_transpose2d conv_transpose3d cross_entropy elu embedding gelu group_norm hardsigmoid hardswish hardtanh
+instance_norm interpolate layer_norm leaky_relu linear max_pool2d max_pool3d mish pad relu rms_norm
+scaled_dot_product_attention silu softplus threshold
+"""
+INTEGERS = """
+add amax any bitwise_and bitwise_not bitwise_or bitwise_xor bool cat clamp constant_pad_nd div eq index_put lt maximum
+mul neg sum where
+"""
+CASES = [(name, "float64") for name in FLOATS.split() + [f"nn.functional.{name}" for name in FUNCTIONAL.split()]]
+CASES += [(name, dtype) for name in INTEGERS.split() for dtype in ("int64", "int8", "bool")]
 
 
 @pytest.fixture(scope="module")

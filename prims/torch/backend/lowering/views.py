@@ -110,7 +110,11 @@ def _strided(flat: Traced, layout: Layout, shape: Sequence[int], strides: Sequen
 
 @lowers(aten.as_strided.default)
 def _as_strided(ctx: Context, x: Traced, shape: Sequence[int], strides: Sequence[int], offset: Any = None) -> Traced:
-    layout = ctx.argument(0)
+    return restrided(x, ctx.argument(0), shape, strides, offset)
+
+
+def restrided(x: Traced, layout: Layout, shape: Sequence[int], strides: Sequence[int], offset: Any) -> Traced:
+    """The view with these strides, if `x` had `layout`."""
     if layout.desc == MemoryDesc(shape, x.dtype, strides=strides) and offset in (None, layout.offset):
         return x
     return _strided(_in_memory_order(x, layout), layout, shape, strides, offset)
