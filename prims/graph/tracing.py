@@ -1,5 +1,7 @@
 """Tracing: running a function on tensors that have no values, and recording its calls of `prims.ops` as nodes."""
 
+import functools
+import itertools
 import os
 import re
 import sys
@@ -163,7 +165,11 @@ class Tracer:
         storage = tensor.storage
         if storage.is_constant:
             raise InvalidArguments(f"{name} is an output, but a constant cannot be written")
-        if tensor.views:
+        dims = [desc.dims for desc in itertools.accumulate(tensor.views, lambda d, v: v.hint(d), initial=storage.desc)]
+        inverses = [view.inverse(source) for view, source in zip(tensor.views, dims, strict=False)]
+        if all(inverses):  # it writes every element, so the old value is not needed
+            value = functools.reduce(self._view, filter(None, reversed(inverses)), value)
+        else:
             update = Update(tensor.views)
             inputs, value = {"base": storage.value, "src": value}, Value(storage.desc)
             self._add(Node(update, NO_ATTR, inputs, {"dst": value}, (origin._replace(what="write"),)))

@@ -71,15 +71,16 @@ class _Operator(Frozen):
             return [*map(filled, value)] if isinstance(value, list | tuple) else value
 
         tensors = {name: _tensor(memory) for name, memory in memories.items()}
-        library: Any = library_of(tensors["dst0"])
-        with library.on_stream(memories["dst0"].device, stream), torch._C._DisableAutocast(), torch.no_grad():
+        library: Any = library_of(tensors["src0"])
+        with library.on_stream(memories["src0"].device, stream), torch._C._DisableAutocast(), torch.no_grad():
             results = self.target(*filled(self.args), **{name: filled(value) for name, value in self.kwargs})
             for position, result in enumerate(results if isinstance(results, list | tuple) else [results]):
-                tensors[f"dst{position}"].copy_(result)
+                if f"dst{position}" in tensors:
+                    tensors[f"dst{position}"].copy_(result)
 
 
-def on_pytorch(target: Any, args: tuple, kwargs: Mapping[str, Any], results: Sequence[Layout]) -> list[Traced]:
-    """Traces the call."""
+def on_pytorch(target: Any, args: tuple, kwargs: Mapping[str, Any], results: Sequence[Layout | None]) -> list:
+    """Traces the call. A result that is None or empty stays None."""
     sources: dict[str, Traced] = {}
 
     def hidden(value: Any) -> Any:
@@ -90,9 +91,10 @@ def on_pytorch(target: Any, args: tuple, kwargs: Mapping[str, Any], results: Seq
 
     args, kwargs = map_aggregate((args, kwargs), hidden)
     step = Call(_Operator(target, args, tuple(kwargs.items())), _private_pool)
-    outputs = [(f"dst{position}", layout.desc.like()) for position, layout in enumerate(results)]
-    found = call(_describe, (None, target.overloadpacket.__name__, step, outputs), dict(sources))
-    return list(found) if len(results) > 1 else [found]
+    outputs = {f"dst{i}": each.desc.like() for i, each in enumerate(results) if each and 0 not in each.shape}
+    found = call(_describe, (None, target.overloadpacket.__name__, step, [*outputs.items()]), dict(sources))
+    named = dict(zip(outputs, found if len(outputs) > 1 else [found], strict=True))
+    return [named.get(f"dst{position}") for position in range(len(results))]
 
 
 def _describe(descs: Descs, dtype: None, name: str, step: Call, outputs: Sequence[tuple[str, MemoryDesc]]) -> Foreign:

@@ -93,7 +93,7 @@ class _Pairing:
     def normalization(self, node: Node) -> None:
         readers = readers_of(node, 1, 2)
         is_batch_norm = _NORMS[node.target][0] is normalizations.batch_norm
-        if not readers or any(each.target not in _NORM_GRADIENTS for each in readers):
+        if not readers or any(each.target not in _NORM_GRADIENTS for each in readers) or node.args[-1] < 0:
             return
         if is_batch_norm and not node.args[-3]:  # not in training
             return

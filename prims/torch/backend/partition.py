@@ -94,6 +94,7 @@ class Partitioner:
         self._outside: dict[fx.Node, fx.Node] = {}  # as nodes of the program
         self._layouts: dict[fx.Node, Layout] = {}  # of those that earlier segments gave
         self._done: set[fx.Node] = set()
+        self._absent: set[fx.Node] = set()  # results that are empty or None
         self._segments: list[Segment] = []
         self._left: list[Left] = []
         self._lowered = 0
@@ -135,8 +136,8 @@ class Partitioner:
     def _lower(self, node: fx.Node) -> None:
         lowering = inline if node.target in OPERATORS else LOWERINGS.get(node.target)
         require(lowering or fallback.can_capture(node), "it has no lowering, and may wait for the GPU")
-        layouts = self._require_supported(node)
-        self._tracer.node = node
+        self._require_supported(node)
+        self._tracer.node, has_several = node, isinstance(node.meta["val"], tuple | list)
         args, kwargs = map_arg((node.args, node.kwargs), self._import)
         try:
             if lowering is None:
@@ -144,15 +145,20 @@ class Partitioner:
             results = lowering(Context(node, self._sizes), *args, **kwargs)
             self._lowered += 1
         except (Declined, InvalidArguments) as refusal:
-            require(fallback.can_capture(node) and all(each.desc.size for each in layouts), "{}", refusal)
+            require(fallback.can_capture(node) and any(map(tensors_of, node.all_input_nodes)), "{}", refusal)
+            fakes = node.meta["val"] if has_several else [node.meta["val"]]
+            layouts = [None if fake is None else self._sizes.layout(fake) for fake in fakes]
             results = fallback.on_pytorch(node.target, args, kwargs, layouts)
-            results = results if isinstance(node.meta["val"], tuple | list) else results[0]
+            results = results if has_several else results[0]
             self._left.append(Left(str(node.target), str(refusal), is_replayed=True))
 
-        if not isinstance(node.meta["val"], tuple | list):
+        if not has_several:
             return self._define(node, results)
         for item in node.users:
-            self._define(item, results[item.args[1]])
+            if item.users and tensors_of(item) and 0 not in self._sizes.layout(item.meta["val"]).shape:
+                self._define(item, results[item.args[1]])
+            else:
+                self._absent.add(item)
             self._done.add(item)
 
     def _define(self, node: fx.Node, result: Traced) -> None:
@@ -163,8 +169,7 @@ class Partitioner:
             self._traced[node] = _detached(self._traced[node])
             self._computed[node] = None
 
-    def _require_supported(self, node: fx.Node) -> list[Layout]:
-        """Returns the layouts of its results."""
+    def _require_supported(self, node: fx.Node) -> None:
         results, operands = tensors_of(node), [fake for each in node.all_input_nodes for fake in tensors_of(each)]
         require(results, "it gives no tensor")
         for fake in (*results, *operands):
@@ -182,7 +187,6 @@ class Partitioner:
             all(each in self._constants or tensors_of(each) for each in node.all_input_nodes), "a number is unknown"
         )
         require(node.target in PAIRED or all(0 not in each.shape for each in counted), "a tensor is empty")
-        return layouts
 
     def _import(self, node: fx.Node) -> Any:
         """Its value in the trace."""
@@ -283,6 +287,8 @@ class Partitioner:
         if node not in self._outside:
             if node.op == "placeholder":
                 found = self._program.call_function(operator.getitem, (self._arguments, self._positions[node]))
+            elif node in self._absent:
+                found = self._filled(self._sizes.layout(node.meta["val"]), 0) if tensors_of(node) else None
             elif node.target in FILLS and node in self._constants:
                 found = self._filled(*self._constants.fill(node))
             else:

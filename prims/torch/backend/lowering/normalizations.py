@@ -6,8 +6,7 @@ from typing import Any
 from prims import ops
 from prims.dispatch.impl import require
 from prims.graph.tensors import Traced
-from prims.torch.backend.layouts import tensors_of
-from prims.torch.backend.lowering.table import LOWERINGS, Context, aten, cast, filled, lowers, paired
+from prims.torch.backend.lowering.table import LOWERINGS, Context, aten, cast, lowers, paired
 
 Optional = Traced | None
 
@@ -107,8 +106,6 @@ def _batch_norm(ctx: Context, x: Traced, scale: Optional, shift: Optional, *rest
 def _inference(ctx: Context, x: Traced, scale: Optional, shift: Optional, *rest: Any) -> Any:
     mean, variance, _, eps = rest
     y = ops.batch_normalization(x, scale, shift, mean=mean, variance=variance, eps=eps)
-    if not tensors_of(ctx.node)[1].numel():  # on the CPU
-        return y, filled(0, y.dtype, (0,)), filled(0, y.dtype, (0,))
     return y, mean, ops.eltwise(cast(variance, "f64" if y.dtype.bits == 64 else "f32") + eps, "rsqrt")
 
 

@@ -12,7 +12,6 @@ import torch
 from torch.fx import Node
 
 from prims import ops
-from prims.graph.nodes import Value
 from prims.graph.tensors import Storage, Traced
 from prims.kinds.attr import Attr
 from prims.memory import DType, DTypeLike, MemoryDesc, as_dtype
@@ -82,8 +81,10 @@ def filled(value: Any, dtype: DTypeLike, shape: Sequence[int] = ()) -> Traced:
 
 
 def blank(desc: MemoryDesc) -> Traced:
-    """For `out=`, to give a result this layout."""
-    return Traced(Storage(tracing.tracer, Value(desc)))
+    """Zeros, for `out=` to give a result this layout."""
+    storage = Storage(tracing.tracer, tracing.tracer.read(filled(0, desc.dtype, desc.dims)))
+    storage.desc = desc
+    return Traced(storage)
 
 
 def copy_of(x: Traced) -> Traced:
