@@ -37,7 +37,7 @@ def eltwise_backward(alg: str, diff_dst: Values, x: Values, alpha: float, beta: 
 def binary(alg: str, a: Values, b: Values) -> Values:
     """Any algorithm but select, which has a third operand."""
     with numpy.errstate(all="ignore"):
-        return numpy.asarray(_BINARY[alg](a, b), a.dtype)
+        return numpy.asarray(_BINARY[alg](a, b)).astype(a.dtype, copy=False)
 
 
 def _leak(x: Values, alpha: float) -> Values:

@@ -5,10 +5,11 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._C._dynamo.guards import TensorGuards
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from prims.dispatch.cache import primitive_cache
@@ -18,10 +19,21 @@ from prims.torch.backend.layouts import SYMBOLIC, is_strided
 from prims.torch.backend.partition import Partitioner, Program
 
 SIGNATURES = 256  # that one graph keeps
+_VARIANTS = 16  # of one signature
+
+
+class _Variant(NamedTuple):
+    guards: TensorGuards
+    layouts: list[tuple]
+    program: Program
 
 
 class Compiled:
-    """Dynamo's guards fix whatever is not symbolic, so a signature holds only the rest."""
+    """A signature has the sizes that are symbolic, and finds the programs that guards then choose among.
+
+    Dynamo's own guards do not suffice. Some releases skip a parameter's while its module's dictionary is unchanged,
+    as it is after `model.to(...)`, and no guard covers the strides of a saved tensor.
+    """
 
     def __init__(
         self,
@@ -39,17 +51,14 @@ class Compiled:
         )
         fakes = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         tensors = [i for i, fake in enumerate(fakes) if isinstance(fake, Tensor) and is_strided(fake)]
-        dynamic = [i for i in tensors if free_symbols(fakes[i])]
-        numbers = [i for i, fake in enumerate(fakes) if isinstance(fake, SYMBOLIC)]
-        self.is_backward, self._frozen = is_backward, _picker(frozen)
+        self.is_backward, self._tensors, self._frozen = is_backward, _picker(tensors), _picker(frozen)
         readers = (
-            (operator.pos, numbers),
-            (Tensor.size, dynamic),
-            (Tensor.stride, tensors if is_backward else dynamic),  # a saved tensor has the layout that suited us
+            (operator.pos, [i for i, fake in enumerate(fakes) if isinstance(fake, SYMBOLIC)]),
+            (Tensor.size, [i for i in tensors if free_symbols(fakes[i])]),
             (id, frozen),  # Dynamo shares one graph among the modules of a class
         )
         self._readers = [(read, _picker(positions)) for read, positions in readers if positions]
-        self._programs: dict[Hashable, Program] = {}
+        self._variants: dict[Hashable, list[_Variant]] = {}
         self._lock = threading.RLock()
 
     def __call__(self, args: list[Any]) -> Any:
@@ -59,24 +68,35 @@ class Compiled:
 
     def program(self, args: Sequence[Any]) -> Program:
         key = [tuple(map(read, pick(args))) for read, pick in self._readers]
-        signature = primitive_cache.generation, allows_tf32(is_convolution=True), *key
-        return self._programs.get(signature) or self._partition(signature, args)
-
-    def _partition(self, signature: Hashable, args: Sequence[Any]) -> Program:
+        signature, tensors = (primitive_cache.generation, allows_tf32(is_convolution=True), *key), self._tensors(args)
+        for variant in self._variants.get(signature, ()):
+            if variant.guards.check(*tensors):
+                return variant.program
         with self._lock, torch.no_grad(), torch._C._DisableAutocast():
-            if signature not in self._programs:
-                program = self._partitioner(args).run()
-                if len(self._programs) == SIGNATURES:
-                    del self._programs[next(iter(self._programs))]
-                self._programs[signature] = program
-                for tensor in self._frozen(args):  # or a later tensor could take its id
-                    weakref.finalize(tensor, _forget, weakref.ref(self), signature)
-            return self._programs[signature]
+            program, layouts = self._find(signature, args)
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._variants[signature] = [
+            *self._variants.get(signature, ())[-_VARIANTS:],
+            _Variant(guards, layouts, program),
+        ]
+        return program
+
+    def _find(self, signature: Hashable, args: Sequence[Any]) -> tuple[Program, list[tuple]]:
+        """Guards also fail for what does not matter here, such as `requires_grad`."""
+        layouts = [(each.shape, each.stride(), each.dtype, each.device) for each in self._tensors(args)]
+        for variant in self._variants.get(signature, ()):
+            if variant.layouts == layouts:
+                return variant.program, layouts
+        if len(self._variants) >= SIGNATURES:
+            del self._variants[next(iter(self._variants))]
+        for tensor in self._frozen(args):  # or a later tensor could take its id
+            weakref.finalize(tensor, _forget, weakref.ref(self), signature)
+        return self._partitioner(args).run(), layouts
 
 
 def _forget(compiled: weakref.ref[Compiled], signature: Hashable) -> None:
     if (alive := compiled()) is not None:
-        alive._programs.pop(signature, None)
+        alive._variants.pop(signature, None)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

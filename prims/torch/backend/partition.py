@@ -5,6 +5,7 @@ reads what the segment computes; otherwise it is hoisted ahead. A view that is n
 base, so results alias each other as they do in eager PyTorch.
 """
 
+import contextlib
 import operator
 import os
 import re
@@ -35,8 +36,10 @@ from prims.torch.backend.segment import Segment
 
 aten = torch.ops.aten
 
-_DRAW_LIKE = (aten.bernoulli.p, aten.rand_like.default, aten.randn_like.default, aten.uniform.default)
-_DRAW_LIKE += (aten.normal_functional.default,)  # their tensor lends only its shape
+_DRAW_LIKE = (  # their tensor lends only its shape
+    *(aten.bernoulli.p, aten.uniform.default, aten.normal_functional.default),
+    *(aten.rand_like.default, aten.randn_like.default),
+)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
@@ -88,6 +91,9 @@ class Partitioner:
         self._visible = {node for position, node in enumerate(self._results) if position not in saved}
         self._sizes = Sizes(placeholders, args)
         self._constants = Constants(self._sizes)
+        for node, given in self._given.items():
+            with contextlib.suppress(UnknownSize):
+                _check_traced_for(given, node.meta.get("val"), self._sizes)
 
         self._program = fx.Graph()
         self._arguments = self._program.placeholder("args")
@@ -316,6 +322,15 @@ class Partitioner:
         if node.target in RESHAPES[:2]:
             copy.target = aten.reshape.default
         return copy
+
+
+def _check_traced_for(given: Any, fake: Any, sizes: Sizes) -> None:
+    if isinstance(fake, Tensor) and is_strided(fake):
+        traced = tuple(map(sizes.number, fake.shape)), fake.dtype, fake.device
+        if (found := (tuple(given.shape), given.dtype, given.device)) != traced:
+            raise InvalidArguments(
+                f"the model was compiled with a tensor of {traced}, which is now {found}: call torch.compiler.reset()"
+            )
 
 
 def _parent(node: fx.Node) -> Any:

@@ -28,7 +28,7 @@ class Segment:
         self._invocation: Invocation | None = None
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
-        """Dynamo's guards have checked their shapes, strides and types, so only their addresses are read here."""
+        """Guards have checked their shapes, strides and types, so only their addresses are read here."""
         invocation, empty = self._invocation or self._load(inputs), self._empty
         made = [empty(*layout) for layout in self._layouts]
         tensors = (*inputs, *made)

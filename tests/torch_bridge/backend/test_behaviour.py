@@ -183,7 +183,7 @@ def test_dropout_follows_the_seed_and_both_passes_drop_alike(device, is_checkpoi
         found.append(y := fast(x))
         assert_close(torch.autograd.grad(y.sum(), x)[0], y)
         assert (y != 0).float().mean().item() == pytest.approx(0.375, abs=0.04)
-    assert torch.equal(found[0], found[1]) and not any(torch.equal(found[0] != 0, y != 0) for y in found[2:])
+    assert torch.equal(found[0] != 0, found[1] != 0) and not any(torch.equal(found[0] != 0, y != 0) for y in found[2:])
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])

@@ -17,7 +17,7 @@ from prims.torch.backend.lowering.table import Context, blank
 from prims.torch.backend.lowering.views import restrided
 
 
-class _ViewsOnly(TorchDispatchMode):
+class _ViewsOnly(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         require(function.is_view, "it calls {}", function)
         return function(*args, **kwargs or {})
