@@ -7,7 +7,7 @@ lists:
     - generic:normalization
     - reference:normalization
   binary: ["generic:binary_streamed", "generic:binary", "reference:binary"]
-  composite: ["hopper:composite", "generic:foreach", "nested:composite", "reference:composite"]
+  composite: ["hopper:composite", "hopper:squeeze_excite", "generic:foreach", "nested:composite", "reference:composite"]
   concat: ["generic:concat_streamed", "generic:concat", "reference:concat"]
   convolution:
     - nested:conv_border
@@ -111,8 +111,10 @@ lists:
 # The order in which fusions rewrite a graph, each as the module of prims.impls that holds it and its class.
 fusions:
   - graph.simplify.Simplify
+  - graph.simplify.Stacks
   - graph.formulas.Activations
   - graph.formulas.Normalizations
+  - graph.rotary.Rotary
   - graph.attention.Attention
   - graph.products.GatedMlp
   - graph.batch_norm.BatchNormFolding
@@ -122,12 +124,14 @@ fusions:
   - graph.products.Siblings
   - fused.slices.SliceHoisting
   - fused.fusion.Elementwise
+  - graph.bundles.SqueezeExcite
   - graph.bundles.Tails
   - graph.bundles.Foreach
 
 # The module of prims.impls that holds each. "reference:NAME" is in reference.NAME unless it is listed.
 modules:
   hopper:composite: composite.sm90
+  hopper:squeeze_excite: composite.squeeze_excite
   generic:foreach: composite.foreach
   nested:composite: composite.stages
   reference:composite: reference.graph

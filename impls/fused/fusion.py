@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 import prims
 from prims.dispatch.impl import Declined
 from prims.graph import Fusion, Literal, Node, Rewriter, Value, View
+from prims.kinds.operation import Product
 
 from .group import Group
 from .lowering import KINDS, Lowered
@@ -26,6 +27,9 @@ class Elementwise(Fusion):
         for node in _fusible_first(graph):
             feeders = list(dict.fromkeys(groups[value] for value in node.inputs.values() if value in groups))
             grown, reasons = _grow(graph, node, feeders)
+            reasons |= {
+                each: "" for feeder in reasons for each in _partners(graph, feeder, groups) if each not in feeders
+            }
             for feeder in reasons:
                 for value in feeder.placed:
                     del groups[value]
@@ -56,6 +60,19 @@ def _fusible_first(graph: Rewriter) -> Iterator[Node]:
             waits[reader] -= 1
             if not waits[reader]:
                 heapq.heappush(ready, places[reader])
+
+
+def _partners(graph: Rewriter, group: Group, groups: Mapping[Value, Group]) -> list[Group]:
+    """The open groups that alone share a product's result with one that closes. They close with it, to be merged."""
+    found = []
+    for source in [source for source in group.whole_sources() if graph.producer(source)]:
+        producer = graph.producer(source)
+        while producer and isinstance(producer.op, View):
+            producer = graph.producer(producer.inputs["src"])
+        readers = [groups.get(reader.result) for reader in graph.consumers(source)]
+        if producer and isinstance(producer.op, Product) and all(readers):
+            found += [each for each in readers if each and each is not group and each.reduced == group.reduced == ()]
+    return found
 
 
 def _with_siblings(closing: Mapping[Group, str]) -> list[tuple[Group, str]]:

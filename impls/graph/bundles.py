@@ -9,8 +9,27 @@ from prims.graph import Fusion, Node, Rewriter, Value, View
 from .matching import paths_from
 
 _POINTWISE = ("binary", "eltwise", "fused", "reorder", "sum")
+_DENSE = ("convolution", "inner_product", "matmul")
 _MAX_ELEMENTS = 2**22  # beyond these, a launch is a small part of an elementwise kernel's time
-_MAX_MEMBERS = 256
+MAX_MEMBERS = 256
+
+
+class SqueezeExcite(Fusion):
+    """The mean of each channel, two dense layers on those, and what gates the images with their result."""
+
+    name = "squeeze_excite"
+    kinds = ("pooling", "reduction")
+
+    def rewrite(self, graph: Rewriter, node: Node) -> None:
+        chain = [node]
+        for kinds in (_DENSE, _DENSE, _POINTWISE) if graph.target.features.clusters else ():
+            paths = [*paths_from(graph, chain[-1].result)]
+            if len(paths) != 1 or paths[0][-1].op.kind not in kinds or graph.is_constant(node.result):
+                return
+            chain += paths[0]
+        is_gated = len(chain) > 1 and chain[-1].result.desc.size == node.inputs.get("src", node.result).desc.size
+        if is_gated and not any(map(graph.bundle_of, chain)):
+            graph.bundle(self.name, chain)
 
 
 class Tails(Fusion):
@@ -27,7 +46,7 @@ class Tails(Fusion):
             )
             if not is_product or node not in graph or node.result.dtype.bits != 16 or graph.is_constant(node.result):
                 continue
-            for path in paths_from(graph, node.result):
+            for path in paths_from(graph, node.result) if not graph.bundle_of(node) else ():
                 if (
                     _may_follow(path[-1], node.result)
                     and not graph.bundle_of(path[-1])
@@ -69,8 +88,8 @@ class Foreach(Fusion):
                 levels.setdefault(depth, []).append(node)
             depths |= dict.fromkeys(node.outputs.values(), depth + 1 if is_small and depth is not None else None)
         for members in levels.values():
-            for start in range(0, len(members) - 1, _MAX_MEMBERS):
-                if graph.can_merge(part := graph.ordered(members[start : start + _MAX_MEMBERS])):
+            for start in range(0, len(members) - 1, MAX_MEMBERS):
+                if graph.can_merge(part := graph.ordered(members[start : start + MAX_MEMBERS])):
                     graph.bundle(self.name, part)
 
 

@@ -12,7 +12,7 @@ class Widening(Fusion):
     """A kernel that computes in f32 reads the narrow tensor itself."""
 
     name = "widening_casts"
-    kinds = (*_NORMALIZATIONS, "pooling", "reduction", "resampling")
+    kinds = (*_NORMALIZATIONS, "pooling", "reduction", "resampling", "rope")
 
     def rewrite(self, graph: Rewriter, node: Node) -> None:
         op, new, narrow = node.op, Nodes(), {}

@@ -31,6 +31,7 @@ class Epilogue(Fusion):
     kinds = (
         *("convolution", "deconvolution", "gated_mlp", "gemm", "inner_product", "matmul"),
         *("batch_normalization", "group_normalization", "layer_normalization"),
+        *("cross_entropy", "rope"),
     )
 
     def run(self, graph: Rewriter) -> None:

@@ -31,7 +31,7 @@ def is_tuned(op: prims.Operation, attr: prims.Attr, target: prims.Target) -> boo
     return not registry.is_catch_all(op.kind, op.prop, prims.PrimitiveDesc(op, target, attr).impl_name)
 
 
-def source(graph: Rewriter, value: Value, kind: str, **fields: Any) -> Any:
+def source(graph: Rewriter, value: Value, kind: str, /, **fields: Any) -> Any:
     """The node that gives `value`, if it is a plain one of that kind with those fields, and rounds to a wide float."""
     node = graph.producer(value)
     if node is None or node.op.kind != kind or not is_plain(node) or not is_wide_float(value.dtype):

@@ -10,6 +10,7 @@ from prims.kinds.composite import Composite, Stage, are_same_bytes
 from prims.kinds.signature import signature
 
 from .buffers import Buffer, Place
+from .bundles import MAX_MEMBERS
 from .dispatcher import Dispatcher, Problem
 from .scheduler import Placed, misaligned
 
@@ -17,15 +18,18 @@ from .scheduler import Placed, misaligned
 def merged(steps: Sequence[Placed], graph: Rewriter, dispatcher: Dispatcher) -> list[Placed]:
     uses = collections.Counter(place.buffer for step in steps for place in step.places.values())
     found: list[Placed] = []
-    for bundle, members in itertools.groupby(
-        steps, lambda step: graph.bundle_of(step.nodes[0]) if step.nodes else None
-    ):
+
+    def bundle_of(step: Placed) -> tuple[str, int] | None:
+        """Copies that follow each other are one too."""
+        return graph.bundle_of(step.nodes[0]) if step.nodes else ("", -1) if graph.target.engine != "cpu" else None
+
+    for bundle, members in itertools.groupby(steps, bundle_of):
         for run in _runs([*members]) if bundle else ():
             if len(run.steps) > 1 and dispatcher.is_tuned((composite := run.composite(uses)).problem):
                 found.append(composite)
                 continue
             found += run.steps
-            if bundle and len(run.steps) > 1:
+            if bundle and bundle[0] and len(run.steps) > 1:
                 graph.note(run.steps[0].nodes[0], bundle[0], f"no kernel gains by taking {run.steps[1].nodes[0]} too")
         found += members
     return found
@@ -71,13 +75,13 @@ class _Run:
         hidden = hidden if stages[-1].op.kind != "batch_normalization" else []
         places = {name: place for name, place in places.items() if name not in hidden}
         problem = Problem(Composite(stages, hidden), prims.Attr(), (), misaligned(places))
-        return Placed(problem, places, tuple([node for step in self.steps for node in step.nodes]))
+        return Placed(problem, places, tuple([node for step in self.steps for node in step.nodes]), self.steps[0].note)
 
 
 def _runs(steps: Sequence[Placed]) -> list[_Run]:
     runs = [_Run()]
     for step in steps:
-        if not runs[-1].add(step):
+        if len(runs[-1].steps) == MAX_MEMBERS or not runs[-1].add(step):
             runs.append(_Run())
             runs[-1].add(step)
     return runs

@@ -1,10 +1,11 @@
-"""Common subexpression elimination (CSE) and copy elision. The rewriter itself drops dead nodes."""
+"""Common subexpression elimination (CSE), copy elision, and stacks. The rewriter itself drops dead nodes."""
 
 from collections.abc import Hashable
 
-from prims.graph import Fusion, Node, Rewriter, Update
+import prims
+from prims.graph import Fusion, Node, Reshape, Rewriter, Update
 
-from .matching import is_plain
+from .matching import Nodes, is_plain
 
 
 class Simplify(Fusion):
@@ -22,6 +23,31 @@ class Simplify(Fusion):
             if first is not node and first in graph:
                 for name, output in node.outputs.items():
                     graph.substitute(output, first.outputs[name])
+
+
+class Stacks(Fusion):
+    """A concat whose axis is split again between its sources becomes one along a new axis, which has its own stride.
+
+    So the sources can be written straight into whatever transposition of the stack is wanted.
+    """
+
+    name = "stacks"
+    kinds = ("concat",)
+
+    def rewrite(self, graph: Rewriter, node: Node) -> None:
+        assert isinstance(node.op, prims.Concat)
+        view, sources, axis = graph.sole_consumer(node.result), [*node.inputs.values()], node.op.axis
+        if not view or not isinstance(view.op, Reshape) or not is_plain(node):
+            return
+        before, after = sources[0].dims[:axis], sources[0].dims[axis:]
+        if view.result.dims == (*before, len(sources), *after) and all(
+            each.dims == sources[0].dims for each in sources
+        ):
+            new = Nodes()
+            parts = {name: new.reshape(value, (*before, 1, *after)) for name, value in node.inputs.items()}
+            op = prims.Concat([part.desc for part in parts.values()], axis, dst=view.result.desc.like())
+            new.add(op, node.attr, **parts, dst=view.result)
+            graph.replace([node, view], new)
 
 
 def _is_idle_copy(graph: Rewriter, node: Node) -> bool:

@@ -28,7 +28,7 @@ def mlp_backward(dy, w, hidden, x):
 
 def swiglu_backward(dy, w, gate, up):
     gradient = dy @ w.T
-    return ops.eltwise_backward(gradient * up, gate, "swish"), gradient * ops.eltwise(gate, "swish")
+    return (gradient * ops.eltwise(gate, "swish")) @ w, ops.eltwise_backward(gradient * up, gate, "swish")
 
 
 def block_forward(x, w, scale, shift, means, variances):
@@ -62,12 +62,33 @@ def inference(x, w, scale, shift, mean, variance):
     return x
 
 
+def rotary_forward(x, cos, sin):
+    return (x * cos + ops.concat([-x[..., 16:], x[..., :16]], -1) * sin).astype("bf16")
+
+
+def rotary_backward(dy, cos, sin):
+    wide = dy.astype("f32")
+    turned, others = (wide * sin).astype("bf16"), [(0, 0)] * 3
+    halves = ops.pad(-turned[..., :16], [*others, (16, 0)]) + ops.pad(turned[..., 16:], [*others, (0, 16)])
+    return halves + (wide * cos).astype("bf16")
+
+
+def stacked(x, w):
+    parts = ops.concat([ops.softmax(x * gain) for gain in (2, 3, 4)], 0).reshape(3, *x.shape)
+    return parts.transpose(1, 3, 0, 2, 4).reshape(-1, len(w)) @ w
+
+
+def loss_backward(dy, logits, labels, other):
+    return ops.cross_entropy_backward(dy, logits, labels) + other
+
+
+HEADS = "2x3x10x32:bf16:acbd"
 ROWS, IMAGE, FILTERS = "200x136:bf16", "9x64x19x17:bf16:nhwc", "64x64x1x1:bf16:nhwc"
 STREAM = {"w": "136x136:bf16", "residual": "200x136:f32", "scale": "136:f32"}
 CASES = {  # the arguments, and the implementation of each step
     mlp_forward: ({"x": ROWS, "w": "136x72:f32", "b": "72:f32"}, ["foreach", "composite"]),
     mlp_backward: ({"dy": ROWS, "w": "72x136:bf16", "hidden": "2x100x72:bf16", "x": ROWS}, ["composite", "matmul"]),
-    swiglu_backward: ({"dy": ROWS, "w": "136x136:bf16", "gate": ROWS, "up": ROWS}, ["composite"]),
+    swiglu_backward: ({"dy": ROWS, "w": "136x136:bf16", "gate": ROWS, "up": ROWS}, ["composite", "matmul"]),
     block_forward: (
         {"x": IMAGE, "w": FILTERS} | dict.fromkeys(["scale", "shift", "means", "variances"], "64:f32"),
         ["composite", "foreach"],
@@ -78,6 +99,10 @@ CASES = {  # the arguments, and the implementation of each step
         {"dy": ROWS, "mean": "200:f32", "variance": "200:f32", "skip": "200x136:f32", **STREAM},
         ["matmul", "eltwise_streamed", "normalization_lines", "fused_rows", "matmul"],
     ),
+    rotary_forward: ({"x": HEADS, "cos": "10x32:f32", "sin": "10x32:f32"}, ["rope_vectorized"]),
+    rotary_backward: ({"dy": HEADS, "cos": "2x3x10x32:f32", "sin": "2x3x10x32:f32"}, ["rope_vectorized"]),
+    stacked: ({"x": HEADS, "w": "288x64:bf16"}, ["fused_rows", "matmul"]),
+    loss_backward: ({"dy": "200:f32", "logits": ROWS, "labels": "200:s64", "other": ROWS}, ["cross_entropy_lines"]),
     inference: (
         {"x": IMAGE, "w": FILTERS} | dict.fromkeys(["scale", "shift", "mean", "variance"], "128:bf16"),
         ["foreach", "conv", "conv"],

@@ -5,7 +5,7 @@ import fnmatch
 import pytest
 
 import prims
-from prims import Attr, MemoryDesc, post_ops, testing
+from prims import Attr, MemoryDesc, ops, post_ops, testing
 from prims.kinds.cases import from_case, to_case
 from prims.kinds.composite import Composite, Stage
 from prims.kinds.elementwise.expression import Step
@@ -76,6 +76,30 @@ def test_a_product_with_its_tail(name, hopper, sample):
     checker = testing.Checker(found[0])
     reports = {pd.instance_name: checker.check(pd) for pd in (found if hopper.kind == "gpu" else sample(found, 1))}
     assert not {instance: report.message for instance, report in reports.items() if not report}
+
+
+@pytest.mark.parametrize(
+    ("image", "hidden"),
+    [
+        ("3x144x9x7:bf16", 6),
+        pytest.param("70x24x30x41:f16", 10, marks=pytest.mark.exhaustive),
+        ("20x1520x1x3:bf16", 72),
+    ],
+)
+def test_squeeze_and_excitation_is_one_launch(image, hidden, hopper):
+    def block(x, first, second, bias):
+        means = ops.reduction(x, "mean", (2, 3), keepdims=True)
+        inner = ops.eltwise(ops.convolution(means, first), "swish").reshape(len(x), -1)
+        gate = ops.eltwise(ops.inner_product(inner, second, bias), "logistic")
+        return ops.eltwise(x * gate[..., None, None] + x, "relu")
+
+    x = desc(f"{image}:nhwc")
+    first, second, bias = (
+        MemoryDesc(dims, x.dtype) for dims in [(hidden, x.dims[1], 1, 1), (x.dims[1], hidden), x.dims[1:2]]
+    )
+    pd = prims.PrimitiveDesc(prims.Graph.trace(block, x=x, first=first, second=second, bias=bias), hopper)
+    assert [step.pd.impl_name for step in pd.plan.steps] == ["hopper:squeeze_excite"], pd.explain()
+    assert (report := testing.check(pd)), report.message
 
 
 def casts_and_updates():
