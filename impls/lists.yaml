@@ -7,7 +7,13 @@ lists:
     - generic:normalization
     - reference:normalization
   binary: ["generic:binary_streamed", "generic:binary", "reference:binary"]
-  composite: ["hopper:composite", "hopper:squeeze_excite", "generic:foreach", "nested:composite", "reference:composite"]
+  composite:
+    - hopper:composite
+    - hopper:squeeze_excite
+    - generic:column_sums
+    - generic:foreach
+    - nested:composite
+    - reference:composite
   concat: ["generic:concat_streamed", "generic:concat", "reference:concat"]
   convolution:
     - nested:conv_border
@@ -119,6 +125,7 @@ fusions:
   - graph.products.GatedMlp
   - graph.batch_norm.BatchNormFolding
   - graph.casts.Widening
+  - graph.gradients.NormalizationGradients
   - graph.epilogue.Epilogue
   - graph.casts.Results
   - graph.products.Siblings
@@ -126,12 +133,14 @@ fusions:
   - fused.fusion.Elementwise
   - graph.bundles.SqueezeExcite
   - graph.bundles.Tails
+  - graph.bundles.ColumnSums
   - graph.bundles.Foreach
 
 # The module of prims.impls that holds each. "reference:NAME" is in reference.NAME unless it is listed.
 modules:
   hopper:composite: composite.sm90
   hopper:squeeze_excite: composite.squeeze_excite
+  generic:column_sums: composite.column_sums
   generic:foreach: composite.foreach
   nested:composite: composite.stages
   reference:composite: reference.graph

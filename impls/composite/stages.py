@@ -8,6 +8,7 @@ from prims.dispatch.plan import SCRATCH_ALIGNMENT
 from prims.graph import Node, Value
 from prims.kinds.composite import Composite, Stage
 from prims.kinds.elementwise.fused import Fused
+from prims.memory import dtypes
 
 from ..common.instanced import Instanced
 from ..common.integers import round_up
@@ -53,6 +54,18 @@ def as_fused(stage: Stage) -> tuple[Fused, dict[str, str]]:
     srcs = [value.desc for value in inputs.values()]
     op = Fused(srcs, lowered.steps, [*lowered.results.values()], [dst], lowered.axes, space=lowered.dims)
     return op, dict(zip(op.tensors(), [*inputs, stage.op.result], strict=True))
+
+
+def summed(op: Fused, value: int) -> int:
+    """The value that a result is the sum of."""
+    while (step := op.numbered[value]).op in ("cast", "copy") and step.operands[0] in op.numbered:
+        value = step.operands[0]
+        prims.require(value not in op.rounded or op.numbered[value].dtype == dtypes.f32, "it rounds a sum twice")
+    prims.require(step.op == "reduce_sum", "a total is no plain sum")
+    value = step.operands[0]
+    while value in op.numbered and op.numbered[value].op == "cast" and op.numbered[value].dtype == dtypes.f32:
+        value = op.numbered[value].operands[0]
+    return value
 
 
 def relocated(value: Any, names: Mapping[str, str], scratch: int = 0) -> Any:

@@ -6,7 +6,6 @@ import prims
 from prims import codegen
 from prims.kinds.composite import Composite
 from prims.kinds.elementwise.expression import BACKWARD
-from prims.kinds.elementwise.fused import Fused
 from prims.memory import dtypes
 
 from ..common.integers import ceil_div, ints, round_up
@@ -18,7 +17,7 @@ from ..reduce.launch import Kernel, Operand
 from ..reduce.normalization import RowNormalization
 from ..reduce.planner import Planner
 from ..reduce.tiles import Footprint
-from .stages import as_fused, relocated
+from .stages import as_fused, relocated, summed
 
 _MAX_SLOTS = 3
 _MAX_WORK = 48  # instructions for each value, beyond which the unrolled epilogue outgrows the instruction cache
@@ -187,7 +186,7 @@ class _Expression(Tail):
             else:
                 is_alone = self._total is None and self._has_columns and self._is_per_column(desc, link)
                 prims.require(is_alone, "it has other totals than one for each column")
-                self._total, self._has_summary = (_summed(fused, value), names[f"dst{index}"], desc), True
+                self._total, self._has_summary = (summed(fused, value), names[f"dst{index}"], desc), True
         stored = [*self._results, *linked[: self._stores_product]]
         prims.require(stored and (not self._total or self._total[0] in stored), "what it sums is not stored")
         prims.require(max(len(stored), len(self._loads)) <= _MAX_SLOTS, "it has over {} whole tensors", _MAX_SLOTS)
@@ -215,18 +214,6 @@ class _Expression(Tail):
         loads = self._pieces | {value: codegen.tensor(*each, runs) for value, each in self._vectors.items()}
         slots = [codegen.Piece(f"hopper::Slot<{slot}>", prims.Struct(())) for slot in range(len(self._results))]
         return expression.elementwise(self._fused, loads, [*zip(self._results, slots, strict=True)])
-
-
-def _summed(op: Fused, value: int) -> int:
-    """The value that a result is the sum of."""
-    while (step := op.numbered[value]).op in ("cast", "copy") and step.operands[0] in op.numbered:
-        value = step.operands[0]
-        prims.require(value not in op.rounded or op.numbered[value].dtype == dtypes.f32, "it rounds a sum twice")
-    prims.require(step.op == "reduce_sum", "a total is no plain sum")
-    value = step.operands[0]
-    while value in op.numbered and op.numbered[value].op == "cast" and op.numbered[value].dtype == dtypes.f32:
-        value = op.numbered[value].operands[0]
-    return value
 
 
 def _instructions(step: str) -> int:

@@ -25,6 +25,7 @@ def resident(op: Fused, loads: Mapping[int, codegen.Piece], stores: Sequence[Sto
     store as early, as the reductions allow, which keeps the fewest values in registers across them.
     """
     writer, waiting = _Writer(op, loads), dict(enumerate(stores))
+    varies = {value: op.varies(dst) for value, dst in zip(op.results, op.dsts, strict=True)}
     late = [value for value, src in enumerate(op.srcs) if op.axes and op.varies(src) and src.dims != op.dims]
     writer.compute([value for value in loads if value not in late])
     writer.request(late)
@@ -32,7 +33,7 @@ def resident(op: Fused, loads: Mapping[int, codegen.Piece], stores: Sequence[Sto
         for index, (value, output) in list(waiting.items()):
             if writer.is_ready(value):
                 writer.compute([value])
-                writer.store(value, output, op.varies(op.dsts[index]))
+                writer.store(value, output, varies[value])
                 del waiting[index]
         if totals:
             writer.compute([op.numbered[total].operands[0] for total in totals])

@@ -49,9 +49,7 @@ def _fusible_first(graph: Rewriter) -> Iterator[Node]:
     So the gradient of a bias joins what computes the layer's gradient, even if the two products on that come first.
     """
     nodes = graph.nodes()
-    places = {
-        node: (node.op.kind not in KINDS and not isinstance(node.op, View | Literal), i) for i, node in enumerate(nodes)
-    }
+    places = {node: (_turn(node), index) for index, node in enumerate(nodes)}
     waits = {node: len({value for value in node.inputs.values() if graph.producer(value)}) for node in nodes}
     heapq.heapify(ready := [places[node] for node in nodes if not waits[node]])
     while ready:
@@ -60,6 +58,13 @@ def _fusible_first(graph: Rewriter) -> Iterator[Node]:
             waits[reader] -= 1
             if not waits[reader]:
                 heapq.heappush(ready, places[reader])
+
+
+def _turn(node: Node) -> int:
+    """Sums of columns come after the reductions of rows, which a group has more use for."""
+    if isinstance(node.op, prims.Reduction):
+        return int(not set(node.op.src.axis_order[-1:]) & set(node.op.axis))
+    return 0 if node.op.kind in KINDS or isinstance(node.op, View | Literal) else 2
 
 
 def _partners(graph: Rewriter, group: Group, groups: Mapping[Value, Group]) -> list[Group]:

@@ -98,7 +98,10 @@ class Group:
         if feeder.size != self.size:
             prims.require(not feeder.reduced, "it broadcasts the result of a reduction over fewer elements")
             is_last = all(value in links and count == 1 for value, count in feeder._readers.items())
-            prims.require(is_last, "it broadcasts a value that is needed elsewhere too")
+            is_row = (
+                self._is_per_row(moves) and feeder.size * digits.size_of(self.reduced) == self.size
+            )  # it can be stored
+            prims.require(is_last or is_row, "it broadcasts a value that is needed elsewhere too")
             prims.require(self._may_repeat(feeder, moves), "it would compute a costly value again for each element")
         other = self._merged(feeder, moves)
         other._sources = {each for each in other._sources if each[0] not in links}
@@ -220,14 +223,17 @@ class Group:
         other._has_s64 |= part._has_s64
         return other
 
-    def _may_repeat(self, feeder: "Group", moves: Mapping[Digit, Axis]) -> bool:
+    def _is_per_row(self, moves: Mapping[Digit, Axis]) -> bool:
+        """Whether a feeder that lies there has one value for a whole row."""
         finest = digits.atoms(self._cuts | digits.cuts_of(moves.values()))
-        is_per_row = self.reduced and {*digits.split(moves.values(), finest)}.isdisjoint(
+        return bool(self.reduced) and {*digits.split(moves.values(), finest)}.isdisjoint(
             digits.split([self.reduced], finest)
         )
+
+    def _may_repeat(self, feeder: "Group", moves: Mapping[Digit, Axis]) -> bool:
         steps = [step.op for member in feeder.members.values() for step in member.lowered.steps]
         is_quick = len(steps) <= _MAX_QUICK_STEPS and _QUICK.issuperset(steps)
-        return bool(is_per_row) or is_quick or self.size < _WORTH_A_LAUNCH
+        return self._is_per_row(moves) or is_quick or self.size < _WORTH_A_LAUNCH
 
     def _reduce_over(self, reduced: Axis) -> None:
         prims.require(self.reduced in ((), reduced), "it reduces over other axes than the group does")

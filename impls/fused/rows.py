@@ -26,7 +26,7 @@ class FusedRows(RowReduction):
         arguments = [Operand(name, desc.expand_rank(len(op.dims))) for name, desc in planner.problem.descs.items()]
         srcs, dsts = dict(enumerate(arguments[: len(op.srcs)])), arguments[len(op.srcs) :]
         stores = [*zip(op.results, dsts, strict=True)]
-        whole = _kernel(op.dims, op.axes, srcs, stores, lambda loads, pieces: expression.resident(op, loads, pieces))
+        whole = row_kernel(op.dims, op.axes, srcs, stores, lambda loads, pieces: expression.resident(op, loads, pieces))
         shared = [src for src in op.srcs if op.varies(src) and src.dims != op.dims]
         has_weights = any(src.size == op.sum_length for src in shared)  # which fix the length of a layer's rows
         whole = whole._replace(held=expression.held_across_reductions(op), is_fixed=has_weights)
@@ -61,7 +61,7 @@ def _two_pass(op: Fused, planner: Planner, known: dict[int, Operand], stores: Se
 
     for totals in op.rounds:
         outputs: list[tuple[int, Operand | None]] = [*early, *[(total, None) for total in totals]]
-        kernel = _kernel(op.dims, op.axes, read_for([value for value, _ in outputs]), outputs, write_totals)
+        kernel = row_kernel(op.dims, op.axes, read_for([value for value, _ in outputs]), outputs, write_totals)
         feeds = {key: key for key, operand in kernel.outputs.items() if operand is None}
         partials = planner.statistics(kernel, feeds, may_finish=False)
         for total, partial in zip(totals, partials.values(), strict=True):
@@ -73,7 +73,7 @@ def _two_pass(op: Fused, planner: Planner, known: dict[int, Operand], stores: Se
         return expression.streaming(op, loads, per_element, per_row)
 
     dims, axes = (op.dims, op.axes) if any(op.varies(dst.desc) for _, dst in stores) else (op.row_dims, ())
-    planner.apply(_kernel(dims, axes, read_for([value for value, _ in stores]), stores, write_results))
+    planner.apply(row_kernel(dims, axes, read_for([value for value, _ in stores]), stores, write_results))
 
 
 def _combined(planner: Planner, alg: str, partial: Operand, op: Fused) -> Operand:
@@ -88,7 +88,7 @@ def _combined(planner: Planner, alg: str, partial: Operand, op: Fused) -> Operan
     return total
 
 
-def _kernel(
+def row_kernel(
     dims: Sequence[int],
     axes: Sequence[int],
     loads: Mapping[int, Operand],

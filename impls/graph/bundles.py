@@ -12,6 +12,7 @@ _POINTWISE = ("binary", "eltwise", "fused", "reorder", "sum")
 _DENSE = ("convolution", "inner_product", "matmul")
 _MAX_ELEMENTS = 2**22  # beyond these, a launch is a small part of an elementwise kernel's time
 MAX_MEMBERS = 256
+_MAX_SUMS = 4
 
 
 class SqueezeExcite(Fusion):
@@ -62,6 +63,30 @@ def _may_follow(node: Node, product: Value) -> bool:
     whole = [value for value in (*node.inputs.values(), *node.outputs.values()) if value.desc.size >= product.desc.size]
     is_alike = all((value.dtype, value.desc.size) == (product.dtype, product.desc.size) for value in whole)
     return is_alike and node.op.kind in (*_POINTWISE, "reduction")
+
+
+class ColumnSums(Fusion):
+    """An expression on whole rows with the sums of its results' columns, as in the gradient of a normalization."""
+
+    name = "column_sums"
+    kinds = ("fused",)
+
+    def rewrite(self, graph: Rewriter, node: Node) -> None:
+        if not getattr(node.op, "axes", ()) or graph.bundle_of(node) or graph.is_constant(node.result):
+            return
+        paths = [path for value in node.outputs.values() for path in paths_from(graph, value)]
+        sums = [path for path in paths if _is_sum(path[-1]) and not graph.bundle_of(path[-1])][:_MAX_SUMS]
+        if sums:
+            graph.bundle(self.name, graph.ordered({node, *[each for path in sums for each in path]}))
+
+
+def _is_sum(node: Node) -> bool:
+    is_reduction = getattr(node.op, "alg", "") == "sum" or (node.op.kind == "fused" and getattr(node.op, "axes", ()))
+    return (
+        bool(is_reduction)
+        and len(node.inputs) == len(node.outputs) == 1
+        and node.result.desc.size in node.inputs[next(iter(node.inputs))].dims
+    )
 
 
 class Foreach(Fusion):

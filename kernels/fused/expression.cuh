@@ -32,6 +32,9 @@ PRIMS_INLINE void wait_for_inputs(Prefetch prefetch) {
     wait_for_previous_kernel();
 }
 
+// Stands for an output, where a loop adds up the columns of a value instead.
+template <int kNumber> struct ColumnSum {};
+
 // The type with arithmetic that holds every value of T.
 template <class T>
 using Held = conditional<is_same<T, s64>, s64, conditional<is_same<T, f64> || is_same<T, s32>, f64, f32>>;
