@@ -47,7 +47,7 @@ ELSEWHERE = {
     "prims.dispatch.impl": ["Declined", "Trial"],
     "prims.dispatch.plan": ["SCRATCH_ALIGNMENT", "Step", "Value", "leaves"],
     "prims.dispatch.registry": ["candidates", "is_catch_all", "read_table"],
-    "prims.kinds.algorithms": ["USE_DST"],
+    "prims.kinds.algorithms": ["COARSE", "USE_DST"],
     "prims.kinds.attr": ["MAX_POST_OPS", "Quantization"],
     "prims.kinds.composite": ["Composite", "Stage", "are_same_bytes"],
     "prims.kinds.conv.convolution": ["Filtering"],

@@ -85,6 +85,14 @@ cases:
   - {kind: composite, stages: [{kind: matmul, src: "2184x72:f16", weights: "72x1160:f16"},
      {kind: binary, src0: "2184x1160:f16", src1: "2184x1160:f16", alg: mul, links: {src0: dst_0}}]}
   - {kind: composite, stages: [{kind: eltwise, src: "3001:f16", alg: exp}, {kind: eltwise, src: "77:f16", alg: exp}]}
+  - {kind: composite, hidden: [dst_0, dst_1, dst_2], stages: [
+     {kind: reduction, src: "3x144x9x7:bf16:nhwc", alg: mean, axis: [2, 3]},
+     {kind: inner_product, src: "3x144:bf16", weights: "6x144:bf16", links: {src: dst_0}},
+     {kind: inner_product, src: "3x6:bf16", weights: "144x6:bf16", links: {src: dst_1}},
+     {kind: binary, src0: "3x144x9x7:bf16:nhwc", src1: "3x144x1x1:bf16", alg: mul, links: {src1: dst_2}}]}
+  - {kind: composite, stages: [{kind: fused, srcs: ["9000x136:f32"], dsts: ["9000x136:f32"], results: [2], axes: [1], steps: [
+     {op: reduce_max, operands: [0], dtype: f32, math: f32}, {op: sub, operands: [0, 1], dtype: f32, math: f32}]},
+     {kind: reduction, src: "9000x136:f32", alg: sum, axis: 0, links: {src: dst0_0}}]}
   - {kind: fused, srcs: ["3x50257:bf16"], dsts: ["3x50257:bf16", "3x1:f32"], results: [2, 1], axes: [1], steps: [
       {op: reduce_max, operands: [0], dtype: f32, math: f32}, {op: sub, operands: [0, 1], dtype: bf16, math: f32}]}
   - {kind: fused, srcs: ["70x136:f16:ba"], dsts: ["70x136:f16"], results: [1], steps: [

@@ -22,7 +22,7 @@ from .stages import as_fused, relocated, summed
 _MAX_SLOTS = 3
 _MAX_WORK = 48  # instructions for each value, beyond which the unrolled epilogue outgrows the instruction cache
 _ARITHMETIC = ("add", "sub", "mul", "max", "min", "select", "prelu", "cast", "copy", "constant", "gt", "ge", "lt", "le")
-_GRADIENT_WORK = 1.6  # times that of the function
+_GRADIENT_WORK = 1.4  # times that of the function
 _SUM_WORK, _MOMENTS_WORK = 3, 6
 _ALIGNMENT = 256
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import prims
 from prims import codegen
 from prims.dispatch.plan import Value
+from prims.kinds.algorithms import COARSE
 from prims.kinds.elementwise.expression import BACKWARD, Step
 from prims.kinds.elementwise.fused import Fused
 from prims.memory import dtypes
@@ -96,7 +97,10 @@ class _Writer:
         self._lines: list[str] = []
         self._indent, self._done, self._requested = 2, set[int](), set[int]()
         wide = [value for value in op.results if op.numbered[value].dtype.bits > 16]
-        self._precise = op.exact | set(op.needed(wide))  # the last bits of the others are lost in 16-bit results
+        narrow = [value for value in op.results if value not in wide]  # the others see them rounded
+        self._precise = op.exact | set(
+            op.needed(wide, narrow)
+        )  # the last bits of the others are lost in 16-bit results
         self._users = collections.defaultdict[int, list[Step]](list)
         for step in op.steps:
             for operand in step.operands:
@@ -210,6 +214,8 @@ class _Writer:
     def _function(self, value: int, step: Step) -> str:
         if step.op in _OWN_FUNCTIONS:
             return f"fused::{step.op}"
+        if step.op in COARSE and step.math == dtypes.f32 and value not in self._precise:
+            return f"eltwise_coarse::{step.op}"
         if step.op.endswith(BACKWARD):
             return f"eltwise_backward::{step.op.removesuffix(BACKWARD)}"
         if step.op == "exp" and value not in self._precise:

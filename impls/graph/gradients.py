@@ -60,7 +60,6 @@ def _spelled_out(node: Node, op: prims.LayerNormalization) -> Nodes:
     )
     # A variance that has overflowed gives NaN, as it does in the normalization's own kernels.
     rstd = function(apply("add", function(variance, "linear", 1, op.eps), function(variance, "linear", 0, 0)), "rsqrt")
-    # The reductions come before the first use of rstd, so that the group knows to compute that once for each row.
     centred = given["src"] if op.rms else apply("sub", given["src"], per_row("mean"))
     g = apply("mul", dy, given["scale"]) if "scale" in given else dy
     moment, projected = mean(apply("mul", g, centred)), g if op.rms else apply("sub", g, mean(g))

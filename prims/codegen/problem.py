@@ -12,7 +12,7 @@ from prims.codegen.epilogue import EpilogueWriter
 from prims.codegen.pieces import WIDE_INT, Piece, Type, type_name
 from prims.dispatch.plan import Arg, Scratch, Struct
 from prims.kinds import dropout, post_ops
-from prims.kinds.algorithms import USE_DST
+from prims.kinds.algorithms import COARSE, USE_DST
 from prims.kinds.attr import Attr, Quantization
 from prims.kinds.conv.convolution import Filtering
 from prims.kinds.operation import Operation, Product
@@ -155,7 +155,11 @@ class Problem:
         desc = self.descs[output]
         if isinstance(post_op, post_ops.Eltwise):
             constants = f"{writer.constant(post_op.alpha)}, {writer.constant(post_op.beta)}"
-            writer.step(f"eltwise::{post_op.alg.removesuffix(USE_DST)}(x, {constants})", "common/eltwise.cuh")
+            alg, is_narrow = post_op.alg.removesuffix(USE_DST), desc.dtype.is_float and desc.dtype.bits == 16
+            space = (
+                "eltwise_coarse" if alg in COARSE and is_narrow and self.op.real_dtype() == dtypes.f32 else "eltwise"
+            )
+            writer.step(f"{space}::{alg}(x, {constants})", f"common/{space}.cuh")
         elif isinstance(post_op, post_ops.Sum):
             if post_op.scale != 0:
                 old = writer.operand(self.tensor(output, desc.with_dtype(post_op.dtype or desc.dtype), runs))

@@ -50,9 +50,7 @@ def stream_forward(x, w, residual, scale):
 
 
 def stream_backward(dy, w, residual, mean, variance, scale, skip):
-    found = ops.layer_normalization_backward(
-        (dy @ w.T).astype("f32"), residual, mean, variance * variance, scale, shift=True
-    )
+    found = ops.layer_normalization_backward((dy @ w.T).astype("f32"), residual, mean, variance, scale, shift=True)
     narrow = (gradient := found.diff_src + skip).astype("bf16")
     return gradient, found.diff_scale, found.diff_shift, narrow @ w, total(narrow)
 
@@ -99,7 +97,7 @@ CASES = {  # the arguments, and the implementation of each step
     stream_forward: ({"x": ROWS, **STREAM}, ["matmul", "fused_rows"]),
     stream_backward: (
         {"dy": ROWS, "mean": "200:f32", "variance": "200:f32", "skip": "200x136:f32", **STREAM},
-        ["matmul", "column_sums", "matmul"],
+        ["matmul", "fused_vectorized", "column_sums", "matmul"],
     ),
     rotary_forward: ({"x": HEADS, "cos": "10x32:f32", "sin": "10x32:f32"}, ["rope_vectorized"]),
     rotary_backward: ({"dy": HEADS, "cos": "2x3x10x32:f32", "sin": "2x3x10x32:f32"}, ["rope_vectorized"]),

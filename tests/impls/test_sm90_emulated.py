@@ -8,7 +8,8 @@ import pytest
 import prims
 from prims import testing
 from prims.dispatch import registry
-from prims.kinds.cases import from_case
+from prims.impls.composite.squeeze_excite import SqueezeExcite
+from prims.kinds.cases import from_case, to_case
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +119,7 @@ CASES = {
         },
         ["*"],
     ),
+    "squeeze and excitation": ("squeeze_excite", to_case(next(SqueezeExcite().examples(None))[0]), ["*"]),
     "fused rows": (
         "fused",
         {

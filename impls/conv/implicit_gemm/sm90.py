@@ -52,10 +52,12 @@ class Convolution(HopperImpl):
             stage = bias_gradient(Outer(op, attr), op)
             after.append(prims.Nested(prims.PrimitiveDesc(stage.op, target, stage.attr), stage.args))
 
+        has_vectors = any(desc.size < problem.descs[op.result].size for desc in attr.operands().values())
+
         def suits(tile: GemmTile) -> bool:
             if is_wgrad:  # it loads its taps in strips of up to 64 columns
                 return tile.columns % 64 == 0
-            output, has_bias = gemms[0].output, "bias" in op.tensors()
+            output, has_bias = gemms[0].output, "bias" in op.tensors() or has_vectors
             if tile.swapped and tile.acc_per_thread >= _MOST_ACCS and output.is_packable and not output.is_mappable:
                 return tile.ping_pong and not (has_bias and output.is_transposed)
             return tile.takes_bias or not has_bias

@@ -46,7 +46,7 @@ class Costs(NamedTuple):
     aspect: int
     large: float
     work: float
-    alone: float
+    exposed: float
 
 
 MODEL = CostModel("gemm/sm90/costs.yaml", Costs)
@@ -173,7 +173,7 @@ def _terms(choice: Choice, loop: Mainloop, costs: Costs) -> CostTerms:
     if not (can_pack(tile, loop.store_kind, loop.target.shared_bytes, loop.slots) or tile.splits_k):
         slowdown = costs.staged * (costs.swapped if tile.swapped else 1)
         store *= slowdown * (costs.elements if loop.store_kind == "elements" else 1)
-    store += costs.work * loop.work * area * (costs.alone if tile.ping_pong or is_alone else 1)
+    work = costs.work * loop.work * area * (1 if tile.ping_pong else costs.exposed)
     reduce = tile.cluster_split_k * (costs.cluster_block * choice.splits + costs.cluster_tile * area)
     reduce += tile.workspace_split_k * (costs.workspace_launch + costs.workspace_tile * area)
 
@@ -200,7 +200,7 @@ def _terms(choice: Choice, loop: Mainloop, costs: Costs) -> CostTerms:
         ingest=ingest,
         l2_if_wide=l2(*reversed(costs.multicast)),
         l2_if_tall=l2(*costs.multicast),
-        store=costs.each_tile + (0 if tile.ping_pong else store),
+        store=costs.each_tile + work + (0 if tile.ping_pong else store),
         hidden_store=store if tile.ping_pong else 0,
         once=store if tile.ping_pong else reduce,
         fill=costs.fill * (tile.m + tile.n) / (128 + 256),

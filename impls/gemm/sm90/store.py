@@ -19,7 +19,7 @@ _MAX_AUX_LOADS = 2  # of post-ops
 
 # The functions that are short enough to unroll, and the instructions that each takes beyond those of a plain store.
 _CHEAP = ("abs", "clip", "clip_v2", "hardsigmoid", "hardswish", "linear", "relu", "square")
-INSTRUCTIONS = dict.fromkeys(_CHEAP, 0) | {"gelu_erf": 18, "gelu_tanh": 16, "logistic": 12, "swish": 14}
+INSTRUCTIONS = dict.fromkeys(_CHEAP, 0) | {"gelu_erf": 11, "gelu_tanh": 11, "logistic": 8, "swish": 9}
 
 Epilogue = Callable[[codegen.Runs | None], codegen.Piece]
 

@@ -102,6 +102,15 @@ def test_squeeze_and_excitation_is_one_launch(image, hidden, hopper):
     assert (report := testing.check(pd)), report.message
 
 
+def test_rows_and_the_sums_of_their_columns_take_one_pass(kernel_engine):
+    rows = desc("700x136:f32")
+    steps = [step("mul", 0, 1, dtype="f32"), step("reduce_sum", 2, dtype="f32"), step("sub", 0, 3)]
+    first = Stage(Fused([rows, rows], steps, [4, 2], [rows.with_dtype("bf16"), rows], [1]))
+    sums = [Stage(prims.Reduction(dst, "sum", 0), links={"src": f"dst{i}_0"}) for i, dst in enumerate(first.op.dsts)]
+    pd = prims.PrimitiveDesc(Composite([first, *sums], ["dst1_0"]), kernel_engine)
+    assert pd.impl_name == "generic:column_sums" and testing.check(pd)
+
+
 def casts_and_updates():
     weights = [desc(text) for text in ("7x3:f32", "3000:f32", "8x5x3x3:f32:nhwc", "1:f32")]
     stages = [Stage(prims.Reorder(each, each.like(dtype="bf16"))) for each in weights * 30]

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy
 import pytest
 
 import prims
@@ -9,6 +10,7 @@ from prims import testing
 from prims.impls.fused.catch_all import FusedCatchAll
 from prims.impls.fused.rows import FusedRows
 from prims.impls.fused.runs import FusedRuns
+from prims.kinds.algorithms import COARSE
 from prims.kinds.cases import from_case, to_case
 from prims.kinds.elementwise.expression import Step
 from prims.kinds.elementwise.fused import Fused
@@ -124,3 +126,13 @@ TOTAL, COPY = Step("reduce_sum", [0], "f32", "f32"), Step("copy", [0], "f32", "f
 def test_bad_descriptors(describe, message):
     with pytest.raises(prims.InvalidArguments, match=message):
         describe()
+
+
+@pytest.mark.parametrize("alg", COARSE)
+def test_a_coarse_activation_is_right_on_every_value(alg, kernel_engine):
+    x = prims.MemoryDesc((2**16,), "bf16")
+    values = numpy.arange(2**16, dtype="u2").view(x.dtype.numpy)
+    step = Step(alg, [1, 0] if alg.endswith("backward") else [0], "bf16", "f32", [1, 0])
+    pd = prims.PrimitiveDesc(Fused([x, x], [step], [2], [x]), kernel_engine)
+    assert "eltwise_coarse::" in next(pd.plan.launches()).source
+    assert (report := testing.check(pd, inputs={"src0": values, "src1": 1})), report.message
