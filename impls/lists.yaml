@@ -52,7 +52,10 @@ lists:
     - reference:normalization
   grouped_matmul:
     - hopper:grouped_matmul
+    - nested:grouped_block_scaled
+    - hopper:grouped_quantized
     - mma:grouped_matmul
+    - mma:grouped_mixed_input
     - generic:grouped_matmul_tiled
     - generic:grouped_matmul
     - reference:grouped_matmul
@@ -84,7 +87,7 @@ lists:
     - generic:requantize
     - generic:matmul
     - reference:matmul
-  moe: ["hopper:moe", "nested:moe", "generic:moe", "reference:moe"]
+  moe: ["generic:moe_gemv", "hopper:moe", "nested:moe", "generic:moe", "reference:moe"]
   pad: ["generic:pad_vectorized", "generic:pad", "reference:pad"]
   pooling:
     - nested:pooling_separable
@@ -192,6 +195,9 @@ modules:
   generic:grouped_matmul: gemm.grouped.catch_all
   mma:grouped_matmul: gemm.grouped.mma
   generic:grouped_matmul_tiled: gemm.grouped.simt
+  nested:grouped_block_scaled: gemm.grouped.quantized
+  hopper:grouped_quantized: gemm.grouped.quantized
+  mma:grouped_mixed_input: gemm.grouped.quantized
   hopper:grouped_matmul: gemm.grouped.sm90
   generic:gemv: gemm.gemv
   mma:matmul: gemm.mma.matmul
@@ -212,6 +218,7 @@ modules:
   generic:scatter_vectorized: indexing.scatter
   generic:gated_mlp: linear.gated_mlp_catch_all
   generic:moe: linear.gated_mlp_catch_all
+  generic:moe_gemv: linear.moe_gemv
   nested:moe: linear.moe_nested
   hopper:moe: linear.moe_sm90
   nested:gated_mlp: linear.gated_mlp_nested

@@ -39,11 +39,11 @@ class BlockScaled(Nesting):
     name = "nested:block_scaled"
     kind = "matmul"
 
-    def decompositions(self, op: prims.Matmul) -> Sequence[Decomposition]:
+    def decompositions(self, op: prims.Matmul | prims.GroupedMatmul) -> Sequence[Decomposition]:
         return [_widened]
 
 
-def _widened(builder: PlanBuilder, op: prims.Matmul) -> None:
+def _widened(builder: PlanBuilder, op: prims.Matmul | prims.GroupedMatmul) -> None:
     outer, attr = builder.outer, builder.outer.attr
     exact = [name for name in op.factors if scales_exactly(op, attr, name, dtypes.bf16)]
     prims.require(exact or op.src.dtype == dtypes.f4_e2m1, "no factor is in a block format")
@@ -56,7 +56,7 @@ def _widened(builder: PlanBuilder, op: prims.Matmul) -> None:
     tokens = builder.rows("tokens", op.src.dims, dtypes.bf16)
     widen = outer.stage(prims.Reorder, {"src": outer.whole("src"), "dst": tokens})
     others = {name: outer.whole(name) for name in op.tensors() if name != "src"}
-    multiply = outer.stage(prims.Matmul, {"src": tokens, **others})
+    multiply = outer.stage(type(op), {"src": tokens, **others})
     if "src" in attr.scales and "src" not in exact:  # that one waits for the epilogue
         multiply = multiply._replace(
             attr=multiply.attr.replace(scales={**multiply.attr.scales, "src": attr.scales["src"]}),

@@ -49,11 +49,11 @@ class GroupedProblem(codegen.Problem):
         """How many `find_group_tile` may be asked for, where dst is `rows` high."""
         return ceil_div(rows, tile_rows) if self.op.groups_k else min(rows, rows // tile_rows + self.op.groups + 1)
 
-    @property
-    def typical(self) -> tuple[int, int]:
-        """For a cost model: how many groups are not empty at most, and their mean size."""
-        count = self.op.groups if self.op.groups_k else min(self.op.groups, self.op.total)
-        return count, ceil_div(self.op.total, count)
+
+def typical(op: prims.GroupedMatmul) -> tuple[int, int]:
+    """For a cost model: how many groups have work at most, and their mean size."""
+    count = op.groups if op.groups_k else min(op.groups, op.total)
+    return count, ceil_div(op.total, count)
 
 
 def problem_for(

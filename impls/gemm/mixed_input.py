@@ -15,6 +15,7 @@ from ..common.instanced import Instanced
 from ..common.integers import ceil_div, ints, round_up
 from ..common.mma_atoms import Atom, require_atom
 from .block_scaled import scales_exactly
+from .groups import GroupedProblem, layouts, problem_for, typical
 from .mma.self_test import is_proven
 from .zero_points import K_AXES, sum_type
 
@@ -50,17 +51,21 @@ class MixedInput(Instanced):
     needs = ("matrix_cores",)
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
-    def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+    def instances(
+        self, op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr, target: prims.Target
+    ) -> Iterator[prims.Plan]:
         """Every tile, the best first, and then that one for any address."""
         gemm = _Gemm(op, attr, target)
         tiles = [tile for tile in _TILES if tile.m < 128 or gemm.total != dtypes.f64]  # for want of registers
-        fills = [tile for tile in tiles if gemm.rows > 2 * tile.m // 3 and gemm.blocks(tile) >= target.sm_count // 2]
-        best = fills[-1] if fills and fills[-1].m > 64 else tiles[gemm.rows > 32]
+        fills = [
+            tile for tile in tiles if gemm.typical_rows > 2 * tile.m // 3 and gemm.blocks(tile) >= target.sm_count // 2
+        ]
+        best = fills[-1] if fills and fills[-1].m > 64 else tiles[gemm.typical_rows > 32]
         for tile in [best, *[tile for tile in tiles if tile != best]]:
             most = min(
                 _BLOCKS_PER_SM * target.sm_count // gemm.blocks(tile), op.sum_length // (_LEAST_K_TILES * tile.k)
             )
-            splits = next(count for count in _SPLITS if count == 1 or count <= most)
+            splits = next(count for count in _SPLITS if count == 1 or (count <= most and not gemm.grouped))
             yield from [gemm.plan(tile, splits)] if splits > 1 else []
             yield gemm.plan(tile, 1)
         yield gemm.plan(best, 1, is_aligned=False)
@@ -75,9 +80,9 @@ class MixedInput(Instanced):
         )
         zeros = {name: prims.ZeroPoint() for name in K_AXES if name in pd.attr.zero_points}
         attr = prims.Attr(scales={"weights": prims.Scale((0, 1), (64, 1))}, zero_points=zeros)
-        return Trial(prims.Matmul(src, weights, dst_dtype="f32"), attr, f"{self.name}/{_TILES[0].name}")
+        return Trial(prims.Matmul(src, weights, dst_dtype="f32"), attr, f"{MixedInput.name}/{_TILES[0].name}")
 
-    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Matmul, prims.Attr]]:
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         """Weight-only, scales on both factors, block-scaled fp8, and an exact integer sum."""
 
         def matmul(src: str, weights: str, tag: str = "ba") -> prims.Matmul:
@@ -98,8 +103,10 @@ class MixedInput(Instanced):
 class _Gemm:
     """A problem as the kernel sees it, and its plan for any tile."""
 
-    def __init__(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> None:
-        self._problem, self._target, self._k = codegen.Problem(op, attr), target, op.sum_length
+    def __init__(self, op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr, target: prims.Target) -> None:
+        self._problem, self._target, self._k = problem_for(op, attr), target, op.sum_length
+        self.grouped = self._problem if isinstance(self._problem, GroupedProblem) else None
+        prims.require(not (self.grouped and self.grouped.op.groups_k), "the groups divide K")
         dst, types = self._problem.descs["dst"], [op.src.dtype, op.weights.dtype]
         for name, dtype in zip(K_AXES, types, strict=True):
             is_narrow = dtype.bits <= 8 and dtype != dtypes.boolean
@@ -124,15 +131,20 @@ class _Gemm:
 
         weights = op.weights.expand_rank(dst.ndim)
         self._row_axes = [axis for axis in range(dst.ndim - 1) if axis == dst.ndim - 2 or weights.dims[axis] == 1]
+        self._row_axes = [1] if self.grouped else self._row_axes
         self.rows, self._batches = math.prod([dst.dims[axis] for axis in self._row_axes]), math.prod(weights.dims[:-2])
         sizes = self._batches, self.rows, dst.dims[-1], self._k
         prims.require(
             self._k and max(sizes) < _SIZE_LIMIT, "the batch, M, N and K are {}, but must be 1 to 2^30", sizes
         )
         prims.require(self.blocks(_TILES[0]) < 2**31, "dst {} needs a larger grid than there is", dst.dims)
+        self.typical_rows = typical(self.grouped.op)[1] if self.grouped else self.rows
 
     def blocks(self, tile: MixedTile) -> int:
-        return self._batches * ceil_div(self.rows, tile.m) * ceil_div(self._problem.descs["dst"].dims[-1], tile.n)
+        column_tiles = ceil_div(self._problem.descs["dst"].dims[-1], tile.n)
+        if self.grouped:
+            return self.grouped.row_tiles(self.rows, tile.m) * column_tiles
+        return self._batches * ceil_div(self.rows, tile.m) * column_tiles
 
     def plan(self, tile: MixedTile, splits: int, is_aligned: bool = True) -> prims.Plan:
         problem, (a, b), vector = self._problem, self._operands, _VECTOR if is_aligned else 1
@@ -160,6 +172,7 @@ class _Gemm:
             "shape": ints([self._batches, self.rows, dims[-1], self._k, ways, *dims[:-1]]),
             "partials": split_k.partials(splits),
             "Epilogue": problem.epilogue(runs=codegen.Runs(len(dims) - 1, vector)),
+            "Offsets": self.grouped.groups() if self.grouped else codegen.ABSENT,
         }
         blocks, threads = self.blocks(tile) * ways, tile.warps_m * tile.warps_n * self._target.lanes
         launch = codegen.launch(
@@ -167,10 +180,10 @@ class _Gemm:
         )
         name = split_k.instance_name(tile.name, "" if is_aligned else "unaligned", splits=splits)
         if splits == 1:
-            return prims.Plan([launch], problem.descs, 0, name)
+            return prims.Plan([launch], layouts(problem), 0, name)
         vectors = self._batches * self.rows * ceil_div(dims[-1], vector)
         blocks = ceil_div(vectors, _REDUCE_THREADS)
-        reduce = prims.Launch(launch.source, "split_k_reduce", blocks, _REDUCE_THREADS, launch.args[2:])
+        reduce = prims.Launch(launch.source, "split_k_reduce", blocks, _REDUCE_THREADS, launch.args[2:5])
         return prims.Plan([launch, reduce], problem.descs, ways * vectors * vector * self.total.itemsize, name)
 
     def _scale_group(self, name: str) -> int:
@@ -196,9 +209,9 @@ class _Gemm:
         lengths = (
             (8 * VECTOR_BYTES // desc.dtype.bits, *[_ATOM] * (name in self._folded), _SHORT_RUN) if is_aligned else ()
         )
-        k_axis = rank + K_AXES[name]
+        k_axis, across = rank + K_AXES[name], 1 if self.grouped else _ATOM  # a group starts on any row
         options = [(axis, run) for run in lengths for axis in (k_axis, 2 * rank - 3 - k_axis)]
-        options = [(axis, run) for axis, run in options if run <= _ATOM or (name, axis) != ("src", rank - 2)]
+        options = [(axis, run) for axis, run in options if run <= across or (name, axis) != ("src", rank - 2)]
         # A scale that multiplies the values is loaded once for a run along K, so such a run lies within a group.
         group = (
             problem.attr.scales[name].varying_axes(name, own)[own.ndim + K_AXES[name]] if name in self._folded else 0

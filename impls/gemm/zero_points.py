@@ -75,14 +75,14 @@ def _launch_sums(jobs: list[tuple[codegen.Piece, int]], target: prims.Target) ->
     return codegen.launch("gemm/zero_point_sums.cu", "zero_point_sums", blocks, _THREADS, parameters, None, **options)
 
 
-def largest_magnitude(op: prims.Matmul, attr: prims.Attr, name: str) -> int:
+def largest_magnitude(op: prims.Operation, attr: prims.Attr, name: str) -> int:
     """Of an integer factor's value less its zero point, as their types bound it."""
     lowest, highest, *_ = limits(op.tensors()[name].dtype)
     least, most, *_ = limits(attr.zero_points[name].dtype) if name in attr.zero_points else (0, 0)
     return int(max(highest - least, most - lowest))
 
 
-def sum_type(op: prims.Matmul, attr: prims.Attr) -> DType:
+def sum_type(op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr) -> DType:
     """The cheapest type that holds any sum of the products of two integer factors less their zero points."""
     term = math.prod([largest_magnitude(op, attr, name) for name in K_AXES])
     return next((t for t in (dtypes.s32, dtypes.s64) if op.sum_length <= (2 ** (t.bits - 1) - 1) // term), dtypes.f64)

@@ -22,15 +22,13 @@ class GatedMlp(CatchAll):
         dst, (_, channels, hidden) = problem.descs["dst"], op.sizes
         spans = [*dst.padded_dims[:-1], ceil_div(dst.padded_dims[-1], BLOCK * _COLUMNS_PER_THREAD)]
         weights = {"Gate": "weights_gate", "Up": "weights_up", "Down": "weights_down"}
-        call = f"eltwise::{op.gate.alg}(x, Gated({op.gate.alpha}), Gated({op.gate.beta}))"
-        activation = f"{{ PRIMS_INLINE Gated operator()(Gated x) const {{ return {call}; }} }}"
         experts, top_k = (op.experts, op.top_k) if isinstance(op, prims.Moe) else (1, 1)
         parameters: dict[str, codegen.Parameter] = {
             "Src": problem.input("src"),
             **{type: problem.input(name, max(dst.ndim, 3)) for type, name in weights.items()},
             "Ids": problem.input("expert_ids") if op.kind == "moe" else codegen.ABSENT,
             "Shares": problem.input("expert_weights") if op.kind == "moe" else codegen.ABSENT,
-            "Activation": codegen.Piece(activation, prims.Struct(()), ("common/eltwise.cuh",)),
+            "Activation": activation(op, _gated_type(op)),
             "Epilogue": problem.epilogue(),
             "Outputs": codegen.space(dst),
             "Spans": codegen.space(prims.MemoryDesc(spans, "u8")),
@@ -50,6 +48,13 @@ class GatedMlp(CatchAll):
 class Moe(GatedMlp):
     name = "generic:moe"
     kind = "moe"
+
+
+def activation(op: prims.GatedMlp | prims.Moe, dtype: prims.DType) -> codegen.Piece:
+    """The gate's, as a function object on values of `dtype`."""
+    call = f"eltwise::{op.gate.alg}(x, {dtype}({op.gate.alpha}), {dtype}({op.gate.beta}))"
+    text = f"{{ PRIMS_INLINE {dtype} operator()({dtype} x) const {{ return {call}; }} }}"
+    return codegen.Piece(text, prims.Struct(()), ("common/eltwise.cuh",))
 
 
 def _gated_type(op: prims.GatedMlp | prims.Moe) -> prims.DType:

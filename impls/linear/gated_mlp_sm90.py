@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import prims
 from prims import codegen
-from prims.codegen import ABSENT, EpilogueWriter
+from prims.codegen import EpilogueWriter
 from prims.memory import dtypes
 
 from ..common.integers import ceil_div, ints
@@ -18,6 +18,7 @@ from ..gemm.sm90.matmul import result_constants
 from ..gemm.sm90.mma_types import mma_config
 from ..gemm.sm90.store import Output
 from ..gemm.sm90.tma_operand import TmaOperand, axes_of, merged
+from .gated_mlp_catch_all import activation
 from .gated_mlp_nested import as_matrix, down_stage
 
 _GATED = ("src", "weights_gate", "weights_up")
@@ -83,7 +84,7 @@ def dual_gemm(
     )
     constants = result_constants(2, False, False)
     output = _intermediate(gated)
-    extras = Extras(activation=_activation(op))
+    extras = Extras(activation=activation(op, dtypes.f32))
     gemm = GemmProblem("matmul", mma, ("gated",), shape, src.loader(mma, []), columns, output, constants, extras)
     return gemm, src
 
@@ -95,10 +96,3 @@ def _intermediate(gated: TensorView) -> Output:
         return EpilogueWriter(dtypes.f32, codegen.tensor(place, desc, runs)).finish()
 
     return Output(place, desc, 1, axes_of(desc), epilogue, True, ints([desc.dims[0], 1]))
-
-
-def _activation(op: prims.GatedMlp | prims.Moe) -> codegen.Piece:
-    call = f"eltwise::{op.gate.alg}(x, {op.gate.alpha}f, {op.gate.beta}f)"
-    return codegen.Piece(
-        f"{{ PRIMS_INLINE f32 operator()(f32 x) const {{ return {call}; }} }}", ABSENT.value, ("common/eltwise.cuh",)
-    )

@@ -135,8 +135,8 @@ PRIMS_INLINE void wgmma(Array<Acc, kCount>& acc, u64 a, u64 b, bool accumulate) 
 
 // `wgmma` with A in registers, in the layout of 16 columns of packed accumulators: thread t has word t % 4 of each
 // 16-byte half of K, first for its upper row and then for its lower.
-template <int N, bool kTransposeB, int kBytes = 2, class Acc>
-PRIMS_INLINE void wgmma_from_registers(Array<Acc, N / 2>& acc, const Array<u32, 4>& a, u64 b, bool accumulate) {
+template <int N, bool kTransposeB, int kBytes = 2, class Acc, int kCount>
+PRIMS_INLINE void wgmma_from_registers(Array<Acc, kCount>& acc, const Array<u32, 4>& a, u64 b, bool accumulate) {
     auto& d = acc.items;
     PRIMS_EACH_WIDTH(PRIMS_WGMMA_FROM_REGISTERS)
 }

@@ -40,8 +40,8 @@ PRIMS_EMULATOR_UNCHECKED void wgmma(Array<Acc, kCount>& acc, u64 a, u64 b, bool 
                          nullptr, site);
 }
 
-template <int N, bool kTransposeB, int kBytes = 2, class Acc>
-PRIMS_EMULATOR_UNCHECKED void wgmma_from_registers(Array<Acc, N / 2>& acc, const Array<u32, 4>& a, u64 b,
+template <int N, bool kTransposeB, int kBytes = 2, class Acc, int kCount>
+PRIMS_EMULATOR_UNCHECKED void wgmma_from_registers(Array<Acc, kCount>& acc, const Array<u32, 4>& a, u64 b,
                                                    bool accumulate, Site site = Site::here()) {
     static_assert(N % 16 == 0 && N <= 256);
     prims_emulator_wgmma({0, b, kWgmmaTypeA, kWgmmaTypeB, N, true, false, kTransposeB, accumulate}, &acc, a.items,

@@ -71,7 +71,8 @@ public:
             const i64 begin = group > 0 && group <= count ? groups.end(group - 1) : 0;
             const i64 end = group < count ? groups.end(group) : 0;
             const int good = first_lane(group >= count || !groups.is_good(group, begin, end));
-            const u32 tiles = lane < good ? tiles_of(u32(end - begin)) : 0, through = first_tile_ + prefix_sum(tiles);
+            const u32 tiles = lane < good ? tiles_of(u32(end - begin)) : 0;
+            const u32 through = first_tile_ + (tiles_are_few(tiles) ? prefix_count(tiles) : prefix_sum(tiles));
             const int holder = first_lane(through > tile || lane == good);
             if (holder < kLanes)
                 return {first_group_ + holder, shuffle(int(begin), holder),
@@ -93,6 +94,10 @@ private:
         const u64 lanes = ballot(is_wanted);
         return lanes ? (kLanes == 32 ? __ffs(u32(lanes)) : __ffsll(i64(lanes))) - 1 : kLanes;
     }
+
+    // When latency counts, as in decoding, no group has two tiles, and a vote does the work of five shuffles.
+    static PRIMS_INLINE bool tiles_are_few(u32 tiles) { return !ballot(tiles > 1); }
+    static PRIMS_INLINE u32 prefix_count(u32 tiles) { return __popcll(ballot(tiles) << (63 - lane_id())); }
 
     static PRIMS_INLINE u32 prefix_sum(u32 value) {
         const int lane = lane_id();
@@ -137,6 +142,7 @@ template <u32 kTileRows> PRIMS_INLINE GroupTile find_group_tile(Absent, u32, u32
 // Calls `visit(row, column)` for each element of the tile that starts at `column`, with all threads of a block.
 template <u32 kTileRows, u32 kTileColumns, class Visit>
 PRIMS_INLINE void for_each_in_tile(const GroupTile& tile, u32 column, u32 columns, Visit visit) {
+    if (tile.row >= tile.end_row) return;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < kTileRows * kTileColumns; i += blockDim.x) {
         const u32 own_row = tile.row + i / kTileColumns, own_column = column + i % kTileColumns;

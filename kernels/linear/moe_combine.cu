@@ -2,8 +2,7 @@
 //
 // Generated: Ids and Shares, as matrices of tokens by choices; Results, the experts' rows; Epilogue, for vectors of
 // kVectorSize columns of a dst of kRank dims.
-#include "common/divisor.cuh"
-#include "common/epilogue.cuh"
+#include "linear/tokens.cuh"
 
 using Real = Epilogue::Real;
 constexpr int kAtOnce = 4;  // choices whose rows are in flight
@@ -40,11 +39,5 @@ extern "C" __global__ void combine(Ids ids, Shares shares, const int* row_of_slo
             if (first + choice < sizes.top_k) total[j] += share[choice] * convert<Real>(values[choice][j]);
         }
     }
-
-    Index<kRank> at;
-    u32 rest = token;
-#pragma unroll
-    for (int axis = kRank - 2; axis > 0; --axis) at[axis] = rest % sizes.dims[axis], rest /= sizes.dims[axis];
-    at[0] = rest, at[kRank - 1] = column;
-    finish_run(epilogue, at, total, kVectorSize);
+    finish_run(epilogue, token_index<kRank>(sizes.dims, token, column), total, kVectorSize);
 }

@@ -6,7 +6,7 @@ import prims
 from prims import MemoryDesc
 
 from ...common.instanced import Instanced
-from ..groups import GroupedProblem
+from ..groups import GroupedProblem, typical
 from ..simt import launches, work_of
 from ..simt_tiles import rank
 
@@ -18,7 +18,7 @@ class GroupedMatmul(Instanced):
 
     def instances(self, op: prims.GroupedMatmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         problem = GroupedProblem(op, attr)
-        (count, size), work = problem.typical, work_of(problem)
+        (count, size), work = typical(op), work_of(problem)
         work = work._replace(k=size) if op.groups_k else work._replace(batch=count, m=size)
         choices = [choice for choice in rank(work, target, "matmul") if choice.splits == 1]
         for choice in choices:

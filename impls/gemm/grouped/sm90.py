@@ -1,6 +1,6 @@
 """Grouped matmul on the warp-specialized GEMM, whose tile scheduler reads the offsets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import prims
 from prims import MemoryDesc, codegen
@@ -14,7 +14,7 @@ from ..sm90.launches import Extras, GemmProblem, Grouping, Instance
 from ..sm90.matmul import block_scales, has_room_for_scales, result_constants
 from ..sm90.mma_types import MmaConfig, mma_config
 from ..sm90.repack import repack, require_worth_copying, whole_cache_lines
-from ..sm90.store import result_output
+from ..sm90.store import Output, result_output
 from ..sm90.tiles import GemmTile, box_rows
 from ..sm90.tma_operand import INDEX_LIMIT, Loader, TmaOperand, axes_of, is_mappable, map_layout, strip_width
 from ..zero_points import K_AXES
@@ -81,28 +81,31 @@ def _along_rows(
     scales = {name: block_scales(problem, name, mma) for name in K_AXES if problem.scales_on_load(name)}
     extras = Extras(*[scales[name][0] if name in scales else ABSENT for name in K_AXES])
     mma = mma._replace(promotes=True) if scales else mma
-    columns = operands["weights"].loader(mma, [op.groups])
-    gemm = rows_gemm(problem, mma, rows_loader(operands["src"], mma), columns, ceil_div(op.sum_length, mma.tile_k))
+    loaders = _rows_loader(operands["src"], mma), operands["weights"].loader(mma, [op.groups])
+    shape = GemmShape(1, op.total, op.dst.dims[1], (ceil_div(op.sum_length, mma.tile_k),), 0, 0)
+    table, (output, grouping) = "grouped_promoted" if mma.promotes else "grouped", grouped_rows(problem)
+    gemm = GemmProblem(
+        "matmul", mma, (table,), shape, *loaders, output, result_constants(3, False, False), extras, used
+    )
 
     def suits(tile: GemmTile) -> bool:
         return has_room_for_scales(tile, scales.get("src" if tile.swapped else "weights"))
 
-    table = "grouped_promoted" if mma.promotes else "grouped"
-    return instances(gemm._replace(tables=(table,), extras=extras, scratchpad_bytes=used), target, suits)
+    return instances(gemm._replace(grouping=grouping), target, suits)
 
 
-def rows_gemm(problem: GroupedProblem, mma: MmaConfig, rows: Loader, columns: Loader, k_tiles: int) -> GemmProblem:
-    """The GEMM of a problem whose groups divide the rows."""
+def grouped_rows(problem: GroupedProblem) -> tuple[Output, Grouping]:
+    """The result and the groups of a problem whose groups divide the rows."""
     op, dst = problem.op, problem.descs["dst"]
-    output = result_output(problem, 2, axes_of(dst)[:2], frozenset(range(3)), ints([op.total, op.groups]))
-    shape, constants = GemmShape(1, op.total, dst.dims[2], (k_tiles,), 0, 0), result_constants(3, False, False)
-    gemm = GemmProblem("matmul", mma, (), shape, rows, columns, output._replace(clips_rows=True), constants)
     tiles = (op.total // 16 + op.groups) * ceil_div(dst.dims[2], 64)
-    prims.require(max(op.total, dst.dims[2], tiles) < INDEX_LIMIT, "dst is {}, which needs 64-bit coordinates", dst)
-    return gemm._replace(grouping=Grouping(problem.groups(), op.groups))
+    prims.require(
+        max(*dst.dims, op.sum_length, tiles) < INDEX_LIMIT, "dst is {}, which needs 64-bit coordinates", op.dst
+    )
+    output = result_output(problem, 2, axes_of(dst)[:2], frozenset(range(3)), ints([op.total, op.groups]))
+    return output._replace(clips_rows=True), Grouping(problem.groups(), op.groups)
 
 
-def rows_loader(src: TmaOperand, mma: MmaConfig) -> Callable[[int, bool], codegen.Piece]:
+def _rows_loader(src: TmaOperand, mma: MmaConfig) -> Loader:
     """`GroupRowsLoader` of "gemm/sm90/group_loaders.cuh"."""
 
     def loader(extent: int, multicast: bool) -> codegen.Piece:

@@ -15,7 +15,7 @@ from ...common.hardware import VECTOR_BYTES
 from ...common.instanced import Instanced
 from ...common.integers import round_up
 from ...common.mma_atoms import Atom, atom_for
-from ..groups import layouts
+from ..groups import layouts, typical
 from . import cost
 from .contraction import Access, Contraction, Phase, widest_access
 from .launches import LoadedOperand, OperandPath, fits, launches
@@ -169,7 +169,7 @@ def _work(contraction: Contraction, path: OperandPath) -> cost.Work:
         assert isinstance(operand.place, prims.Arg)
         memory_bytes += min(descs[operand.place.name].nbytes, batches * mn * length * itemsize)
     if grouped := contraction.grouped:
-        batches, size = grouped.typical
+        batches, size = typical(grouped.op)
         rows, length = (rows, size) if grouped.op.groups_k else (size, length)
         memory_bytes = batches * ((rows + columns) * length + rows * columns) * itemsize
     has_carries = any(len(view.k.submodes) > 1 for view in (phases[0].a, phases[0].b))

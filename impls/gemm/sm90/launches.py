@@ -171,13 +171,15 @@ def panel_rows(gemm: GemmProblem, tile: tiling.GemmTile, target: prims.Target) -
 
 
 def _group_constants(gemm: GemmProblem, tile: tiling.GemmTile) -> tuple[tuple[str, int], ...]:
-    grouping, shrinks = gemm.grouping, gemm.groups_rows and tile.swapped and gemm.mma.dequantized is None
+    grouping, step, box = gemm.grouping, tiling.ROW_STEP, tiling.box_rows(tile.rows)
+    if gemm.mma.dequantized:  # its mainloop is long, and below 64 rows takes no less time
+        step, box = tile.n if tile.promotes else min(tile.n, 4 * step), tile.n
     return (
         ("kGroupsRows", gemm.groups_rows),
         ("kGroupsK", grouping is not None and grouping.divides_k),
         ("kGathersRows", grouping is not None and grouping.gathers_rows),
-        ("kRowStep", tiling.ROW_STEP if shrinks else tile.n),
-        ("kBoxRows", tiling.box_rows(tile.rows)),
+        ("kRowStep", step if gemm.groups_rows and tile.swapped else tile.n),
+        ("kBoxRows", box),
     )
 
 

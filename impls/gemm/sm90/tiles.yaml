@@ -170,21 +170,20 @@ wgrad_bf16x6:
 
 # Groups that divide the rows. On wgmma's N side a tile shrinks to the rows that it has, so those take that side.
 grouped:
-  - {m: 128, n: 192, ping_pong: true, swapped: true, multicast: n}
-  - {m: 128, n: 160, ping_pong: true, swapped: true, multicast: n}
-  - {m: 128, n: 192, ping_pong: true, swapped: true, multicast: m}
-  - {m: 128, n: 256, swapped: true, multicast: n}
-  - {m: 256, n: 160, swapped: true, multicast: n}
-  - {m: 256, n: 160, swapped: true, multicast: m}
   - {m: 256, n: 160, swapped: true}
-  - {m: 256, n: 192, swapped: true, multicast: n}
+  - {m: 256, n: 160, swapped: true, multicast: m}
+  - {m: 256, n: 160, swapped: true, multicast: n}
+  - {m: 128, n: 256, swapped: true, multicast: n}
   - {m: 128, n: 96, ping_pong: true, swapped: true}
-  - {m: 128, n: 32, ping_pong: true, swapped: true}
   - {m: 64, n: 32, consumers: 1, swapped: true}
 grouped_promoted:
   - {m: 256, n: 128, multicast: n}
   - {m: 128, n: 128, multicast: m}
   - {m: 256, n: 128, swapped: true, multicast: n}
+  - {m: 256, n: 96, swapped: true}
+  - {m: 256, n: 128, swapped: true, multicast: m}
+  - {m: 256, n: 144, swapped: true}
+  - {m: 128, n: 160, swapped: true, multicast: n}
   - {m: 128, n: 192, swapped: true, multicast: n}
   - {m: 128, n: 160, swapped: true, multicast: m}
   - {m: 128, n: 64, swapped: true}
@@ -192,12 +191,8 @@ grouped_promoted:
 
 # The gate and up projections of a mixture of experts, whose rows are gathered, and so cannot be multicast.
 grouped_gated:
-  - {m: 256, n: 192, swapped: true}
-  - {m: 256, n: 160, swapped: true}
   - {m: 256, n: 160, swapped: true, multicast: m}
-  - {m: 128, n: 192, ping_pong: true, swapped: true}
-  - {m: 128, n: 192, ping_pong: true, swapped: true, multicast: m}
-  - {m: 128, n: 128, ping_pong: true, swapped: true}
+  - {m: 256, n: 192, swapped: true}
   - {m: 128, n: 32, ping_pong: true, swapped: true}
 
 # Groups that divide K.

@@ -179,7 +179,7 @@ def weight_operands(
     )
 
 
-def require_narrow_weights(op: prims.Matmul, attr: prims.Attr) -> None:
+def require_narrow_weights(op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr) -> None:
     """And a src of 16 bits with nothing to apply along K, or one of 8 bits."""
     src, weights = op.src, op.weights
     prims.require(src.dtype.bits in (8, 16), "src is {}, but needs 8 or 16 bits", src.dtype)
@@ -187,7 +187,10 @@ def require_narrow_weights(op: prims.Matmul, attr: prims.Attr) -> None:
         weights.dtype.name in _WEIGHT_TYPES, "weights is {}, but needs {}", weights.dtype, "/".join(_WEIGHT_TYPES)
     )
     prims.require(op.dst.dtype != dtypes.f64, "dst is f64, but the accumulators have 32 bits")
-    prims.require(math.prod(weights.dims[:-2]) == 1, "weights {} has batch dims", weights.dims)
+    if isinstance(op, prims.GroupedMatmul):
+        prims.require(not op.groups_k, "the groups divide K")
+    else:
+        prims.require(math.prod(weights.dims[:-2]) == 1, "weights {} has batch dims", weights.dims)
     if src.dtype.bits == 16:
         prims.require("src" not in attr.zero_points, "src has a zero point")
         prims.require(not op.scales_on_load("src", attr), "src's scale varies along K")

@@ -29,6 +29,7 @@ class OperandSlice(NamedTuple):
     pitch: int = 0
     rows: int = 0
     length: int = 0
+    group_pitch: int = 0  # from one group's matrix to the next's, which only tensor maps follow
 
     @property
     def value(self) -> Struct:
@@ -141,27 +142,34 @@ class Operands:
         if weights.is_plain:
             forms += [("kKMajor", along, columns, k)] * (down == 1)
             forms += [("kNMajor", down, k, columns)] * (along == 1)
-        if weights.offset * dtype.bits % 8 == 0:
+        apart = weights.strides[0] * dtype.bits if weights.size > k * columns else 8 * VECTOR_BYTES
+        if weights.offset * dtype.bits % 8 == 0 and apart > 0 and apart % (8 * VECTOR_BYTES) == 0:
             for layout, pitch, rows, length in forms:
                 if found := self._in_place("weights", dtype, pitch, rows, length):
-                    return layout, found
+                    return layout, found._replace(group_pitch=apart // 8)
         length = k * VECTOR_BYTES
-        return "kPacked", OperandSlice(self._copy("weights", weights, packed), length, strips, length)
+        return "kPacked", OperandSlice(self._copy("weights", weights, packed), length, strips, length, strips * length)
 
     def values(self, form: Quantization, weights: MemoryDesc) -> OperandSlice:
-        """A copy also repeats each value that several columns share."""
+        """A copy also repeats each value that several columns, or all the matrices of a grouped matmul, share."""
         name, dtype, (k, columns) = "weights" + form.SUFFIX, form.dtype, weights.dims[-2:]
         varying, piece = (
             form.varying_axes("weights", weights),
             max(piece_bytes(dtype, weights.dtype), self._least_piece),
         )
         rows, sharing = k // varying.get(weights.ndim - 2, k), varying.get(weights.ndim - 1, columns)
-        if sharing == 1 and (found := self._in_place(name, dtype, columns, rows, columns, piece)):
-            return found
+        count = math.prod(weights.dims[:-2])
+        is_own = count == 1 or 0 in varying
+        prims.require(count == 1 or varying.get(0, 1) == 1, "{} has blocks of several groups", name)
+        if sharing == 1 and is_own and (found := self._in_place(name, dtype, columns, count * rows, columns, piece)):
+            return found._replace(rows=rows, group_pitch=rows * found.length)
         dims, pitch = (rows, columns // sharing, sharing), ceil_div(columns * dtype.bits, 8 * piece) * piece
         given = MemoryDesc(dims, dtype, strides=(dims[1], 1, 0))
         copy = MemoryDesc(dims, dtype, strides=(8 * pitch // dtype.bits, sharing, 1))
-        return OperandSlice(self._copy(name, given, copy, rows * pitch), pitch, rows, pitch)
+        if count > 1:
+            given = MemoryDesc((count, *dims), dtype, strides=(is_own * rows * dims[1], *given.strides))
+            copy = MemoryDesc((count, *dims), dtype, strides=(rows * copy.strides[0], *copy.strides))
+        return OperandSlice(self._copy(name, given, copy, count * rows * pitch), pitch, rows, pitch, rows * pitch)
 
     def reserve(self, nbytes: int) -> prims.Scratch:
         place = prims.Scratch(self.scratch_bytes)

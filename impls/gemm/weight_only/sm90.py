@@ -10,6 +10,8 @@ from prims.memory import dtypes
 from prims.runtime.tensor_map import ADDRESS_ALIGNMENT, MapLayout
 
 from ...common.integers import ceil_div, ints, round_up
+from ..grouped.sm90 import grouped_rows
+from ..groups import GroupedProblem, problem_for
 from ..sm90 import launches
 from ..sm90.cost import Choice, GemmShape
 from ..sm90.matmul import only_row_axis, result_constants
@@ -49,7 +51,7 @@ class HopperQuantized(launches.HopperImpl):
         prims.require(op.sum_length, "K is 0, which no tensor map has")
         if op.src.dtype.bits == 16:
             prims.require(rows > _MOST_ON_MMA_SYNC, "src has {} rows, for which mma.sync is as fast", rows)
-        gemm = _Gemm(op, attr, target)
+        gemm = QuantizedGemm(op, attr, target)
         work = sm90_cost.Work(round_up(rows, 16), op.dst.dims[-1], op.sum_length, op.weights.dtype.bits, gemm.row)
         return map(gemm.plan, sm90_cost.rank(work, target))
 
@@ -68,10 +70,10 @@ class HopperQuantized(launches.HopperImpl):
         yield matmul("bf16", "f4_e2m1", "any"), grouped(16, scales="f8_e4m3")
 
 
-class _Gemm:
+class QuantizedGemm:
     """The operands of a problem as TMA takes them, and its plan for any tile."""
 
-    def __init__(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> None:
+    def __init__(self, op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr, target: prims.Target) -> None:
         self._token, scales_weights, self.row = _arithmetic(op, attr)
         self._zero_is_exact = _zero_is_exact(op, attr, self._token)
         packed = {"weights": op.weights.with_format(packed_tag(op.weights))} if op.weights.is_any else {}
@@ -93,7 +95,13 @@ class _Gemm:
             prims.require(group % 128 in (0, group) and group != 96, "groups of {} along K straddle k-tiles", group)
             prims.require(dtype.bits <= 32, "the scales are {}, but are applied in f32", dtype)
 
-        self._output, self._result = _output(codegen.Problem(op, _left_to_the_epilogue(attr, scales_weights), packed))
+        rest = problem_for(op, _left_to_the_epilogue(attr, scales_weights), packed)
+        self._grouping, self._groups = None, 0
+        if isinstance(rest, GroupedProblem):
+            self._output, self._grouping = grouped_rows(rest)
+            self._result, self._groups = result_constants(3, False, False), rest.op.groups
+        else:
+            self._output, self._result = _output(rest)
 
     def plan(self, choice: Choice) -> prims.Plan:
         tile, traits, tokens = choice.tile, self._traits, self._tokens
@@ -103,7 +111,7 @@ class _Gemm:
         rows = codegen.Piece(
             "TokenLoader", prims.Struct((token_map, self._values(self._token_scales, tile.n, stage_k))), _HEADERS
         )
-        values = [self._values(each, tile.m, stage_k) for each in (self._scales, self._zeros)]
+        values = [self._values(each, tile.m, stage_k, self._groups) for each in (self._scales, self._zeros)]
         loader = prims.Struct((prims.Struct((self._weight_map(tile.m, stage_k), *values)), self._single_zero.value))
         weights = codegen.Piece(f"DequantizingLoader<{self._single_zero.type}>", loader, _HEADERS)
 
@@ -128,7 +136,7 @@ class _Gemm:
             "matmul", mma, (), shape, lambda *_: rows, lambda *_: weights, self._output, constants
         )
         name, steps, scratchpad_bytes = launches.instance(
-            gemm._replace(scratchpad_bytes=self._operands.scratch_bytes), choice, self._target
+            gemm._replace(scratchpad_bytes=self._operands.scratch_bytes, grouping=self._grouping), choice, self._target
         )
         return prims.Plan([*self._operands.steps, *steps], self._descs, scratchpad_bytes, name)
 
@@ -144,15 +152,17 @@ class _Gemm:
     def _weight_map(self, m: int, stage_k: int) -> prims.TensorMap:
         dtype, layout = self._traits.weights, self._traits.layout
         if layout == "kPacked":
-            return _map(self._weights, 4, (16 * _BOX_K, m // strip_columns(dtype)), False)
+            return _map(self._weights, 4, (16 * _BOX_K, m // strip_columns(dtype)), False, self._groups)
         along, down = (stage_k, m) if layout == "kKMajor" else (m, stage_k)
-        return _map(self._weights, 1, (along * dtype.bits // 8, down), True)
+        return _map(self._weights, 1, (along * dtype.bits // 8, down), True, self._groups)
 
     @staticmethod
-    def _values(values: Streamed, extent: int, stage_k: int) -> prims.Struct:
+    def _values(values: Streamed, extent: int, stage_k: int, groups: int = 0) -> prims.Struct:
         if not values.form.group:
             return prims.Struct((codegen.ABSENT.value,))
-        return prims.Struct((_map(values.slice, values.form.dtype.itemsize, values.box(extent, stage_k), False),))
+        return prims.Struct(
+            (_map(values.slice, values.form.dtype.itemsize, values.box(extent, stage_k), False, groups),)
+        )
 
 
 def _left_to_the_epilogue(attr: prims.Attr, scales_weights: bool) -> prims.Attr:
@@ -172,15 +182,20 @@ def _output(problem: codegen.Problem) -> tuple[Output, tuple[tuple[str, int], ..
     return output, result_constants(dst.ndim, False, is_folded, row_axis)
 
 
-def _map(rows: OperandSlice, itemsize: int, box: tuple[int, int], is_swizzled: bool) -> prims.TensorMap:
-    """A tensor map of words of `itemsize` bytes. `box` is in bytes by rows."""
+def _map(
+    rows: OperandSlice, itemsize: int, box: tuple[int, int], is_swizzled: bool, groups: int = 0
+) -> prims.TensorMap:
+    """A tensor map of words of `itemsize` bytes. `box` is in bytes by rows. Any `groups` are a third axis."""
     assert isinstance(rows.place, prims.Arg | prims.Scratch)
     dims, pitch = (rows.length // itemsize, rows.rows), rows.pitch if rows.rows > 1 else ADDRESS_ALIGNMENT
     layout = MapLayout(itemsize, dims, (pitch,), (box[0] // itemsize, box[1]), box[0] if is_swizzled else 0)
+    if groups:
+        strides = pitch, rows.group_pitch
+        layout = layout._replace(dims=(*dims, groups), byte_strides=strides, box=(*layout.box, 1))
     return prims.TensorMap(rows.place, layout)
 
 
-def _arithmetic(op: prims.Matmul, attr: prims.Attr) -> tuple[prims.DType, bool, str]:
+def _arithmetic(op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr) -> tuple[prims.DType, bool, str]:
     """The tokens' type in wgmma, whether the mainloop applies the weights' scale, and the row of sm90.yaml."""
     src, weights, zero = op.src.dtype, op.weights.dtype, attr.zero_points.get("weights")
     scales_weights = op.scales_on_load("weights", attr)
@@ -209,7 +224,7 @@ def _arithmetic(op: prims.Matmul, attr: prims.Attr) -> tuple[prims.DType, bool, 
     return dtypes.f16, scales_weights, "promoted" if promotes else "rounded"
 
 
-def _zero_is_exact(op: prims.Matmul, attr: prims.Attr, token: prims.DType) -> bool:
+def _zero_is_exact(op: prims.Operation, attr: prims.Attr, token: prims.DType) -> bool:
     """The integer wgmma makes up for any zero point."""
     has_room = token.is_integer or "weights" not in attr.zero_points
     return has_room or largest_magnitude(op, attr, "weights") <= _EXACT_INTEGERS[token.name]

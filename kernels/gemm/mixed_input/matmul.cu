@@ -5,8 +5,10 @@
 //
 // Generated: the Factors Src and Weights; Atom, with its operands A and B; Total, the type of a whole sum; the tile
 // kTileM x kTileN x kTileK on kWarpsM x kWarpsN warps; kSpan; kPromotes; kSharedBytes; kRank, of dst; kRowAxes, a bit
-// for each axis that counts as rows and not as batches; Epilogue, for vectors of kVectorSize columns.
+// for each axis that counts as rows and not as batches; Epilogue, for vectors of kVectorSize columns; Offsets, which
+// are Absent unless the batches are groups of the rows.
 #include "common/split_k.cuh"
+#include "gemm/groups.cuh"
 
 using namespace prims::mma;
 
@@ -133,10 +135,22 @@ PRIMS_INLINE Total dot(const Src& src, const Weights& weights, Index<kRank> at, 
 
 // The blocks are numbered by rows, then columns, splits and batches, so that neighbours share their weights.
 extern "C" __global__ void PRIMS_MMA_BOUNDS
-mixed_input(Src src, Weights weights, Shape shape, Total* partials, Epilogue epilogue) {
-    const u32 row_tiles = ceil_div(shape.rows, kTileM), tiles = row_tiles * ceil_div(shape.columns, kTileN);
-    const u32 row = blockIdx.x % row_tiles * kTileM, column = blockIdx.x % tiles / row_tiles * kTileN;
-    const u32 split = blockIdx.x / tiles % shape.splits, batch = blockIdx.x / tiles / shape.splits;
+mixed_input(Src src, Weights weights, Shape shape, Total* partials, Epilogue epilogue, Offsets offsets) {
+    const u32 column_tiles = ceil_div(shape.columns, kTileN);
+    const u32 row_tiles = kIsGiven<Offsets> ? gridDim.x / column_tiles : ceil_div(shape.rows, kTileM);
+    const u32 tiles = row_tiles * column_tiles;
+    u32 row = blockIdx.x % row_tiles * kTileM;
+    const u32 column = blockIdx.x % tiles / row_tiles * kTileN, split = blockIdx.x / tiles % shape.splits;
+    u32 batch = blockIdx.x / tiles / shape.splits;
+    if constexpr (kIsGiven<Offsets>) {
+        const GroupTile tile = find_group_tile<kTileM>(offsets, 0, blockIdx.x % row_tiles, shape.rows, shape.k_size);
+        batch = tile.group, row = tile.row, shape.rows = tile.end_row;
+        if (tile.is_rest) {
+            return for_each_in_tile<kTileM, kTileN>(tile, column, shape.columns, [&](u32 i, u32 j) {
+                epilogue.output.store(shape.index(0, i, j), tile.filling);
+            });
+        }
+    }
     const u32 share = ceil_div(shape.k_size, kTileK * shape.splits) * kTileK;
     const u32 first = split * share, end = minimum(first + share, shape.k_size);
 

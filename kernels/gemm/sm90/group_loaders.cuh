@@ -37,7 +37,7 @@ struct GatheringLoader {
     using Layout = KMajor<kExtent, false>;
     static constexpr int kPieces = kRowBytes / 16, kRowsAtOnce = kProducerThreads / kPieces;
     static constexpr int kPasses = kExtent / kRowsAtOnce;
-    static_assert(kSwapped);
+    static_assert(kSwapped && kExtent == kTileN);
     struct Cursor {
         Array<u32, kPasses> rows;  // their offsets and the next two count pieces of 16 bytes
         u32 k;

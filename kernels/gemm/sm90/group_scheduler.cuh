@@ -14,8 +14,11 @@ class GroupWalk : public TileScheduler {
     static constexpr int kRowTilesPerCluster = kMulticastColumns ? 2 : 1;
 
 public:
-    PRIMS_INLINE GroupWalk(const TileScheduler& scheduler, const Groups& groups)
-        : TileScheduler(scheduler), groups_(groups), rest_(GroupCursor::rest(groups, ClusterRows{})) {
+    // Unless it `counts` the tiles first, which would delay the first load, it ends at one whose batch is -1.
+    PRIMS_INLINE GroupWalk(const TileScheduler& scheduler, const Groups& groups, bool counts)
+        : TileScheduler(scheduler), groups_(groups) {
+        if (!counts) return;
+        rest_ = GroupCursor::rest(groups, ClusterRows{});
         work_tiles = rest_.first_tile * (kGroupsK ? row_tiles : 1) * column_tiles;
     }
 
@@ -27,6 +30,7 @@ public:
             return tile;
         }
         const Group group = cursor_.find(groups_, work / column_tiles, ClusterRows{});
+        if (group.tiles == 0) return {-1};
         TileScheduler own = *this;
         own.row_tiles = group.tiles;
         const WorkTile corner = own.cluster_tile(work - group.first_tile * column_tiles, rank());
@@ -74,10 +78,10 @@ template <class Groups>
 struct GroupScheduler : TileScheduler {
     Groups groups;
 
-    PRIMS_INLINE GroupWalk<Groups> walk() const {
+    PRIMS_INLINE GroupWalk<Groups> walk(bool is_producer) const {
         wait_for_previous_kernel();
         groups.prefetch();
-        return {*this, groups};
+        return {*this, groups, kGroupsK || !is_producer};
     }
 };
 

@@ -24,6 +24,7 @@ template <class Rows, class Columns, class Walk>
 PRIMS_INLINE void produce(const Rows& rows, const Columns& columns, Walk&& scheduler, Pipeline pipeline) {
     for (u32 work = scheduler.first_work(); work < scheduler.work_tiles; work += scheduler.clusters()) {
         const WorkTile tile = scheduler.tile(work);
+        if (kGroupsRows && tile.batch < 0) break;
         if (kIsGrouped && !kGathersRows && !elect_one()) continue;
         const KTiles k_tiles = scheduler.k_tiles(tile);
         auto row_cursor = rows.seek(tile.row, tile, k_tiles.first, scheduler.rank());
@@ -182,7 +183,9 @@ PRIMS_INLINE void consume(Store store, const Columns& columns, Walk&& scheduler,
         if (!falls_back) store.prepare(tile);
         Accumulators acc;
         if constexpr (kDequantizes) {
-            columns.dequantize_and_multiply(acc, pipeline, k_tiles.count, self);
+            with_width(used_n(tile), [&](auto width) {
+                columns.template dequantize_and_multiply<decltype(width)::kValue>(acc, pipeline, k_tiles.count, self);
+            });
         } else if constexpr (kPromote) {
             with_width(used_n(tile), [&](auto width) {
                 const auto scales = extras.scales(tile, self, k_tiles.first, k_tiles.count);
@@ -246,11 +249,11 @@ PRIMS_INLINE void gemm(const Rows& rows, const Columns& columns, const Result& r
     if (warp >= kProducerWarp) {
         if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
         if (kGathersRows || (warp == kProducerWarp && (kIsGrouped || elect_one())))
-            produce(rows, columns, scheduler.walk(), pipeline);
+            produce(rows, columns, scheduler.walk(true), pipeline);
     } else {
         if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
         const Consumer self = {warp / 4, warp % 4, lane_id()};
-        consume<A, B>(Store{{result, epilogue, scheduler, self, base + kStoreAt}}, columns, scheduler.walk(), extras,
+        consume<A, B>(Store{{result, epilogue, scheduler, self, base + kStoreAt}}, columns, scheduler.walk(false), extras,
                       pipeline);
     }
 }

@@ -60,7 +60,7 @@ struct TileScheduler {
     PRIMS_INLINE int end_row(const WorkTile& tile) const { return kGroupsRows ? tile.end : rows; }
 
     // What a warp asks for its tiles. Only that of a grouped GEMM has a state.
-    PRIMS_INLINE const TileScheduler& walk() const { return *this; }
+    PRIMS_INLINE const TileScheduler& walk(bool is_producer) const { return *this; }
 
     // This block's share of a tile's K.
     PRIMS_INLINE KTiles k_tiles(const WorkTile& tile) const {

@@ -14,8 +14,20 @@
 
 namespace prims::hopper {
 
+// In a map of the weights or of their values. In a grouped matmul, whose groups are batches, it has a third axis.
+template <bool kIsBatched = kGroupsRows>
+PRIMS_INLINE auto in_batch(int x, int y, int batch) {
+    if constexpr (kIsBatched) return Coordinates<3>{x, y, batch};
+    else return Coordinates<2>{x, y};
+}
+
+struct StageCursor {
+    int mn, batch;
+    u32 k, rank;
+};
+
 // Scales or zero points: a matrix of groups by columns, or by tokens.
-template <class T, int kExtent, int kGroup>
+template <class T, int kExtent, int kGroup, bool kIsBatched = kGroupsRows>
 struct GroupValues {
     static constexpr int kRows = kGroup ? ceil_div(kStageK, kGroup) : 0, kPitch = kExtent * kBits<T> / 8;
     static constexpr int kBytes = ceil_div(kRows * kPitch, 128) * 128;  // a copy's destination is aligned to that
@@ -27,9 +39,11 @@ struct GroupValues {
     }
 
     template <Delivery kHow>
-    PRIMS_INLINE void load(int mn, u32 k, u32 shared, u32 barrier) const {
-        if constexpr (kGroup > 0)
-            tma_load<kHow>(shared, map, Coordinates<2>{kBits<T> == 4 ? mn / 2 : mn, int(k / kGroup)}, barrier);
+    PRIMS_INLINE void load(const StageCursor& at, u32 shared, u32 barrier) const {
+        if constexpr (kGroup > 0) {
+            const auto corner = in_batch<kIsBatched>(kBits<T> == 4 ? at.mn / 2 : at.mn, at.k / kGroup, at.batch);
+            tma_load<kHow>(shared, map, corner, barrier);
+        }
     }
 
     // The value of one column at `k` of the stage.
@@ -40,24 +54,19 @@ struct GroupValues {
     }
 };
 
-struct StageCursor {
-    int mn;
-    u32 k, rank;
-};
-
 // What the two loaders share.
 struct StageLoader {
     using Cursor = StageCursor;
 
-    PRIMS_INLINE Cursor seek(int mn, const WorkTile&, u32 k_tile, u32 rank) const {
-        return {mn, k_tile * kStageK, rank};
+    PRIMS_INLINE Cursor seek(int mn, const WorkTile& tile, u32 k_tile, u32 rank) const {
+        return {mn, tile.batch, k_tile * kStageK, rank};
     }
     PRIMS_INLINE void advance(Cursor& cursor) const { cursor.k += kStageK; }
 };
 
 struct TokenLoader : StageLoader {
     using Layout = KMajor<kTileN, kMulticastN>;
-    using Scales = GroupValues<f32, kTileN, kTokenGroup>;
+    using Scales = GroupValues<f32, kTileN, kTokenGroup, false>;
     static constexpr int kSpans = kStageK / kTileK, kSpanBytes = kTileN * kRowBytes, kScalesAt = kSpans * kSpanBytes;
     static_assert(kScalesAt + Scales::kBytes <= kStageBytesN);
 
@@ -73,7 +82,7 @@ struct TokenLoader : StageLoader {
             const Coordinates<2> corner = {int(at.k) + span * kTileK, at.mn};
             Layout::load<kHow>(shared + span * kSpanBytes, map, corner, at.rank, barrier);
         }
-        scales.load<kHow>(at.mn, at.k, shared + kScalesAt, barrier);
+        scales.load<kHow>(at, shared + kScalesAt, barrier);
     }
 
     static PRIMS_INLINE u64 descriptor(u32 shared, int k) {
@@ -111,16 +120,16 @@ struct WeightLoader : StageLoader {
         if constexpr (kLayout == mma::kPacked) {  // its map is of words, since a side of a box is at most 256
 #pragma unroll
             for (int box = 0; box < kStageK / kBoxK; ++box) {
-                const Coordinates<2> corner = {(k + box * kBoxK) * 4, at.mn / kStrip};
+                const auto corner = in_batch((k + box * kBoxK) * 4, at.mn / kStrip, at.batch);
                 tma_load<kHow>(shared + box * kBoxBytes, map, corner, barrier);
             }
         } else if constexpr (kLayout == mma::kNMajor) {
-            tma_load<kHow>(shared, map, Coordinates<2>{at.mn / (8 / kWidth), k}, barrier);
+            tma_load<kHow>(shared, map, in_batch(at.mn / (8 / kWidth), k, at.batch), barrier);
         } else {
-            tma_load<kHow>(shared, map, Coordinates<2>{k / (8 / kWidth), at.mn}, barrier);
+            tma_load<kHow>(shared, map, in_batch(k / (8 / kWidth), at.mn, at.batch), barrier);
         }
-        scales.load<kHow>(at.mn, at.k, shared + kScalesAt, barrier);
-        zeros.load<kHow>(at.mn, at.k, shared + kZerosAt, barrier);
+        scales.load<kHow>(at, shared + kScalesAt, barrier);
+        zeros.load<kHow>(at, shared + kZerosAt, barrier);
     }
 
     // The mantissa of f16 has room for a byte's high nibble where it lies, which spares a shift.

@@ -39,13 +39,14 @@ struct DequantizingLoader {
     //
     // A stage is released only once every value loaded from it has been used, so with kPromote too that is a chunk
     // late. An mbarrier arrival can overtake a shared load that is queued behind the other warpgroup's global stores.
+    template <int kN>
     PRIMS_INLINE void dequantize_and_multiply(Accumulators& acc, Pipeline& pipeline, u32 stages, Consumer self) const {
         const u32 column = self.first_m() + self.m();
         Columns columns = {{Column(0), Column(1)}};
         if constexpr (kIsGiven<SingleZero>)
             for (int row = 0; row < 2; ++row) columns[row].set_zero(single_zero.template load<s32>(0));
         acc = {};
-        fence_registers(acc[0]);
+        fence_registers<kN / 2>(acc[0]);
 
         Codes codes;
         u32 weights = pipeline.operand<kSideM>();
@@ -70,8 +71,8 @@ struct DequantizingLoader {
                 const Columns multiplied = columns;
                 read(columns, codes, weights, next, column, self.lane);
 
-                if constexpr (kPromote) multiply(group, chunk, tokens, k, k % kSpan > 0);
-                else multiply(acc[0], chunk, tokens, k, true);
+                if constexpr (kPromote) multiply<kN>(group, chunk, tokens, k, k % kSpan > 0);
+                else multiply<kN>(acc[0], chunk, tokens, k, true);
                 if (kPromote && next % kSpan == 0) promote(acc[0], group, multiplied, tokens, k, self);
                 else wgmma_wait<1>();  // frees the registers of the chunk before. With more in flight, ptxas serializes
                 if (k == 0 && stage > 0) previous.release();
@@ -80,7 +81,7 @@ struct DequantizingLoader {
         }
         if constexpr (!kPromote) {
             wgmma_wait<0>();
-            fence_registers(acc[0]);
+            fence_registers<kN / 2>(acc[0]);
         }
         previous.release();
     }
@@ -122,13 +123,13 @@ private:
         return chunk;
     }
 
-    template <class Sums>
+    template <int kN, class Sums>
     static PRIMS_INLINE void multiply(Sums& sums, const Chunk& chunk, u32 tokens, int k, bool accumulate) {
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kChunk / kStep; ++step) {
             const u64 b = TokenLoader::descriptor(tokens, k + step * kStep);
-            wgmma_from_registers<kTileN, false, kInputBytes>(sums, chunk[step], b, accumulate || step > 0);
+            wgmma_from_registers<kN, false, kInputBytes>(sums, chunk[step], b, accumulate || step > 0);
         }
         wgmma_commit();
     }

@@ -113,7 +113,7 @@ class GroupedMatmul(Product):
 
     def checked_ends(self, offsets: numpy.ndarray) -> list[int]:
         """The values of `offsets`. Raises `InvalidArguments` at the first that is out of order."""
-        ends = offsets.tolist()
+        ends = [int(end) for end in offsets]
         for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
             if not begin <= end <= self.total:
                 raise InvalidArguments(

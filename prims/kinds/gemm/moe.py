@@ -19,7 +19,7 @@ class Moe(GatedBlock):
 
     src and dst are [..., IC], and expert_ids and expert_weights [..., k]. The gate and up weights of E experts are
     [E, IC, OC], and the down weights [E, OC, IC]. The gated product is rounded to `intermediate_dtype`, and an expert's
-    result may be too. The sum runs in the order of j.
+    result may be too. The sum runs in a fixed order.
     """
 
     kind = "moe"

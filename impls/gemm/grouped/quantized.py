@@ -1,0 +1,60 @@
+"""Grouped matmul with narrow weights, on the quantized GEMMs."""
+
+from collections.abc import Iterator
+
+import prims
+from prims import MemoryDesc
+
+from ...common.integers import round_up
+from .. import block_scaled, mixed_input
+from ..groups import typical
+from ..sm90.launches import HopperImpl
+from ..weight_only import sm90_cost
+from ..weight_only.matmul import require_narrow_weights
+from ..weight_only.sm90 import QuantizedGemm
+
+
+class HopperQuantized(HopperImpl):
+    name = "hopper:grouped_quantized"
+    kind = "grouped_matmul"
+
+    def instances(self, op: prims.GroupedMatmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        """The groups count as more columns of one matmul, which has as many rows as most of them stay below."""
+        require_narrow_weights(op, attr)
+        gemm, (count, size) = QuantizedGemm(op, attr, target), typical(op)
+        rows = round_up(size + size // 4, 16)
+        work = sm90_cost.Work(rows, count * op.dst.dims[1], op.sum_length, op.weights.dtype.bits, gemm.row)
+        return (gemm.plan(choice) for choice in sm90_cost.rank(work, target) if not choice.tile.splits_k)
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        return _examples()
+
+
+class MixedInput(mixed_input.MixedInput):
+    name = "mma:grouped_mixed_input"
+    kind = "grouped_matmul"
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        return _examples()
+
+
+class BlockScaled(block_scaled.BlockScaled):
+    name = "nested:grouped_block_scaled"
+    kind = "grouped_matmul"
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        scales = {"src": prims.Scale((0, 1), (1, 32), "e8m0"), "weights": prims.Scale((0, 1, 2), (1, 32, 1), "e8m0")}
+        yield _problem("f4_e2m1", "f4_e2m1", "acb"), prims.Attr(scales=scales)
+
+
+def _problem(src: str, weights: str, layout: str) -> prims.GroupedMatmul:
+    offsets = MemoryDesc((3,), "s32")
+    return prims.GroupedMatmul(MemoryDesc((72, 256), src), MemoryDesc((3, 256, 160), weights, layout), offsets)
+
+
+def _examples() -> Iterator[tuple[prims.Operation, prims.Attr]]:
+    """int4 with zero points, and MXFP4."""
+    axes = 0, 1, 2
+    scales, zeros = prims.Scale(axes, (1, 128, 1), "f16"), prims.ZeroPoint(axes, (1, 128, 1), "u4")
+    yield _problem("f16", "u4", "any"), prims.Attr(scales={"weights": scales}, zero_points={"weights": zeros})
+    yield _problem("bf16", "f4_e2m1", "acb"), prims.Attr(scales={"weights": prims.Scale(axes, (1, 32, 1), "e8m0")})
