@@ -56,7 +56,7 @@ def _print(report: Report) -> None:
         print(f"{shown(change.old.name)}  {change.old}  {_outcome(change)}")
     if errors := {change.old.name: change.error for change in report.changes if change.error is not None}:
         worst = max(errors, key=errors.__getitem__)
-        print(f"quantized {len(errors)} tensors. The largest relative error is {errors[worst]:.3g}, in {shown(worst)}")
+        print(f"tensors quantized: {len(errors)}. The largest relative error is {errors[worst]:.3g}, in {shown(worst)}")
     for what, paths in (("copied", report.copied), ("left out, as other copies of the weights", report.left_out)):
         if paths:
             print(f"{what}: {', '.join(shown(path.as_posix()) for path in paths)}")

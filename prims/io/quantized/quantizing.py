@@ -18,11 +18,13 @@ from prims.io.quantized.stored import swapped
 from prims.io.reordering import join_nibbles, reordered
 from prims.kinds import quantizing
 from prims.kinds.attr import Attr, Scale
+from prims.locks import fork_safe_lock
 from prims.memory import HOST, DType, Memory, MemoryDesc, dtypes, rounding
 from prims.runtime.engine import Engine
 
 WHOLE_K = -1  # as a group size
 _HOST_PIECE, _GPU_PIECE = 1 << 17, 1 << 22  # elements. The host's temporaries should stay in its cache
+_launching = fork_safe_lock()  # the threads share a stream anyway, and would otherwise each compile the same kernels
 
 
 class Scheme(NamedTuple):
@@ -125,15 +127,16 @@ class Quantizer:
 
     def _on_engine(self, weights: Memory) -> _Result:
         src, engine = weights.to(self._engine), self._engine
-        if self._scheme.has_global_scale:
-            src = ops.binary(src, float(self._global_scale), "div", dtype="f32", engine=engine)
-        values, scales = ops.reorder(
-            src, dtype=self._scheme.dtype, attr=Attr(scales={"dst": self._form}), engine=engine
-        )
-        decoding = Attr(scales={"src": self._form.replace(dynamic=None)})
-        back = ops.reorder(values, dtype="f32", attr=decoding, src_scale=scales, engine=engine)
-        lost = ops.binary(back, src, "sub", engine=engine)
-        norms = [ops.reduction(each, "norm_lp_sum", 1, dtype="f32", engine=engine) for each in (lost, src)]
+        with _launching:
+            if self._scheme.has_global_scale:
+                src = ops.binary(src, float(self._global_scale), "div", dtype="f32", engine=engine)
+            values, scales = ops.reorder(
+                src, dtype=self._scheme.dtype, attr=Attr(scales={"dst": self._form}), engine=engine
+            )
+            decoding = Attr(scales={"src": self._form.replace(dynamic=None)})
+            back = ops.reorder(values, dtype="f32", attr=decoding, src_scale=scales, engine=engine)
+            lost = ops.binary(back, src, "sub", engine=engine)
+            norms = [ops.reduction(each, "norm_lp_sum", 1, dtype="f32", engine=engine) for each in (lost, src)]
         squares = [numpy.square(Memory.of(each).to_numpy(), dtype=numpy.float64).sum() for each in norms]
         return _Result(Memory.of(values).host_bytes(), Memory.of(scales).host_bytes(), squares)
 
