@@ -17,7 +17,8 @@ from prims.memory import MemoryDesc, host
 from prims.memory.tags import parse_tag
 
 VERSION = 2  # which added quantized weights. A file with none is written as version 1
-ROLES = ("scales", "zero_points", "global_scale", "order")  # of the tensors that go with quantized values
+# The role of each tensor that may go with quantized values, and what its name adds to theirs.
+SUFFIXES = {"scales": "_scale", "zero_points": "_zero_point", "global_scale": "_scale_2", "order": "_order"}
 
 Bytes: TypeAlias = NDArray[numpy.uint8]
 Piece: TypeAlias = Callable[[], Bytes]
@@ -29,7 +30,7 @@ class Quantized(NamedTuple):
 
     scheme: str
     is_k_first: bool  # whether the weights were [..., K, N] before
-    parts: Mapping[str, str]  # the name of the tensor for each of `ROLES` that it has
+    parts: Mapping[str, str]  # the name of the tensor for each role that it has
 
 
 class Encoded(NamedTuple):
@@ -140,7 +141,7 @@ def _dump_quantized(record: Quantized) -> dict[str, Any]:
 def _parse_quantized(fields: Mapping[str, Any] | None) -> Quantized | None:
     if fields is None:
         return None
-    parts = {role: str(fields[role]) for role in ROLES if role in fields or role == "scales"}
+    parts = {role: str(fields[role]) for role in SUFFIXES if role in fields or role == "scales"}
     return Quantized(str(fields["scheme"]), bool(fields["transposed"]), parts)
 
 

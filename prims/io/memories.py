@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy
 
 from prims.errors import InvalidArguments
 from prims.io import formats
-from prims.io.entry import Bytes, Contents, Entry, row_major_bytes
+from prims.io.entry import SUFFIXES, Bytes, Contents, Entry, Quantized, row_major_bytes
 from prims.io.formats import safetensors_file
+from prims.io.quantized.stored import swapped
+from prims.io.quantized.weights import QuantizedWeights
 from prims.io.reordering import reorder
 from prims.memory import HOST, Memory, MemoryDesc
 from prims.runtime.engine import Engine
@@ -27,7 +30,12 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
         raise InvalidArguments(f"the name {path} must end in .safetensors")
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise InvalidArguments("tensors must map names to tensors, as in {'weights': memory}")
-    safetensors_file.write(path, Contents([_entry(name, tensor) for name, tensor in tensors.items()], {}))
+    entries: dict[str, Entry] = {}
+    for name, tensor in tensors.items():
+        for entry in _quantized(name, tensor) if isinstance(tensor, QuantizedWeights) else [_entry(name, tensor)]:
+            if entries.setdefault(entry.name, entry) is not entry:
+                raise InvalidArguments(f"{entry.name!r} names both a tensor and a part of quantized weights")
+    safetensors_file.write(path, Contents(list(entries.values()), {}))
 
 
 def load(path: str | os.PathLike[str], engine: Engine | str | None = None) -> dict[str, Any]:
@@ -37,6 +45,18 @@ def load(path: str | os.PathLike[str], engine: Engine | str | None = None) -> di
     """
     path, device = Path(path), HOST if engine is None else Engine(engine).device
     return {entry.name: tensor_of(entry, device) for entry in formats.read(path).entries}
+
+
+def _quantized(name: str, weights: QuantizedWeights) -> list[Entry]:
+    entries = {}
+    for role, part in weights._asdict().items():
+        if part is not None:
+            memory = Memory.of(part)
+            stored = memory.view(swapped(memory.desc)) if len(memory.shape) > 1 else memory
+            entries[role] = _entry(name + SUFFIXES.get(role, ""), stored)
+    values = entries.pop("values")
+    record = Quantized(weights.dtype.name, False, {role: entry.name for role, entry in entries.items()})
+    return [replace(values, quantization=record), *entries.values()]
 
 
 def _entry(name: str, tensor: Any) -> Entry:

@@ -154,6 +154,25 @@ def test_slices_and_joins(sample):
         numpy.testing.assert_allclose(join([odd, even]).dequantize(), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("sample", ["gpt_oss", *FORMS])
+def test_saving_and_packing(sample):
+    weights = layer(sample)
+    prims.save("ours.safetensors", prims.Checkpoint(sample))
+    assert main(["convert", "ours.safetensors", "packed", "--pack-for", "sm_90a"]) == 0
+    for path in ("ours.safetensors", "packed"):
+        ((name, found),) = prims.Checkpoint(path).items()
+        assert name == "fc.weight" and numpy.array_equal(found.dequantize(), weights.dequantize())
+    with pytest.raises(prims.InvalidArguments, match="names both"):
+        prims.save("ours.safetensors", {"w": weights, "w_scale": X})
+
+
+def test_pytorch_activations():
+    torch, weights = pytest.importorskip("torch"), layer("gptq_desc_act")
+    result = torch.from_numpy(X) @ weights
+    assert isinstance(result, torch.Tensor)
+    assert_product(result, X @ weights.dequantize())
+
+
 def test_joining_layers_with_different_groups_and_orders():
     parts = [layer(sample) for sample in ("gptq", "gptq_desc_act", "gptq_short_group")]
     assert numpy.array_equal(

@@ -60,7 +60,7 @@ def _direct(layer: Layer, scales: Entry, is_f4: bool) -> StoredWeights:
             zero_points = Memory.of(_per_block(values.reshape(shape), dims, block))
         if single := divisor or factor:
             value = array_of(single).astype(numpy.float32)
-            value = 1 / value if divisor else value
+            value = numpy.reciprocal(value) if divisor else value
             if value.size == 1:
                 global_scale = Memory.of(numpy.array(value.item(), numpy.float32))
             else:  # one for each expert

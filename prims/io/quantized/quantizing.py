@@ -13,7 +13,7 @@ from prims import ops
 from prims.errors import InvalidArguments
 from prims.io import streaming
 from prims.io.casting import cast_into
-from prims.io.entry import Bytes, Entry, Piece, Quantized
+from prims.io.entry import SUFFIXES, Bytes, Entry, Piece, Quantized
 from prims.io.quantized.stored import swapped
 from prims.io.reordering import join_nibbles, reordered
 from prims.kinds import quantizing
@@ -91,11 +91,11 @@ class Quantizer:
         self._source = reordered(entry, swapped(rows).like() if is_k_first else rows)
         values = streaming.computed(entry.name, MemoryDesc(dims, scheme.dtype), self._pieces)
         scales = MemoryDesc((*batch, self._k // self._group), self._scale_type)
-        parts = {"scales": Entry.of(f"{entry.name}_scale", scales, self._take_scales)}
+        parts = {"scales": Entry.of(entry.name + SUFFIXES["scales"], scales, self._take_scales)}
         if scheme.has_global_scale:
             single = MemoryDesc((), dtypes.f32)
             parts["global_scale"] = Entry.of(
-                f"{entry.name}_scale_2", single, lambda: self._global_scale.reshape(1).view("u1")
+                entry.name + SUFFIXES["global_scale"], single, lambda: self._global_scale.reshape(1).view("u1")
             )
         record = Quantized(scheme.name, is_k_first, {role: part.name for role, part in parts.items()})
         self.entries = [

@@ -56,7 +56,7 @@ class QuantizedWeights(_Parts, Bundle):
 
     def dequantize(self, dtype: DTypeLike = "f32") -> Any:
         """The matrix that it stands for, as a row-major array on its device."""
-        attr = with_forms(NO_ATTR, "src", *self._descs())
+        attr = with_forms(NO_ATTR, "src", self.shape, _desc(self.scales), _desc(self.zero_points))
         values = {"src_scale": self.scales} | ({} if self.zero_points is None else {"src_zero_point": self.zero_points})
         is_last = self.global_scale is None
         result = ops.reorder(self.values, "row_major", dtype=dtype if is_last else "f32", attr=attr, **values)
@@ -107,32 +107,27 @@ class QuantizedWeights(_Parts, Bundle):
     def expand(
         self, name: str, describe: Describe, arrays: dict[str, Any], attr: Attr | None, options: dict[str, Any]
     ) -> tuple[Describe, Attr]:
-        if not name.startswith("weights"):
-            raise InvalidArguments(f"{name} cannot be quantized weights: pass their .dequantize()")
         if not isinstance(attr := NO_ATTR if attr is None else attr, Attr):
             raise InvalidArguments(f"attr must be a prims.Attr, not a {type(attr).__name__}")
-        weights, extra = self, {}
-        if self.order is not None:
+        if not name.startswith("weights"):
+            raise InvalidArguments(f"{name} cannot be quantized weights: pass their .dequantize()")
+        values, scales, zero_points, global_scale, order = self
+        if order is not None:
             if name != "weights":
                 raise InvalidArguments(f"{name} has its rows in another order (desc_act): multiply by it with matmul")
-            arrays["src"] = _gathered(arrays.get("src"), self.order, attr, options)
-        if self.global_scale is not None:
-            if name == "weights" and "src" not in attr.scales:  # a factor of the sum may as well be src's
-                attr, extra = _with_src_scale(attr), {"src_scale": self.global_scale}
-            else:
-                weights = self._folded(**options)
-        extra[f"{name}_scale"] = weights.scales
-        if weights.zero_points is not None:
-            extra[f"{name}_zero_point"] = weights.zero_points
-        attr = with_forms(attr, name, *weights._descs())
-        if clash := extra.keys() & arrays.keys():
-            raise InvalidArguments(f"{name} holds its own scales and zero points, so leave out {min(clash)}")
-        arrays |= {name: weights.values} | extra
-        return _for_matrices(describe), attr
-
-    def _descs(self) -> tuple[tuple[int, ...], MemoryDesc, MemoryDesc | None]:
-        zeros = None if self.zero_points is None else desc_of("zero_points", self.zero_points)
-        return self.shape, desc_of("scales", self.scales), zeros
+            arrays["src"] = _gathered(arrays.get("src"), order, attr, options)
+        extra = {} if zero_points is None else {f"{name}_zero_point": zero_points}
+        if global_scale is not None and name == "weights" and "src" not in attr.scales:
+            attr, extra["src_scale"] = _with_src_scale(attr), global_scale  # a factor of the sum may as well be src's
+        elif global_scale is not None:
+            scales = self._folded(**options).scales
+        extra[f"{name}_scale"] = scales
+        if not arrays.keys().isdisjoint(extra):
+            clash = min(extra.keys() & arrays.keys())
+            raise InvalidArguments(f"{name} holds its own scales and zero points, so leave out {clash}")
+        arrays[name] = values
+        arrays |= extra
+        return _for_matrices(describe), with_forms(attr, name, values.shape, _desc(scales), _desc(zero_points))
 
     def _folded(self, **options: Any) -> Self:
         """With the global scale in the others, which become f32."""
@@ -201,6 +196,10 @@ def _rows(values: Any) -> NDArray:
     if k * memory.desc.dtype.bits % 8:
         raise InvalidArguments(f"4-bit weights need an even K to be sliced or joined, but theirs is {k}")
     return reorder(memory.host_bytes(), memory.desc, k_major(memory.desc)).reshape(*batch, columns, -1)
+
+
+def _desc(part: Any) -> Any:
+    return part.desc if type(part) is Memory else None if part is None else desc_of("a part of quantized weights", part)
 
 
 def _memory(part: Any) -> Memory:
