@@ -68,7 +68,7 @@ def _entry(name: str, tensor: Any) -> Entry:
         if entry.desc is None:
             return entry
     try:
-        memory = Memory.of(tensor)
+        memory = Memory.of(tensor.resolve_conj().resolve_neg() if hasattr(tensor, "resolve_conj") else tensor)
     except InvalidArguments as error:
         raise InvalidArguments(f"tensor {name!r}: {error}") from None
     src = memory.desc

@@ -139,6 +139,12 @@ def test_a_truncated_file(refused, name, length):
     refused(f"{name} y.safetensors", "truncated")
 
 
+@pytest.mark.parametrize("dtype", ["c16", "V2"])
+def test_a_type_that_safetensors_lacks(refused, dtype):
+    numpy.save("x.npy", numpy.zeros(3, dtype))
+    refused("x.npy y.safetensors", "a type that .safetensors lacks")
+
+
 def test_pickles(refused):
     numpy.save("x.npy", numpy.array([{}]))
     refused("x.npy y.npy", "pickled")
@@ -246,7 +252,7 @@ def test_save_takes_block_formats_and_types_that_prims_lacks():
             back = theirs.load_file(f"{name}.safetensors")[key]
             assert back.dtype == tensor.dtype and torch.equal(back.view(torch.uint8), raw)
     loaded = prims.load("ours.safetensors")
-    assert loaded["column"].to_numpy().view("u1").tolist() == [0x7F, 0xA4] and loaded["z"] == -1j
+    assert loaded["column"].to_numpy().view("u1").tolist() == [0x7F, 0xA4] and loaded["z"].to_numpy() == -1j
     with pytest.raises(prims.InvalidArguments, match="odd number"):
         prims.save("y.safetensors", {"odd": numpy.zeros(3, ml_dtypes.float4_e2m1fn)})
 

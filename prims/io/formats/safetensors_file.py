@@ -73,6 +73,9 @@ def dump(file: BinaryIO, contents: Contents, progress: Progress) -> None:
     entries = [_as_f4(entry) for entry in contents.entries]
     if any(entry.name == _METADATA for entry in entries):
         raise InvalidArguments(f"a tensor cannot be named {_METADATA!r}, which the format reserves")
+    for entry in entries:
+        if entry.element not in CODES and not entry.element.isupper():  # those are its own codes, such as F6_E2M3
+            raise InvalidArguments(f"tensor {entry.name!r} is {entry}, a type that .safetensors lacks: write a .npy")
     arrays: dict[str, Any] = {entry.name: {"dtype": CODES.get(entry.element, entry.element)} for entry in entries}
     # The format allows no gaps, so only this order keeps every element aligned.
     widest_first = sorted(entries, key=lambda entry: -entry.nbytes // max(1, math.prod(entry.shape)))
