@@ -92,7 +92,7 @@ class ConvolutionRule(ProductRule):
             wide(tuple(map(len, weights))),
             stride=op.stride,
             padding=padding,
-            padding_mode=op.padding_mode if op.prop == "backward_data" else "zeros",
+            padding_mode=op.padding_mode if op.prop == "backward_data" and op.border != "constant" else "zeros",
             dilation=op.dilation,
             groups=len(groups),
             flip=op.flip,
