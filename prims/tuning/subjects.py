@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from prims.dispatch import registry
 from prims.kinds.attr import Attr, Scale
 from prims.kinds.conv.convolution import Convolution
+from prims.kinds.conv.filter import Filter
 from prims.kinds.gemm.matmul import Matmul
 from prims.kinds.operation import Operation
 from prims.kinds.rnn import Rnn
@@ -43,6 +44,13 @@ def convolution(dice: random.Random, dtype: str, group_channels: int = 0, batch:
     return Convolution(src, weights, stride=stride, padding=taps // 2, groups=groups, prop=prop), Attr()
 
 
+def filter(dice: random.Random) -> Problem:
+    """On a power of two of elements, since that is the size whose time its model estimates."""
+    rank, dtype = dice.randint(1, 3), dice.choice(("f32", "f32", "f64", "c64"))
+    side, taps = 1 << dice.randint(18, 24) // rank, size(dice, 3, (255, 31, 11)[rank - 1])
+    return Filter(MemoryDesc((side,) * rank, dtype), MemoryDesc((taps,) * rank, dtype), padding="same"), Attr()
+
+
 def lstm(dice: random.Random) -> Problem:
     units, dtype = size(dice, 64, 1024, 16), dice.choice(("bf16", "f32"))
     src = MemoryDesc((size(dice, 8, 256), size(dice, 1, 256), units), dtype)
@@ -70,6 +78,7 @@ SUBJECTS: dict[str, tuple[str, Callable[[random.Random], Problem]]] = {
     "generic:matmul_tiled": ("gemm/simt_costs.yaml", lambda dice: matmul(dice, "f32", rows=2048, most=4096)),
     "generic:conv_tiled": ("gemm/simt_costs.yaml", lambda dice: convolution(dice, "f32", batch=32)),
     "generic:depthwise": ("conv/direct/costs.yaml", lambda dice: convolution(dice, "f16", 1)),
+    "generic:filter_tiled": ("conv/filter/costs.yaml", filter),
     "generic:conv_direct": ("conv/direct/costs.yaml", lambda dice: convolution(dice, "f32", dice.choice((2, 4, 8)))),
 }
 

@@ -91,7 +91,7 @@ MODEL = CostModel("conv/filter/costs.yaml", Costs)
 def rank(shape: Shape, target: prims.Target) -> list[Tile]:
     """The tiles that fit, the fastest first."""
     fitting = [tile for tile in _tiles(shape) if tile.blocks_per_sm(shape, target)]
-    return MODEL.rank(fitting, lambda tile, costs: estimate_us(shape, tile, target, costs))
+    return MODEL.on(target).rank(fitting, lambda tile, costs: estimate_us(shape, tile, target, costs))
 
 
 def _tiles(shape: Shape) -> Iterator[Tile]:

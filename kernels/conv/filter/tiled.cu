@@ -2,9 +2,9 @@
 //
 // A block loads its tile of X by Y a plane of Z at a time. The border rule is applied to the addresses, and the values
 // are converted once. A thread keeps kPlanes x kRows runs of kRun outputs along X in registers. It reads each row under
-// them once, as vectors, and slides every row of taps that meets it over those registers: a vector feeds dozens of FMAs,
-// so a long filter is bound by those alone. The results go back through shared memory. Global accesses are therefore
-// single elements with neighbouring lanes side by side, which is as fast at any alignment and row length.
+// them once, as vectors, and slides over it every row of taps that meets it. A vector feeds dozens of FMAs, so a long
+// filter is bound by those alone. The results go back through shared memory, so that global accesses are single
+// elements with neighbouring lanes side by side, which is as fast at any alignment and row length.
 //
 // Generated, beside what "conv/filter/window.cuh" lists (Outputs numbers the tiles):
 //   kAxisX, kAxisY, kAxisZ   of the tensors; -1 for one that is missing
