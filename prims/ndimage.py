@@ -12,12 +12,12 @@ import numpy
 
 from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice
-from prims.kinds.frozen import integer, plain
+from prims.kinds.frozen import integer, plain, real
 from prims.kinds.operation import axis_index
 from prims.memory import Memory, host
 from prims.memory.tags import MAX_RANK
 from prims.ops import _array_like as array_like
-from prims.ops.filters import filter
+from prims.ops.filters import bound
 
 __all__ = ["convolve", "correlate"]
 
@@ -92,16 +92,20 @@ def _filter(
             raise InvalidArguments(f"output is {asked}, but must be complex, as input or weights is")
         warnings.warn(f"output is {asked}, and becomes {dtype} to hold a complex result", stacklevel=3)
 
-    value = cval if mode == "constant" else 0
-    options |= {"mode": mode, "value": value, "flip": flip, "conjugate": not flip, "sparse": True}
+    value = _number(cval) if mode == "constant" else 0
     is_plain = is_native and 0 < len(taps) <= MAX_RANK
     if is_plain and (out is None or not (_overlaps(out, input) or _overlaps(out, weights))):
-        return filter(input, weights, padding=padding, out=out, dtype=dtype, **options)
+        return bound(dtype, padding, mode, value, flip, not flip, True)(input, weights, out, options)
+    options |= {"mode": mode, "value": value, "flip": flip, "conjugate": not flip, "sparse": True}
     result = array_like.filtered(input, weights, padding, dtype, **options)
     if out is None:
         return result
     out[...] = result
     return out
+
+
+def _number(cval: Any) -> complex:
+    return value if isinstance(value := plain(cval), complex) else real("cval", value)
 
 
 def _integers(name: str, value: Any) -> int | tuple[int, ...]:

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy
 
 from prims.errors import InvalidArguments
+from prims.kinds import post_ops
 from prims.kinds.algorithms import choice
-from prims.memory import as_dtype, dtypes
+from prims.kinds.attr import Attr
+from prims.memory import Memory, as_dtype, dtypes
 from prims.memory.tags import MAX_RANK
 from prims.ops import _array_like as array_like
 from prims.ops._call import tracing
-from prims.ops.filters import filter
+from prims.ops.filters import bound
 from prims.ops.pointwise import eltwise
+from prims.ops.products import matmul
 
 __all__ = ["convolve", "correlate"]
 
@@ -31,6 +34,7 @@ class _Costs(NamedTuple):
 
 _ON_GPU = _Costs(1100, 2_500_000_000, 4096)  # on an H100, by examples/filter_time.py
 _ON_HOST = _Costs(32, 50_000, 256)
+_FEW_ROWS, _LARGE = 64, 2**21  # of the weights and the transform, where a matmul beats the weights' last FFT
 
 
 def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto", **options: Any) -> Any:
@@ -72,9 +76,11 @@ def _convolve(in1: Any, in2: Any, mode: Any, method: Any, correlates: bool, opti
     src, weights = (in2, in1) if call.swaps else (in1, in2)
     if uses_fft:
         return _by_fft(src, weights, call)
-    run = filter if call.is_plain else array_like.filtered
-    return run(
-        src, weights, padding=call.padding, dtype=call.dtype, flip=not correlates, conjugate=correlates, **options
+    if call.is_plain:
+        run = bound(call.dtype, call.padding, "constant", 0, not correlates, correlates, False)
+        return run(src, weights, None, options)
+    return array_like.filtered(
+        src, weights, call.padding, call.dtype, flip=not correlates, conjugate=correlates, **options
     )
 
 
@@ -127,20 +133,32 @@ def _by_fft(src: Any, weights: Any, call: _Call) -> Any:
     real = numpy.dtype("f8") if dtype.kind in "biu" else numpy.dtype("f4") if dtype.itemsize < 4 else dtype
     axes = tuple([axis for axis, count in enumerate(weights.shape) if count > 1])
     lengths = [_smooth(max(src.shape[axis] + max(call.padding[axis]), weights.shape[axis])) for axis in axes]
-    forward, inverse = (
-        (module.fft.fftn, module.fft.ifftn) if dtype.kind == "c" else (module.fft.rfftn, module.fft.irfftn)
-    )
+    fft = module.fft
+    forward, inverse = (fft.fftn, fft.ifftn) if dtype.kind == "c" else (fft.rfftn, fft.irfftn)
 
-    # The small operand takes the normalization, which saves a pass over the result.
     spectrum = forward(array_like.cast(src, real), lengths, axes)
-    spectrum *= forward(array_like.cast(weights, real) * (1 / math.prod(lengths)), lengths, axes)
-    box = zip(src.shape, weights.shape, call.padding, strict=True)
-    result = inverse(spectrum, lengths, axes, norm="forward")[
-        tuple([slice(m - 1 - lo, n + hi) for n, m, (lo, hi) in box])
-    ]
+    weights, taps = array_like.cast(weights, real) * (1 / math.prod(lengths)), weights.shape  # the inverse's factor
+    if len(axes) == len(taps) > 1 and taps[0] <= _FEW_ROWS and math.prod(lengths) >= _LARGE:
+        spectrum = _times_spectrum(spectrum, forward(weights, lengths[1:], axes[1:]))
+    else:
+        spectrum *= forward(weights, lengths, axes)
+    kept = [slice(m - 1 - low, n + high) for n, m, (low, high) in zip(src.shape, taps, call.padding, strict=True)]
+    result = inverse(spectrum, lengths, axes, norm="forward")[tuple(kept)]
     if dtype.kind in "biu":
         result = array_like.cast(module.round(result), numpy.dtype("i8"))
     return array_like.cast(result, dtype)
+
+
+def _times_spectrum(spectrum: Any, rows: Any) -> Any:
+    """`rows` lack only the transform along axis 0. That is a thin matmul, whose epilogue takes the product too.
+
+    So the weights' spectrum, which is as large as the input's and would take as long, never reaches memory.
+    """
+    module, flat = array_like.library(spectrum), spectrum.reshape(len(spectrum), -1)
+    identity = module.diag(module.ones_like(rows.reshape(len(rows), -1)[:, 0]))
+    attr = Attr([post_ops.Binary("mul", Memory.of(flat).desc, "spectrum")])
+    basis = module.fft.fft(identity, len(spectrum)).T
+    return matmul(basis, rows.reshape(len(rows), -1), attr=attr, spectrum=flat).reshape(spectrum.shape)
 
 
 @functools.lru_cache(maxsize=256)

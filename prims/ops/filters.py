@@ -1,12 +1,14 @@
 """The filter over an array of any rank."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from prims.kinds.conv.filter import Filter
 from prims.kinds.frozen import plain
 from prims.kinds.window import Padding
-from prims.memory import DTypeLike
-from prims.ops._call import call, forward
+from prims.memory import DTypeLike, as_dtype
+from prims.ops._call import Descs, call, forward
 
 _filter = forward(Filter, "padding", "mode", "value", "value_imag", "flip", "conjugate", "sparse")
 
@@ -29,7 +31,22 @@ def filter(
 
     `mode` and `value` fill the padding, as in `pad`. An integer result is truncated and wraps around.
     """
-    value = plain(value)
-    parts = (value.real, value.imag) if isinstance(value, complex) else (value, 0)
-    constants = (dtype, padding, mode, *parts, flip, conjugate, sparse)
+    constants = (dtype, padding, mode, *_parts(plain(value)), flip, conjugate, sparse)
     return call(_filter, constants, {"src": src, "weights": weights, "dst": out}, **options)
+
+
+@functools.lru_cache(maxsize=1024)
+def bound(dtype: DTypeLike, padding: tuple, mode: str, value: complex, *flags: bool) -> Callable[..., Any]:
+    """`filter` with its constants fixed, for a caller that has normalized them. Its cache key is quicker to make."""
+
+    def describe(descs: Descs, own: DTypeLike) -> Any:
+        return _filter(descs, own, padding, mode, *_parts(value), *flags)
+
+    constants = (as_dtype(dtype),)
+    return lambda src, weights, out, options: call(
+        describe, constants, {"src": src, "weights": weights, "dst": out}, **options
+    )
+
+
+def _parts(value: Any) -> tuple[Any, Any]:
+    return (value.real, value.imag) if isinstance(value, complex) else (value, 0)

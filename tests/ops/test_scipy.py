@@ -151,6 +151,15 @@ def test_they_are_traced():
     assert_same(fast(x, w), scipy.signal.convolve(scipy.ndimage.correlate(x * 2, w), w, "same") + 1)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "c8", "c16"])
+def test_a_large_fft_takes_the_weights_last_axis_as_a_matmul(monkeypatch, dtype):
+    monkeypatch.setattr(signal, "_LARGE", 0)
+    for first, second in (((30, 17), (5, 4)), ((9, 8, 7), (2, 3, 4))):
+        x, w = draw(first, dtype), draw(second, dtype)
+        both(signal, "correlate", np.asfortranarray(x), w, "same", "fft")
+        assert_same(signal.convolve(torch.from_numpy(x), w, method="fft"), scipy.signal.convolve(x, w))
+
+
 def test_auto_takes_the_fft_only_for_long_float_filters():
     x = draw((5000,))
     x[0] = np.nan
@@ -191,6 +200,7 @@ X, W = np.ones((4, 5)), np.ones((3, 3))
         (lambda: ndimage.convolve(X, W, axes=(0, 2)), "axes"),
         (lambda: ndimage.convolve(X, W, mode="zeros"), "mode"),
         (lambda: ndimage.convolve(X, W, mode=("wrap", "wrap")), "mode"),
+        (lambda: ndimage.convolve(X, W, mode="constant", cval="zero"), "cval"),
         (lambda: ndimage.convolve(X, W, X.T), "output has shape"),
         (lambda: ndimage.convolve(X, W * 1j, X.copy()), "output is float64"),
         (lambda: ndimage.convolve(X, W, mode="constant", cval=1j), "complex"),

@@ -13,7 +13,8 @@ from ...common.hardware import SCHEDULERS, VECTOR_BYTES, blocks_per_sm
 from ...common.integers import ceil_div, round_up
 
 THREADS = 128
-_ACC_BYTES = 256  # of a thread
+_ACC_BYTES = 128  # of a thread; more cost occupancy, which pays only where they save loading a plane again
+_MAX_OUTPUTS = 32
 _CHUNK_BYTES = 128  # of the taps that are unrolled together
 _LANES = (4, 8, 16, 32, THREADS)
 
@@ -99,7 +100,10 @@ def _tiles(shape: Shape) -> Iterator[Tile]:
     vector, is_line = VECTOR_BYTES // shape.acc_bytes, shape.outputs[1] == shape.taps[1] == 1
     for depth, run, lanes in itertools.product((1, 2, 4), (1, 2, 4, 8, 16), _LANES[-1:] if is_line else _LANES):
         planes, rows = (depth, 1) if shape.taps[0] > 1 else (1, depth)
-        if run % vector == 0 and depth * run * shape.acc_bytes <= _ACC_BYTES and not (is_line and rows > 1):
+        fits = rows * run * shape.acc_bytes <= _ACC_BYTES and planes * run <= min(
+            _MAX_OUTPUTS, 2 * _ACC_BYTES // shape.acc_bytes
+        )
+        if run % vector == 0 and fits and not (is_line and rows > 1):
             yield Tile(planes, rows, run, lanes)
 
 

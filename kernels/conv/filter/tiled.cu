@@ -28,7 +28,7 @@ PRIMS_INLINE constexpr u32 skewed(u32 x) { return x + x / kRun * (kRun / kAccVec
 
 // For global accesses, the threads form rows of kLanesWide.
 constexpr int kLanesWide = kLanesX > 32 ? kLanesX : kTileX < 32 ? kTileX : 32, kRowsAtOnce = kThreads / kLanesWide;
-constexpr int kLoadRegisters = 48;
+constexpr int kLoadRegisters = kTapsZ > 1 ? 32 : 48;  // between planes, the accumulators are live too
 static_assert(kLanesWide % kRun == 0 && kTileY % kRowsAtOnce == 0);
 
 using Accumulators = Array<Acc, kRun>[kPlanes][kRows];
