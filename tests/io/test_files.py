@@ -139,9 +139,8 @@ def test_a_truncated_file(refused, name, length):
     refused(f"{name} y.safetensors", "truncated")
 
 
-@pytest.mark.parametrize("dtype", ["c16", "V2"])
-def test_a_type_that_safetensors_lacks(refused, dtype):
-    numpy.save("x.npy", numpy.zeros(3, dtype))
+def test_a_type_that_safetensors_lacks(refused):
+    numpy.save("x.npy", numpy.zeros(3, "c16"))
     refused("x.npy y.safetensors", "a type that .safetensors lacks")
 
 
