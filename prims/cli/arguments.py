@@ -125,7 +125,7 @@ def _add_calibrate_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="CHECKPOINT", help=_CHECKPOINT)
+    parser.add_argument("source", type=Path, nargs="?", metavar="CHECKPOINT", help=_CHECKPOINT)
     _add_report_option(parser, "the list")
 
 

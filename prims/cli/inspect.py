@@ -17,7 +17,11 @@ from prims.io.quantized.stored import StoredWeights
 STDOUT = Path("-")
 
 
-def run_inspect(path: Path, json_path: Path | None) -> None:
+def run_inspect(path: Path | None, json_path: Path | None) -> None:
+    if path is None:  # as in `--json CHECKPOINT`
+        path, json_path = json_path, STDOUT
+    if path is None or path == STDOUT:
+        raise InvalidArguments("the following arguments are required: CHECKPOINT. See `prims inspect --help`")
     require_report_path(json_path, path)
     contents = formats.read(path)
     with reading(path):

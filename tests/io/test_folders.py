@@ -114,7 +114,7 @@ def test_inspect_lists_tensors_from_their_headers(capsys, monkeypatch):
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["b.weight", "64x32", "bf16", "ba", "4.1", "kB"] in lines
     assert " ".join(lines[-1]) == "5 tensors, 4,832 parameters, 2 files, 15.2 kB"
-    assert main(["inspect", "out", "--json"]) == 0
+    assert main(["inspect", "--json", "out"]) == 0
     assert (report := json.loads(capsys.readouterr().out)) == json.loads(Path("list.json").read_text())
     expected = {"shape": [64, 32], "dtype": "bf16", "layout": "ba", "quantization": None, "bytes": 4096, "file": SECOND}
     assert {"name": "b.weight", **expected} in report["tensors"] and report["files"] == [FIRST, SECOND]

@@ -65,7 +65,9 @@ def test_a_layer_is_what_its_library_decodes(sample):
 
 
 @pytest.mark.parametrize("sample", ["gptq_desc_act", "awq", "packed", "nvfp4", "mxfp4"])
-def test_matmul_on_each_engine(sample, engine):
+def test_matmul_on_each_engine(sample, engine, exhaustive):
+    if engine.kind == "emulator" and sample != "gptq_desc_act" and not exhaustive:
+        pytest.skip("each form compiles kernels of its own")
     weights, x, bias = layer(sample, engine), X.astype(ml_dtypes.bfloat16), X[0, :32]
     result = ops.matmul(
         prims.Memory.of(x).to(engine), weights, prims.Memory.of(bias).to(engine), dtype="f32", engine=engine

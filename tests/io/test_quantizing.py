@@ -79,7 +79,9 @@ def test_int4_is_the_nearest_multiple_of_each_groups_scale():
 
 
 @pytest.mark.parametrize("scheme", ERRORS)
-def test_the_cpu_quantizes_as_the_reorder_does_on_each_engine(scheme, engine, monkeypatch):
+def test_the_cpu_quantizes_as_the_reorder_does_on_each_engine(scheme, engine, monkeypatch, exhaustive):
+    if engine.kind == "emulator" and scheme != "int4" and not exhaustive:
+        pytest.skip("each scheme compiles kernels of its own")
     for name, where in (("cpu", "cpu"), ("kernels", engine)):
         convert(f"m.safetensors {name} --quantize {scheme} --select {Q} --engine {where} --json {name}.json")
         monkeypatch.setattr(quantizing.Quantizer, "_on_cpu", quantizing.Quantizer._on_engine)
@@ -148,7 +150,7 @@ def test_only_a_file_with_quantized_weights_has_the_new_version():
     assert all(stored("cast.safetensors")[name] == stored("q.safetensors")[name] for name in (Q, f"{Q}_scale"))
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90a", pytest.param("gfx942", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("scheme", [None, "int4", "fp8", "mxfp4", "nvfp4"])
 def test_packing_gives_the_layout_of_any_and_converts_back(scheme, target):
     options = f"--quantize {scheme}" if scheme else ""
