@@ -9,6 +9,7 @@ lists:
   binary: ["generic:binary_streamed", "generic:binary", "reference:binary"]
   composite:
     - hopper:composite
+    - hopper:siblings
     - hopper:squeeze_excite
     - generic:column_sums
     - generic:foreach
@@ -128,6 +129,7 @@ fusions:
   - graph.products.GatedMlp
   - graph.batch_norm.BatchNormFolding
   - graph.casts.Widening
+  - graph.dropout.Dropout
   - graph.gradients.NormalizationGradients
   - graph.epilogue.Epilogue
   - graph.casts.Results
@@ -136,6 +138,7 @@ fusions:
   - fused.fusion.Elementwise
   - graph.bundles.SqueezeExcite
   - graph.bundles.Tails
+  - graph.bundles.AlikeProducts
   - graph.bundles.ColumnSums
   - graph.bundles.Foreach
 
@@ -144,6 +147,7 @@ modules:
   hopper:composite: composite.sm90
   hopper:squeeze_excite: composite.squeeze_excite
   generic:column_sums: composite.column_sums
+  hopper:siblings: composite.siblings
   generic:foreach: composite.foreach
   nested:composite: composite.stages
   reference:composite: reference.graph

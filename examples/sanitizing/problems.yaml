@@ -93,6 +93,8 @@ cases:
   - {kind: composite, stages: [{kind: fused, srcs: ["9000x136:f32"], dsts: ["9000x136:f32"], results: [2], axes: [1], steps: [
      {op: reduce_max, operands: [0], dtype: f32, math: f32}, {op: sub, operands: [0, 1], dtype: f32, math: f32}]},
      {kind: reduction, src: "9000x136:f32", alg: sum, axis: 0, links: {src: dst0_0}}]}
+  - {kind: composite, stages: [{kind: matmul, src: "264x520:f16", weights: "520x136:f16"},
+     {kind: matmul, src: "264x520:f16", weights: "520x136:f16"}]}
   - {kind: fused, srcs: ["3x50257:bf16"], dsts: ["3x50257:bf16", "3x1:f32"], results: [2, 1], axes: [1], steps: [
       {op: reduce_max, operands: [0], dtype: f32, math: f32}, {op: sub, operands: [0, 1], dtype: bf16, math: f32}]}
   - {kind: fused, srcs: ["70x136:f16:ba"], dsts: ["70x136:f16"], results: [1], steps: [

@@ -14,6 +14,7 @@ from prims.dispatch.impl import Declined
 from prims.graph import Fusion, Literal, Node, Rewriter, Value, View
 from prims.kinds.operation import Product
 
+from ..graph.matching import unviewed
 from .group import Group
 from .lowering import KINDS, Lowered
 
@@ -70,10 +71,8 @@ def _turn(node: Node) -> int:
 def _partners(graph: Rewriter, group: Group, groups: Mapping[Value, Group]) -> list[Group]:
     """The open groups that alone share a product's result with one that closes. They close with it, to be merged."""
     found = []
-    for source in [source for source in group.whole_sources() if graph.producer(source)]:
-        producer = graph.producer(source)
-        while producer and isinstance(producer.op, View):
-            producer = graph.producer(producer.inputs["src"])
+    for source in group.whole_sources():
+        producer = graph.producer(unviewed(graph, source))
         readers = [groups.get(reader.result) for reader in graph.consumers(source)]
         if producer and isinstance(producer.op, Product) and all(readers):
             found += [each for each in readers if each and each is not group and each.reduced == group.reduced == ()]

@@ -63,9 +63,14 @@ def _two_pass(op: Fused, planner: Planner, known: dict[int, Operand], stores: Se
         outputs: list[tuple[int, Operand | None]] = [*early, *[(total, None) for total in totals]]
         kernel = row_kernel(op.dims, op.axes, read_for([value for value, _ in outputs]), outputs, write_totals)
         feeds = {key: key for key, operand in kernel.outputs.items() if operand is None}
-        partials = planner.statistics(kernel, feeds, may_finish=False)
-        for total, partial in zip(totals, partials.values(), strict=True):
-            known[total] = _combined(planner, op.numbered[total].op.removeprefix(REDUCE), partial, op)
+        partials = dict(zip(totals, planner.statistics(kernel, feeds, may_finish=False).values(), strict=True))
+        for total, partial in partials.items():
+            alg, dst = op.numbered[total].op.removeprefix(REDUCE), None
+            if (store := _only_store(op, total, stores)) and partial.desc.dims[0] > 1:
+                stores, dst = [each for each in stores if each is not store], store[1]
+            known[total] = _combined(planner, alg, partial, op, dst)
+    if not stores:
+        return
 
     def write_results(loads: Mapping[int, codegen.Piece], pieces: list[expression.Store]) -> codegen.Piece:
         per_element = [piece for piece, (_, dst) in zip(pieces, stores, strict=True) if op.varies(dst.desc)]
@@ -76,12 +81,24 @@ def _two_pass(op: Fused, planner: Planner, known: dict[int, Operand], stores: Se
     planner.apply(row_kernel(dims, axes, read_for([value for value, _ in stores]), stores, write_results))
 
 
-def _combined(planner: Planner, alg: str, partial: Operand, op: Fused) -> Operand:
-    """The totals of a row's splits."""
+def _only_store(op: Fused, total: int, stores: Sequence[tuple[int, Operand]]) -> tuple[int, Operand] | None:
+    """The result that is the total itself, rounded once, if nothing else needs that."""
+    value = total
+    while len(users := [each for each, step in op.numbered.items() if value in step.operands]) == 1:
+        is_exact = value not in op.rounded or op.numbered[value].dtype == op.numbered[total].dtype
+        if value in op.results or not is_exact or op.numbered[value := users[0]].op not in ("cast", "copy"):
+            return None
+    found = [store for store in stores if store[0] == value]
+    is_direct = len(found) == 1 and not users and found[0][1].desc.dtype == op.numbered[value].dtype
+    return found[0] if is_direct and not op.varies(found[0][1].desc) else None
+
+
+def _combined(planner: Planner, alg: str, partial: Operand, op: Fused, dst: Operand | None) -> Operand:
+    """The totals of a row's splits, in `dst` or else in the scratchpad."""
     splits, *dims = partial.desc.dims
     if splits == 1:
         return partial.viewed(lambda desc: desc.reshape(dims))
-    total = planner.temporary(partial.desc.submemory([1, *dims], [0] * partial.desc.ndim).reshape(dims))
+    total = dst or planner.temporary(partial.desc.submemory([1, *dims], [0] * partial.desc.ndim).reshape(dims))
     length = {"length": codegen.longs([op.sum_length])}
     kernel = Kernel("reduction", {"Src": None, "Factor": None}, {"Dst": total}, (), length, plain(alg))
     planner.statistics(kernel.over({"Src": partial}), {"Dst": "Src"})

@@ -3,16 +3,18 @@
 Whether they do is decided once their layouts and buffers are known, so a bundle that no kernel takes costs nothing.
 """
 
+from collections.abc import Hashable
+
 import prims
 from prims.graph import Fusion, Node, Rewriter, Value, View
 
-from .matching import paths_from
+from .matching import paths_from, unviewed
 
 _POINTWISE = ("binary", "eltwise", "fused", "reorder", "sum")
 _DENSE = ("convolution", "inner_product", "matmul")
 _MAX_ELEMENTS = 2**22  # beyond these, a launch is a small part of an elementwise kernel's time
 MAX_MEMBERS = 256
-_MAX_SUMS = 4
+_MAX_SUMS = _MAX_ALIKE = 4
 
 
 class SqueezeExcite(Fusion):
@@ -63,6 +65,26 @@ def _may_follow(node: Node, product: Value) -> bool:
     whole = [value for value in (*node.inputs.values(), *node.outputs.values()) if value.desc.size >= product.desc.size]
     is_alike = all((value.dtype, value.desc.size) == (product.dtype, product.desc.size) for value in whole)
     return is_alike and node.op.kind in (*_POINTWISE, "reduction")
+
+
+class AlikeProducts(Fusion):
+    """Matmuls of one shape whose inputs come from one node: q, k and v on live weights, and their gradients."""
+
+    name = "alike_products"
+
+    def run(self, graph: Rewriter) -> None:
+        families: dict[Hashable, list[Node]] = {}
+        for node in graph.nodes() if graph.target.features.wgmma else ():
+            if node.op.kind == "matmul" and not graph.bundle_of(node) and not graph.is_constant(node.result):
+                shapes = [
+                    (name, value.dims, value.dtype) for name, value in (*node.inputs.items(), *node.outputs.items())
+                ]
+                source = unviewed(graph, node.inputs["src"])
+                families.setdefault((graph.producer(source) or source, node.attr, *shapes), []).append(node)
+        for family in families.values():
+            for start in range(0, len(family) - 1, _MAX_ALIKE):
+                if graph.can_merge(part := graph.ordered(family[start : start + _MAX_ALIKE])):
+                    graph.bundle(self.name, part)
 
 
 class ColumnSums(Fusion):
@@ -119,7 +141,13 @@ class Foreach(Fusion):
 
 
 def _is_small(graph: Rewriter, node: Node) -> bool:
-    if node.op.kind not in _POINTWISE or node.impl or getattr(node.op, "axes", ()) or graph.bundle_of(node):
+    if (
+        node.op.kind not in _POINTWISE
+        or node.impl
+        or node.attr.dropout
+        or getattr(node.op, "axes", ())
+        or graph.bundle_of(node)
+    ):
         return False
     return 0 < node.result.desc.size <= _MAX_ELEMENTS
 

@@ -46,6 +46,13 @@ def uncast(graph: Rewriter, value: Value) -> Value:
     return value
 
 
+def unviewed(graph: Rewriter, value: Value) -> Value:
+    """What it is a view of, through any number of them."""
+    while (node := graph.producer(value)) and isinstance(node.op, View):
+        value = node.inputs["src"]
+    return value
+
+
 def paths_from(graph: Rewriter, value: Value) -> Iterator[list[Node]]:
     """To each node that reads it, through any reshapes and transposes."""
     for node in graph.ordered(graph.consumers(value)):

@@ -82,6 +82,15 @@ def loss_backward(dy, logits, labels, other):
     return ops.cross_entropy_backward(dy, logits, labels) + other
 
 
+def projections(x, a, b, c):
+    return [ops.softmax(x @ w) for w in (a, b, c)]
+
+
+def dropped(x, residual, seed):
+    y = ops.eltwise(x, "linear", attr=prims.Attr(dropout=True), dropout_probability=0.25, dropout_seed=seed)
+    return ops.layer_normalization(y + residual)
+
+
 HEADS = "2x3x10x32:bf16:acbd"
 ROWS, IMAGE, FILTERS = "200x136:bf16", "9x64x19x17:bf16:nhwc", "64x64x1x1:bf16:nhwc"
 STREAM = {"w": "136x136:bf16", "residual": "200x136:f32", "scale": "136:f32"}
@@ -103,6 +112,8 @@ CASES = {  # the arguments, and the implementation of each step
     rotary_backward: ({"dy": HEADS, "cos": "2x3x10x32:f32", "sin": "2x3x10x32:f32"}, ["rope_vectorized"]),
     stacked: ({"x": HEADS, "w": "288x64:bf16"}, ["fused_rows", "matmul"]),
     loss_backward: ({"dy": "200:f32", "logits": ROWS, "labels": "200:s64", "other": ROWS}, ["cross_entropy_lines"]),
+    projections: ({"x": ROWS} | dict.fromkeys("abc", "136x72:bf16"), ["siblings", *["softmax_lines"] * 3]),
+    dropped: ({"x": ROWS, "residual": "200x136:f32", "seed": "scalar:s32"}, ["eltwise_streamed", "fused_rows"]),
     inference: (
         {"x": IMAGE, "w": FILTERS} | dict.fromkeys(["scale", "shift", "mean", "variance"], "128:bf16"),
         ["foreach", "conv", "conv"],

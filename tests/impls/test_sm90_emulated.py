@@ -120,6 +120,11 @@ CASES = {
         ["*"],
     ),
     "squeeze and excitation": ("squeeze_excite", to_case(next(SqueezeExcite().examples(None))[0]), ["*"]),
+    "siblings": (
+        "siblings",
+        {"kind": "composite", "stages": [matmul("264x200:bf16", "200x136:bf16", "264x136:f32")] * 3},
+        ["*_share?", "*_split2"],
+    ),
     "fused rows": (
         "fused",
         {

@@ -106,7 +106,7 @@ def test_a_chain_equals_its_nodes(kernel_engine, name):
 @pytest.mark.parametrize(
     ("function", "tensors", "reason"),
     [
-        (lambda x: total(x - total(x), axis=0), "4x6:f32", "it reduces over other axes"),
+        (lambda x: total(x - total(x), "max", axis=0), "4x6:f32", "it reduces over other axes"),
         (lambda x: total(total(x * x), axis=0), "4x6:f32", "it reduces the group's totals"),
         (lambda x: (y := x + 1) + y.T, "4x4:f32", "it pairs one axis of the group with another"),
         (lambda x: x - total(x, keepdims=False) * total(x), "4x4:f32", "stays out"),
