@@ -11,6 +11,7 @@ from prims.io.quantized.weights import with_forms
 from prims.io.reordering import reordered
 from prims.kinds.attr import NO_ATTR, Attr
 from prims.kinds.conv.convolution import Convolution
+from prims.kinds.gemm.grouped_matmul import GroupedMatmul
 from prims.kinds.gemm.matmul import Matmul
 from prims.memory import DType, MemoryDesc, dtypes
 from prims.runtime.target import Target
@@ -54,8 +55,10 @@ def packed(
 
 
 def _for_matmul(weights: MemoryDesc, activations: DType, attr: Attr, target: Target) -> MemoryDesc:
-    src = MemoryDesc((*weights.dims[:-2], 1, weights.dims[-2]), activations)
-    return PrimitiveDesc(Matmul(src, weights.with_format("any")), target, attr).desc("weights")
+    """A stack of matrices is one of experts."""
+    src, free = MemoryDesc((1, weights.dims[-2]), activations), weights.with_format("any")
+    op = Matmul(src, free) if weights.ndim == 2 else GroupedMatmul(src, free, MemoryDesc(weights.dims[:1], dtypes.s32))
+    return PrimitiveDesc(op, target, attr).desc("weights")
 
 
 def _for_convolution(weights: MemoryDesc, target: Target) -> MemoryDesc:
