@@ -31,6 +31,7 @@ nav:
       - guide/attributes.md
       - guide/quantization.md
       - guide/graphs.md
+      - guide/compile.md
       - guide/torch.md
       - guide/signals.md
       - guide/examples.md
@@ -97,6 +98,7 @@ nav:
       - internals/glossary.md
       - internals/planning.md
       - internals/graphs.md
+      - internals/torch.md
       - internals/gemm.md
       - internals/quantized.md
       - internals/conv.md

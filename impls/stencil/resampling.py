@@ -10,7 +10,9 @@ from .gather import Divisor, Gather, GatherElements, GatherVectors, gathered
 
 def describe(op: prims.Resampling, problem: codegen.Problem, runs: codegen.Runs | None, divisor: Divisor) -> Gather:
     axes = list(zip(op.src.dims[2:], op.sizes, strict=True))
-    box = [word for sizes in axes for size in sizes for word in divisor(2 * size)]
+    box: list[int] = []
+    for (before, after, origin), sizes in zip(op.scalings, axes, strict=True):
+        box += [*divisor(2 * before), *divisor(2 * after), origin, *sizes]
     largest = max((before + 2) * (after + 1) for before, after in axes)
     return Gather({"Input": gathered(problem, op.input, runs)}, box, largest, {"kLinear": op.alg == "linear"})
 

@@ -16,6 +16,7 @@ class ResamplingUnrolled(Unrolled):
     kind = "resampling"
 
     def stencil(self, op: prims.Resampling, problem: codegen.Problem) -> Stencil:
+        prims.require(op.coordinates == "half_pixel", "{} coordinates are not symmetric in a period", op.coordinates)
         periods = []
         for before, after in _ratios(op):
             prims.require(max(before, after) <= _MAX_PERIOD, "{}:{} is not a ratio of small numbers", before, after)

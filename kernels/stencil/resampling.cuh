@@ -12,17 +12,18 @@ struct ResamplingAxis {
     static constexpr bool kHasFixedTaps = kForward;
 
     Scaling<Quotient> scaling;
+    Int src_size, dst_size;
 
     // Forward, the taps are the floor and the ceiling. Backward, they are the elements of dst that read `at`.
     PRIMS_INLINE Range<Int> taps(Int at) const {
         if (kForward) return {0, kLinear ? 2 : 1};
         const Int centre = scaling.src_centre(at), reach = kLinear ? scaling.unit() : scaling.after();
-        return {scaling.dst_from(centre - reach + kLinear), minimum(scaling.dst_from(centre + reach), scaling.after())};
+        return {scaling.dst_from(centre - reach + kLinear), minimum(scaling.dst_from(centre + reach), dst_size)};
     }
 
     PRIMS_INLINE Tap<Int, Real> tap(Int at, Int i) const {
         if (!kLinear) return {kForward ? scaling.src_at(scaling.dst_centre(at)) : i};
-        const Int lowest = scaling.src_centre(0), highest = scaling.src_centre(scaling.before() - 1);
+        const Int lowest = scaling.src_centre(0), highest = scaling.src_centre(src_size - 1);
         const Int point = minimum(maximum(scaling.dst_centre(kForward ? at : i), lowest), highest);
         const auto step = math::reciprocal(Weight<Real>(scaling.unit()));
         if (!kForward) {

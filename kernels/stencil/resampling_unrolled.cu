@@ -13,7 +13,7 @@ using Tile = Outputs::Sizes;
 
 // The weight of element i of src in element o of dst, on an axis without ends. Not positive if they do not meet.
 PRIMS_INLINE Real weight(int axis, int i, int o) {
-    const Scaling<PlainDivisor<s32>> scaling = {{2 * Before::on(axis)}, {2 * After::on(axis)}};
+    const Scaling<PlainDivisor<s32>> scaling = {{2 * Before::on(axis)}, {2 * After::on(axis)}, Before::on(axis)};
     const int point = scaling.dst_centre(o), depth = point - i * scaling.unit();
     return kLinear ? Real(scaling.share(i, point)) / scaling.unit() : 0 <= depth && depth < scaling.unit();
 }

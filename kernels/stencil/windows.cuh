@@ -53,22 +53,24 @@ PRIMS_INLINE bool beats(Real later, Real earlier) {
     return !(later <= earlier) & (earlier == earlier);
 }
 
-// An axis that is resampled from `before` elements to `after`. On a scale of 2 * before * after, which both fill,
-// the centre of every element is a whole number, and those of src are `unit()` apart.
+// An axis on which `before` elements of src span as much as `after` of dst. On a scale of 2 * before * after for that
+// span, the centre of every element is a whole number: those of src are `unit()` apart, and dst's first is `origin`.
 template <class Quotient>
 struct Scaling {
     using Int = typename Quotient::Int;
     Quotient twice_before, twice_after;
+    Int origin;
 
-    PRIMS_INLINE Int before() const { return twice_before.size >> 1; }
     PRIMS_INLINE Int after() const { return twice_after.size >> 1; }
     PRIMS_INLINE Int unit() const { return twice_after.size; }
     PRIMS_INLINE Int src_centre(Int i) const { return (2 * i + 1) * after(); }
-    PRIMS_INLINE Int dst_centre(Int o) const { return (2 * o + 1) * before(); }
+    PRIMS_INLINE Int dst_centre(Int o) const { return o * twice_before.size + origin; }
 
     // The element of src that holds a point, and the first element of dst whose centre is not below one.
     PRIMS_INLINE Int src_at(Int point) const { return twice_after.divide(point); }
-    PRIMS_INLINE Int dst_from(Int point) const { return twice_before.divide(maximum(point, 0) + before() - 1); }
+    PRIMS_INLINE Int dst_from(Int point) const {
+        return twice_before.divide(maximum(point - origin, 0) + twice_before.size - 1);
+    }
 
     // The linear weight of element i of src at a point, times `unit()`. It is not positive where they do not meet.
     PRIMS_INLINE Int share(Int i, Int point) const {

@@ -15,7 +15,7 @@ from prims.ops._call import Descs, call, forward, forward_prop, gradients, outpu
 
 _WINDOW = ("alg", "kernel", "stride", "padding", "dilation", "ceil_mode")
 _pooling = forward(Pooling, "prop", *_WINDOW)
-_resampling = forward(Resampling, "alg", "sizes", "factors")
+_resampling = forward(Resampling, "alg", "sizes", "factors", "coordinates")
 _lrn = forward(Lrn, "alg", "local_size", "alpha", "beta", "k")
 
 
@@ -69,19 +69,27 @@ def resampling(
     sizes: PerAxis | None = None,
     *,
     factors: float | Sequence[float] | None = None,
+    coordinates: str = "half_pixel",
     out: Any = None,
     dtype: DTypeLike = None,
     **options: Any,
 ) -> Any:
     """src [N, C, ...] resized by "nearest" or "linear": to the spatial `sizes`, by `factors`, or to fill `out`."""
-    return call(_resampling, (dtype, alg, sizes, factors), {"src": src, "dst": out}, **options)
+    return call(_resampling, (dtype, alg, sizes, factors, coordinates), {"src": src, "dst": out}, **options)
 
 
 def resampling_backward(
-    diff_dst: Any, src_shape: Sequence[int], alg: str, *, out: Any = None, dtype: DTypeLike = None, **options: Any
+    diff_dst: Any,
+    src_shape: Sequence[int],
+    alg: str,
+    *,
+    coordinates: str = "half_pixel",
+    out: Any = None,
+    dtype: DTypeLike = None,
+    **options: Any,
 ) -> Any:
     """The gradient of `resampling`."""
-    constants = (dtype, integers("src_shape", src_shape), alg)
+    constants = (dtype, integers("src_shape", src_shape), alg, coordinates)
     return call(_resampling_backward, constants, {"diff_dst": diff_dst, "diff_src": out}, **options)
 
 
@@ -127,8 +135,10 @@ def _pooling_backward(descs: Descs, dtype: DTypeLike, shape: tuple[int, ...], *w
     return op
 
 
-def _resampling_backward(descs: Descs, dtype: DTypeLike, shape: tuple[int, ...], alg: str) -> Resampling:
-    return Resampling(alg=alg, **_resized_gradients(descs, dtype, shape))
+def _resampling_backward(
+    descs: Descs, dtype: DTypeLike, shape: tuple[int, ...], alg: str, coordinates: str
+) -> Resampling:
+    return Resampling(alg=alg, coordinates=coordinates, **_resized_gradients(descs, dtype, shape))
 
 
 def _resized_gradients(descs: Descs, dtype: DTypeLike, shape: tuple[int, ...]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from prims.errors import InvalidArguments
 from prims.kinds.algorithms import choice
@@ -13,6 +13,15 @@ from prims.kinds.window import PerAxis, per_axis
 from prims.memory import DTypeLike, MemoryDesc
 
 ALGORITHMS = ("nearest", "linear")
+COORDINATES = ("half_pixel", "align_corners", "asymmetric")
+
+
+class Scaling(NamedTuple):
+    """On this axis element i of src is centred at (2i + 1) * after, and element o of dst at 2o * before + origin."""
+
+    before: int
+    after: int
+    origin: int
 
 
 class Resampling(Spatial):
@@ -20,6 +29,9 @@ class Resampling(Spatial):
 
     "nearest" rounds x, halves upwards. "linear" blends its floor and ceiling, clamped to the image. O comes from
     `sizes`, from `factors` as trunc(I * factor), or from the dims of `dst`. The backward pass is the exact adjoint.
+
+    With "align_corners" `coordinates`, x is o * (I - 1) / (O - 1). With "asymmetric" ones it is o * I / O, which
+    "nearest" rounds down.
     """
 
     kind = "resampling"
@@ -28,6 +40,7 @@ class Resampling(Spatial):
     }
 
     alg: str
+    coordinates: str
 
     def __init__(
         self,
@@ -36,6 +49,7 @@ class Resampling(Spatial):
         sizes: PerAxis | None = None,
         *,
         factors: float | Sequence[float] | None = None,
+        coordinates: str = "half_pixel",
         prop: str = "forward_inference",
         dst: MemoryDesc | None = None,
         dst_dtype: DTypeLike = None,
@@ -56,6 +70,7 @@ class Resampling(Spatial):
         if [size == 0 for size in before] != [size == 0 for size in after]:
             raise InvalidArguments(f"an image of spatial sizes {before} cannot be resampled to {after}")
         self._set(alg=choice("resampling algorithm", alg, ALGORITHMS))
+        self._set(coordinates=choice("coordinates", coordinates, COORDINATES))
         self._set_tensors(prop, src, dst, dst_dtype, diff_src, diff_dst, (*src.dims[:2], *after))
 
     @property
@@ -66,6 +81,17 @@ class Resampling(Spatial):
     def sizes(self) -> tuple[int, ...]:
         """The spatial sizes of dst."""
         return self.dst.dims[2:]
+
+    @property
+    def scalings(self) -> list[Scaling]:
+        return [self._scaling(before, after) for before, after in zip(self.src.dims[2:], self.sizes, strict=True)]
+
+    def _scaling(self, before: int, after: int) -> Scaling:
+        if self.coordinates == "asymmetric":
+            return Scaling(before, after, after if self.alg == "linear" else 0)
+        if self.coordinates == "half_pixel" or before <= 1:
+            return Scaling(before, after, before)
+        return Scaling(before - 1, after - 1, after - 1) if after > 1 else Scaling(1, 1, 1)
 
 
 def _scaled(sizes: Sequence[int], factors: Any) -> tuple[int, ...]:

@@ -106,7 +106,7 @@ class ResamplingRule(PlaneRule):
     def _terms(self) -> int:
         """The most inputs that one output sums."""
         op, taps = self.op, 2 if self.op.alg == "linear" else 1
-        spans = [max(1, -(-after // max(before, 1))) for before, after in zip(op.src.dims[2:], op.sizes, strict=True)]
+        spans = [max(1, -(-after // max(before, 1))) for before, after, _ in op.scalings]
         return math.prod(taps * (1 if op.is_forward else span) for span in spans)
 
 
@@ -196,6 +196,8 @@ def _resampling(dice: Dice) -> Operation:
         pairs = [[dice.randint(1, most), dice.randint(1, 2 * most)] for _ in range(rank)]
     before, after = zip(*pairs, strict=True)
     op = Resampling(_image(dice, list(before)), dice.choice(resampling.ALGORITHMS), after, prop=dice.choice(_PROPS))
+    if dice.chance(0.3):
+        op = op.replace(coordinates=dice.choice(resampling.COORDINATES[1:]))
     return _with_gradient(dice, op)
 
 

@@ -15,6 +15,7 @@ from prims.errors import InvalidArguments, unknown
 from prims.runtime.engine import Engine
 from prims.torch.backend.compiled import Compiled
 from prims.torch.backend.constants import FILLS
+from prims.torch.backend.interpolation import keep_whole
 from prims.torch.backend.layouts import tensors_of
 from prims.torch.backend.lowering import LOWERINGS
 from prims.torch.backend.pairing import pair
@@ -45,6 +46,7 @@ class Compiler:
         self._visible = 0  # how many of the forward pass's results are not just saved
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        keep_whole(module)
         return aot_autograd(**self.stages())(module, example_inputs)
 
     def stages(self) -> dict[str, Any]:

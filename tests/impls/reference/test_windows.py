@@ -72,6 +72,17 @@ def test_resampling(shape, alg):
 
 
 @shapes
+@pytest.mark.parametrize(("alg", "coordinates"), [("nearest", "asymmetric"), ("linear", "align_corners")])
+def test_resampling_by_other_coordinates(shape, alg, coordinates):
+    rank = len(shape) - 2
+    mode = ("nearest",) if alg == "nearest" else (("linear", "bilinear", "trilinear")[rank - 1], True)
+    for sizes in ([1] * rank, [13, 4, 8][:rank]):
+        x, y, dy, dx = by_autograd(lambda x: functional.interpolate(x, sizes, None, *mode), shape)  # noqa: B023
+        same(ops.resampling(x, alg, sizes, coordinates=coordinates), y)
+        same(ops.resampling_backward(dy, shape, alg, coordinates=coordinates), dx)
+
+
+@shapes
 @pytest.mark.parametrize("size", [1, 3, 5])
 def test_lrn(shape, size):
     constants = {"alpha": 0.7, "beta": 0.6, "k": 1.5}

@@ -237,6 +237,28 @@ def test_cross_entropy_saves_the_logits_in_their_own_type(device):
     assert_close(*found, atol=0.02, rtol=0.02)
 
 
+@pytest.mark.parametrize(
+    ("size", "options", "is_ours"),
+    [
+        (5, {"scale_factor": 2}, True),
+        (5, {"size": (7, 3), "mode": "nearest-exact"}, True),
+        (5, {"size": (9, 1), "mode": "bilinear", "align_corners": True}, True),
+        (6, {"scale_factor": 1.5, "mode": "bilinear"}, True),
+        (5, {"scale_factor": 1.5, "mode": "bilinear"}, False),  # the factor is not the ratio of the sizes
+        (2, {"size": 82}, False),  # 41 times the float nearest to 1 / 41 is less than 1
+    ],
+)
+def test_interpolation_samples_where_pytorch_does(device, size, options, is_ours):
+    def function(x):
+        return functional.interpolate(x, **options)
+
+    x = randn(device, 2, 3, size, size, requires_grad=True)
+    traced = torch.compile(function, backend="aot_eager") if not is_ours else function
+    assert_close(*[(y := run(x), torch.autograd.grad(y.sin().sum(), x)) for run in (compiled(function), traced)])
+    kinds = [node.op.kind for each in programs(function, x) for part in each.segments for node in part.graph.nodes]
+    assert kinds.count("resampling") == 2 * is_ours
+
+
 def test_explain_changes_nothing(device):
     model, x = nn.Sequential(network(device), nn.Dropout()), randn(device, 2, 3, 8, 8)
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()

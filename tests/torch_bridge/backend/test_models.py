@@ -15,6 +15,8 @@ WHISPER = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 10, "vocab_
 WHISPER |= {f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in (("layers", 1), ("ffn_dim", 64))}
 WHISPER |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "pad_token_id": 0, "decoder_start_token_id": 1}
 EFFICIENTNET = {"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320, "dropout_rate": 0}
+EFFICIENTNET |= {"in_channels": [32, 16], "out_channels": [16, 24], "kernel_sizes": [3, 5], "strides": [1, 2]}
+EFFICIENTNET |= {"num_block_repeats": [1, 1], "expand_ratios": [1, 6]}
 SEGFORMER = {"num_encoder_blocks": 2, "num_attention_heads": [1, 2], "decoder_hidden_size": 16}
 SMALL = {
     "ResNetForImageClassification": {"embedding_size": 8, **TWO_STAGES},

@@ -105,11 +105,16 @@ def _indices(op: Any, workspace: Any) -> Any:
 def _resampling(op: Any) -> Function:
     rank = len(op.sizes)
     linear = ("linear", "bilinear", "trilinear")[rank - 1]
+    rules = {
+        ("linear", "half_pixel"): (linear, f"upsample_{linear}", [False]),
+        ("linear", "align_corners"): (linear, f"upsample_{linear}", [True]),
+        ("nearest", "half_pixel"): ("nearest-exact", "_upsample_nearest_exact", []),
+        ("nearest", "asymmetric"): ("nearest", "upsample_nearest", []),
+    }
+    require((op.alg, op.coordinates) in rules, "PyTorch has no {} with {} coordinates", op.alg, op.coordinates)
+    mode, name, options = rules[op.alg, op.coordinates]
     if op.is_forward:
-        return lambda t: functional.interpolate(
-            t["src"], op.sizes, mode=linear if op.alg == "linear" else "nearest-exact"
-        )
-    name, options = (f"upsample_{linear}", [False]) if op.alg == "linear" else ("_upsample_nearest_exact", [])
+        return lambda t: functional.interpolate(t["src"], op.sizes, None, mode, *options)
     function, sizes, dims = getattr(torch.ops.aten, f"{name}{rank}d_backward"), op.sizes, op.src.dims
     return lambda t: function(t["diff_dst"], sizes, dims, *options)
 
