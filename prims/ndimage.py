@@ -4,6 +4,7 @@ They also take `engine`, `impl` and `stream`, as the functions of `prims.ops` do
 """
 
 import functools
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from prims.kinds.algorithms import choice
 from prims.kinds.frozen import integer, plain, real
 from prims.kinds.operation import axis_index
 from prims.memory import Memory, host
+from prims.memory.libraries import is_traced, untraced
 from prims.memory.tags import MAX_RANK
 from prims.ops import _array_like as array_like
 from prims.ops.filters import bound
@@ -75,6 +77,8 @@ class _Window(NamedTuple):
 def _filter(
     input: Any, weights: Any, output: Any, mode: Any, cval: Any, origin: Any, axes: Any, flip: bool, options: dict
 ) -> Any:
+    if "torch._dynamo" in sys.modules and is_traced():
+        return untraced(_filter)(input, weights, output, mode, cval, origin, axes, flip, options)
     input, weights = array_like.arrays(input, weights)
     if not isinstance(mode, str):
         raise InvalidArguments(f"mode must be one name for all axes, not {mode!r}")
@@ -83,6 +87,8 @@ def _filter(
     if len(taps) != len(weights.shape):
         weights = weights.reshape(taps)
 
+    if isinstance(output, list):
+        raise InvalidArguments("output must be an array or a type, not a list")
     out = output if hasattr(output, "shape") and not isinstance(output, type | numpy.dtype) else None
     if out is not None and tuple(out.shape) != tuple(input.shape):
         raise InvalidArguments(f"output has shape {tuple(out.shape)}, but input has {tuple(input.shape)}")

@@ -5,6 +5,7 @@ They also take `engine`, `impl` and `stream`, as the functions of `prims.ops` do
 
 import functools
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,6 +15,7 @@ from prims.kinds import post_ops
 from prims.kinds.algorithms import choice
 from prims.kinds.attr import Attr
 from prims.memory import Memory, as_dtype, dtypes
+from prims.memory.libraries import is_traced, untraced
 from prims.memory.tags import MAX_RANK
 from prims.ops import _array_like as array_like
 from prims.ops._call import tracing
@@ -61,6 +63,8 @@ class _Call(NamedTuple):
 
 
 def _convolve(in1: Any, in2: Any, mode: Any, method: Any, correlates: bool, options: dict) -> Any:
+    if "torch._dynamo" in sys.modules and is_traced():
+        return untraced(_convolve)(in1, in2, mode, method, correlates, options)
     in1, in2 = array_like.arrays(in1, in2)
     if not isinstance(mode, str) or not isinstance(method, str):
         raise InvalidArguments(f"mode and method must be names, not {mode!r} and {method!r}")

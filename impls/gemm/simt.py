@@ -60,7 +60,7 @@ def launches(
     real, dst = sum_type(problem), problem.descs["dst"]
     prims.require(isinstance(real, prims.DType), "src and weights are both integers, whose sums must be exact")
     prims.require(dst.padded_dims == dst.dims, "dst {} has padding", dst)
-    (tile, splits), (_, m, n, k, vector) = choice, work_of(problem)
+    (tile, splits), (_, m, n, k, vector, _) = choice, work_of(problem)
     row_axis, column_axis = _axes(problem)
     counts = list(dst.dims)
     counts[row_axis], counts[column_axis] = ceil_div(m, tile.m), ceil_div(n, tile.n)
@@ -129,7 +129,8 @@ def _axes(problem: codegen.Problem) -> tuple[int, int]:
 def work_of(problem: codegen.Problem) -> Work:
     dst = problem.descs["dst"]
     m, n = (dst.dims[axis] for axis in _axes(problem))
-    return Work(math.prod(dst.dims[:-2]), m, n, problem.descs["src"].dims[-1], _vector_length(problem))
+    k, is_complex = problem.descs["src"].dims[-1], problem.op.real_dtype().is_complex
+    return Work(math.prod(dst.dims[:-2]), m, n, k, _vector_length(problem), is_complex)
 
 
 def _operand(problem: codegen.Problem, mn_axis: int, k_axis: int, aligned: bool) -> tuple[codegen.Piece, Read]:

@@ -64,6 +64,7 @@ class Work(NamedTuple):
     n: int
     k: int
     vector: int  # accumulators in 16 bytes
+    is_complex: bool = False
 
     def tiles(self, tile: SimtTile) -> int:
         return self.batch * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
@@ -104,7 +105,9 @@ def _rank(work: Work, target: prims.Target, row: str) -> list[Choice]:
         tiles = work.tiles(tile)
         return {1, 2, 3, 4, *[blocks * target.sm_count // tiles for blocks in (1, 2, 4)]} - {0}
 
-    tiles = [tile for tile in TILES if tile.thread_tile <= 4 * work.vector]  # 8 x 8 of c128 would take every register
+    # A thread tile of 8 x 8 would spill in c128, and on RDNA in c64 too.
+    is_tight = work.is_complex and (work.vector == 1 or (target.vendor == "amd" and target.lanes == 32))
+    tiles = [tile for tile in TILES if tile.thread_tile < 8 or not is_tight]
     choices = [Choice(tile, count) for tile in tiles for count in sorted(splits(tile))]
     fitting = [choice for choice in choices if work.partial_bytes(choice) <= _MAX_PARTIAL_BYTES]
     return MODEL.on(target).rank(fitting, lambda choice, costs: estimate_us(work, choice, target, costs), row)

@@ -99,6 +99,9 @@ class Composite(Operation):
             raise InvalidArguments(f"a composite takes no {' or '.join(unmet)}: give them to its stages")
         return self
 
+    def _demands(self) -> list[str]:
+        return sorted({demand for stage in self.stages for demand in stage.op.demands})
+
     def real_dtype(self) -> DType:
         return dtypes.promote(*[stage.op.real_dtype() for stage in self.stages])
 

@@ -74,7 +74,7 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         default, limits = dropout.DEFAULTS.get(name), dropout.LIMITS.get(name)
         scalar = Parameter(desc, is_quantization=True, default=default, limits=limits)
         add(name, scalar if name in dropout.SCALARS else Parameter(desc, is_output=True))
-    if op.kind != "graph":  # each of its nodes has been checked
+    if op.kind not in ("composite", "graph"):  # each of their parts has been checked
         check_complex(op, attr, {name: parameter.desc.dtype for name, parameter in parameters.items()})
     for name, parameter in parameters.items():
         dtype = parameter.desc.dtype.component

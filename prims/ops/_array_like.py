@@ -11,7 +11,7 @@ from prims.errors import InvalidArguments
 from prims.memory import Memory, as_dtype, foreign
 from prims.memory.libraries import library_of
 from prims.memory.tags import MAX_RANK
-from prims.ops._call import StandIn
+from prims.ops._call import StandIn, tracing
 from prims.ops.filters import filter
 
 _UNSIGNED = ("uint32", "uint64")
@@ -76,8 +76,10 @@ def filtered(src: Any, weights: Any, padding: tuple, dtype: numpy.dtype, **keywo
         else:
             axes.append((size, taps, pair))
     sizes, counts, pairs = zip(*axes or [(1, 1, (0, 0))], strict=True)
-    own = dtype if is_native(dtype) else numpy.dtype("i8")
+    own = dtype if is_native(dtype) else wide if dtype.itemsize == 8 else numpy.dtype("i8")
     result = filter(src.reshape(sizes), weights.reshape(counts), padding=pairs, dtype=own, **keywords).reshape(shape)
+    if own != dtype and own.kind == "f":  # the upper half of u64 lies beyond s64
+        result = cast(result - (result >= 2.0**63) * 2.0**64, numpy.dtype("i8"))
     return result if own == dtype else cast(result, dtype)
 
 
@@ -90,7 +92,11 @@ def _array(value: Any) -> Any:
         array = numpy.asarray(value)
     except ValueError as error:
         raise InvalidArguments(f"an input is no array: {error}") from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    is_readable = array.dtype.isnative and not any(stride % (array.itemsize or 1) for stride in array.strides)
+    if not is_readable:
+        return array.astype(array.dtype.newbyteorder("="))
+    is_literal = tracing.tracer is not None and isinstance(value, list | tuple)
+    return tracing.tracer.number(array) if is_literal else array
 
 
 def _beside(array: Any, model: Any) -> Any:

@@ -123,7 +123,11 @@ def test_large_products_take_the_simt_kernels(arch, dtype):
 def test_graphs(kernel_engine):
     def function(a, b):
         product = ops.matmul(ops.eltwise(a, "conj") * (1 + 2j), b) + b[0]
-        return product * ops.eltwise(product, "logistic"), ops.eltwise(ops.eltwise(product, "abs") - 2, "relu")
+        return (
+            product * ops.eltwise(-product, "logistic"),
+            abs(a * a),
+            ops.eltwise(ops.eltwise(product, "abs") - 2, "relu"),
+        )
 
     a, b = draw(6, 8).numpy(), draw(8, 8).numpy()
     for got, expected in zip(prims.jit(function, engine=kernel_engine)(a, b), function(a, b), strict=True):

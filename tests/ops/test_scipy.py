@@ -73,6 +73,7 @@ def test_signal_types(name):
     assert_same(signal.convolve(*(pair := (draw((50,), "i4"), draw((9,), "i4"))), method="fft"), np.convolve(*pair))
     both(signal, name, [1, 2, 3], [0.5, 1])
     both(signal, name, draw((9,)).astype(">f8"), draw((3,)))
+    both(signal, name, np.ones(5, [("flag", "u1"), ("value", "f4")])["value"], draw((3,)))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -112,6 +113,7 @@ def test_ndimage_output():
     for out in (np.empty((6, 7), "f4"), np.empty((7, 6), "i4").T, np.empty((6, 7), "u4")):
         assert ndimage.convolve(x, w, out) is out
         assert_same(out, scipy.ndimage.convolve(x, w, out.dtype))
+    both(ndimage, "convolve", np.array([2**63 + 2048, 5], "u8"), [1.0])
     y = draw((6, 7))
     expected = scipy.ndimage.convolve(y, w)
     assert ndimage.convolve(y, w, output=y) is y
@@ -145,10 +147,11 @@ def test_tensors_stay_tensors():
     assert_same(got.numpy(), scipy.ndimage.convolve(x.real, [[1, 2], [3, 4]], "f8"))
 
 
+@pytest.mark.filterwarnings("error")
 def test_they_are_traced():
     x, w = draw((30, 9), "f4"), draw((3, 3), "f4")
-    fast = prims.jit(lambda x, w: signal.convolve(ndimage.correlate(x * 2, w), w, "same") + 1)
-    assert_same(fast(x, w), scipy.signal.convolve(scipy.ndimage.correlate(x * 2, w), w, "same") + 1)
+    fast = prims.jit(lambda x, w: signal.convolve(ndimage.correlate(x * 2, [1, 2], axes=0), w, "same") + 1)
+    assert_same(fast(x, w), scipy.signal.convolve(scipy.ndimage.correlate(x * 2, [1, 2], axes=0), w, "same") + 1)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c8", "c16"])
@@ -201,6 +204,7 @@ X, W = np.ones((4, 5)), np.ones((3, 3))
         (lambda: ndimage.convolve(X, W, mode="zeros"), "mode"),
         (lambda: ndimage.convolve(X, W, mode=("wrap", "wrap")), "mode"),
         (lambda: ndimage.convolve(X, W, mode="constant", cval="zero"), "cval"),
+        (lambda: ndimage.convolve(X, W, X.tolist()), "output must be"),
         (lambda: ndimage.convolve(X, W, X.T), "output has shape"),
         (lambda: ndimage.convolve(X, W * 1j, X.copy()), "output is float64"),
         (lambda: ndimage.convolve(X, W, mode="constant", cval=1j), "complex"),

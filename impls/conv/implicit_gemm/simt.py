@@ -98,8 +98,9 @@ def _orient(contraction: Contraction) -> ImplicitGemm:
         a, b, phases = b, a, [phase.transposed() for phase in phases]
     m, n = max(phase.rows.size for phase in phases), max(phase.columns.size for phase in phases)
     k = ceil_div(sum(phase.length for phase in phases), len(phases))
-    vector = VECTOR_BYTES // contraction.problem.op.real_dtype().itemsize
-    return ImplicitGemm(contraction, a, b, phases, Work(len(phases) * phases[0].batches.size, m, n, k, vector))
+    real = contraction.problem.op.real_dtype()
+    work = Work(len(phases) * phases[0].batches.size, m, n, k, VECTOR_BYTES // real.itemsize, real.is_complex)
+    return ImplicitGemm(contraction, a, b, phases, work)
 
 
 def _launches(
