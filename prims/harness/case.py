@@ -27,11 +27,14 @@ class Case(NamedTuple):
     shape: str = ""  # equal for the cases that one benchdnn descriptor makes, whatever their options
     in_place: bool = False  # a check passes one memory as an input and the output, if the problem allows that
     impl: str = ""  # the implementation that it is meant for, unless the caller names others
+    pinned: Mapping[str, Sequence[int]] = {}  # the inputs whose values it states, such as offsets
 
     @property
     def identity(self) -> str:
         """Equal for cases that state one problem, whatever their names."""
-        return json.dumps([self.fields or self.name, self.in_place, *filter(None, [self.impl])], sort_keys=True)
+        return json.dumps(
+            [self.fields or self.name, self.in_place, *filter(None, [self.impl, self.pinned])], sort_keys=True
+        )
 
     def problem(self) -> tuple[Operation, Attr]:
         """Raises `InvalidArguments` for an inconsistent problem, and `Unimplemented` for one beyond prims."""

@@ -7,7 +7,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from prims.dispatch.primitive_desc import PrimitiveDesc
@@ -22,13 +22,13 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 _SHARE = 0.9  # of the free memory, so that the machine stays usable
 
 
-def prepared_checker(pd: PrimitiveDesc) -> Checker:
+def prepared_checker(pd: PrimitiveDesc, pinned: Mapping[str, Sequence[int]] | None = None) -> Checker:
     """With the reference's outputs. Raises `EngineError` or `MemoryError` for a problem that does not fit."""
     needed, room = _CHECKED_COPIES * _bytes_on_host(pd), free_bytes()
     if needed > room:
         raise EngineError(f"{TOO_LARGE}: a check needs {needed / 2**30:,.1f} GiB, and {room / 2**30:,.1f} are free")
     with within_free_memory():
-        return Checker(pd).prepared()
+        return Checker(pd, pinned=pinned).prepared()
 
 
 def _bytes_on_host(pd: PrimitiveDesc) -> int:

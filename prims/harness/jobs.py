@@ -40,10 +40,10 @@ class Options(NamedTuple):
         pd = self.dispatch(case)
         return list(pd.alternatives()) if self.all_impls else [pd]
 
-    def checker_for(self, pd: PrimitiveDesc) -> testing.Checker:
+    def checker_for(self, pd: PrimitiveDesc, case: Case) -> testing.Checker:
         if isinstance(self.checker, bytes):
             return pickle.loads(self.checker)
-        return self.checker or host_memory.prepared_checker(pd)
+        return self.checker or host_memory.prepared_checker(pd, case.pinned)
 
 
 class Job(NamedTuple):
@@ -62,7 +62,7 @@ def explain(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[
 
 
 def check(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
-    checker = options.checker_for(pds[0])
+    checker = options.checker_for(pds[0], case)
     for pd in pds:
         try:
             with host_memory.within_free_memory() if pd.target.engine == "cpu" else contextlib.nullcontext():
@@ -101,7 +101,7 @@ def bench(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Re
 
 def tune(case: Case, pds: list[PrimitiveDesc], options: Options) -> Iterator[Result]:
     assert isinstance(options.where, Engine)
-    found = tuner.pick_fastest(_candidates(pds, options), options.checker_for(pds[0]))
+    found = tuner.pick_fastest(_candidates(pds, options), options.checker_for(pds[0], case))
     release_memory(options.where)
     reason = "\n".join(f"{name}: {failure}" for name, failure in found.failures.items())
     details = {name: getattr(found, name) for name in ("default_impl", "default_us", "times", "recorded")}

@@ -56,7 +56,7 @@ def measure(
     """
     pds = [case.describe(engine, tuned=False)] if pds is None else list(pds)
     try:
-        measurement = _measure(pds, engine, peer, with_relu, compiled)
+        measurement = _measure(case, pds, engine, peer, with_relu, compiled)
     finally:
         release_memory(engine)
     if engine.kind != "gpu" or (ceilings := ceilings_of(engine)) is None:
@@ -91,9 +91,9 @@ def allowed_difference(pd: PrimitiveDesc) -> float:
 
 
 def _measure(
-    pds: Sequence[PrimitiveDesc], engine: Engine, with_peer: bool, with_relu: bool, compiled: bool
+    case: Case, pds: Sequence[PrimitiveDesc], engine: Engine, with_peer: bool, with_relu: bool, compiled: bool
 ) -> Measurement:
-    workload = Workload(pds[0], engine)
+    workload = Workload(pds[0], engine, case.pinned)
     ours = [workload.runnable(pd) for pd in pds]
     with contextlib.ExitStack() as stack:
         try:

@@ -145,7 +145,7 @@ def _attempt(
         is_small = 2 * bytes_moved(pds[0].op, pds[0].attr) <= share
         for pd in pds:
             compile_plan(pd)
-        options = options._replace(checker=host_memory.prepared_checker(pds[0]))
+        options = options._replace(checker=host_memory.prepared_checker(pds[0], case.pinned))
     with gpu_lock.held(may_release=is_small):
         attempt = runner.attempt(run, case, options, earlier)
     del options

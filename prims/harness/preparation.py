@@ -60,4 +60,4 @@ def _runs_references_ahead(engine: Engine) -> bool:
 
 
 def _pickled_checker(case: Case, options: Options) -> bytes:
-    return pickle.dumps(prepared_checker(options.dispatch(case)), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps(prepared_checker(options.dispatch(case), case.pinned), pickle.HIGHEST_PROTOCOL)

@@ -42,10 +42,19 @@ class Report:
 class Checker:
     """A problem's inputs and expected outputs, worked out once for any number of its implementations."""
 
-    def __init__(self, pd: PrimitiveDesc, *, seed: int = 0, inputs: Mapping[str, ArrayLike] | None = None) -> None:
+    def __init__(
+        self,
+        pd: PrimitiveDesc,
+        *,
+        seed: int = 0,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        pinned: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        """`inputs` has the values of every input. Without it they are random, but for those in `pinned`."""
         self._problem, rule, rng = (pd.op, pd.attr), rule_for(pd.op, pd.attr), numpy.random.default_rng(seed)
         if inputs is None:
-            self._passes = [_Pass(rule, draw_inputs(pd, dataset, rng), rng) for dataset in rule.datasets()]
+            own = {name: convert(values, pd.desc(name).dtype) for name, values in (pinned or {}).items()}
+            self._passes = [_Pass(rule, draw_inputs(pd, dataset, rng) | own, rng) for dataset in rule.datasets()]
         else:
             self._passes = [_Pass(rule, _typed_inputs(pd, inputs), rng)]
 

@@ -11,6 +11,7 @@ from prims.torch.attention import scaled_dot_product_attention
 from prims.torch.backend import explain
 from prims.torch.conversion import ConversionWarning, convert
 from prims.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from prims.torch.grouped import grouped_mm, moe
 from prims.torch.inner_product import linear
 from prims.torch.normalizations import group_norm, layer_norm
 
@@ -25,7 +26,9 @@ __all__ = [
     "convert",
     "explain",
     "group_norm",
+    "grouped_mm",
     "layer_norm",
     "linear",
+    "moe",
     "scaled_dot_product_attention",
 ]

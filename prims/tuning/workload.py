@@ -1,7 +1,7 @@
 """`Workload`: the input sets of one timed problem, which all runnables share."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -15,6 +15,8 @@ from prims.errors import EngineError
 from prims.kinds.attr import Attr
 from prims.kinds.conv.convolution import Convolution
 from prims.kinds.elementwise.reorder import Reorder
+from prims.kinds.gemm.grouped_matmul import GroupedMatmul
+from prims.kinds.gemm.moe import Moe
 from prims.kinds.indexing.indexed import Indexed
 from prims.kinds.indexing.scatter import Scatter
 from prims.kinds.operation import Operation
@@ -34,12 +36,14 @@ _STREAMING_SHARE = 0.9  # of the bytes, which the weights exceed in a product of
 class Workload:
     """Every layout of an argument holds the same values, so runnables that resolve `any` differently agree."""
 
-    def __init__(self, pd: PrimitiveDesc, engine: Engine) -> None:
+    def __init__(self, pd: PrimitiveDesc, engine: Engine, pinned: Mapping[str, Sequence[int]] | None = None) -> None:
         self._op, self._parameters, self._engine = pd.op, pd.parameters, engine
+        self._pinned = pinned or {}
         self._memories: dict[tuple[str, MemoryDesc], list[Memory]] = {}
         self._random = numpy.random.default_rng(0)
         moved = bytes_moved(pd.op, pd.attr)
         weights = sum(desc.size * desc.dtype.bits // 8 for name, desc in pd.op.tensors().items() if name in _WEIGHTS)
+        weights *= pd.op.kind not in ("grouped_matmul", "moe")  # those are many times the cache
         self.set_count = input_set_count(moved, engine, streams_weights=weights > _STREAMING_SHARE * moved)
 
     def sets(self, name: str, desc: MemoryDesc) -> list[Memory]:
@@ -80,12 +84,18 @@ class Workload:
         ranged = self._parameters[name.removesuffix("_zero_point")].desc.dtype  # a zero point's tensor
         bits = min(desc.dtype.bits, ranged.bits, 8)
         pool = _pool(desc.dtype, is_near_one, self._op.typical_size(name), bits, self._engine.device)
+        if _share_read(self._op, name) < 1 / 2:  # each set's routing reads other experts
+            return [self._filled(desc, pool)] * self.set_count
         return [self._filled(desc, pool) for _ in range(self.set_count)]
 
     def _indices(self, name: str, desc: MemoryDesc, limit: int) -> Memory:
         memory = Memory.empty(desc, self._engine)
         may_repeat = desc.size > limit or not isinstance(self._op, Scatter)  # a peer may pick any of equal ones
-        if (indices := self._op.draw_indices(name, self._random, True)) is None:
+        if name in self._pinned:
+            indices = numpy.asarray(self._pinned[name])
+        elif (drawn := self._op.draw_indices(name, self._random, True)) is not None:
+            indices = drawn
+        else:
             indices = numpy.asarray(self._random.choice(limit, desc.dims, may_repeat))
         memory.assign(indices.astype(desc.dtype.numpy))
         return memory
@@ -118,8 +128,19 @@ def bytes_moved(op: Operation, attr: Attr) -> int:
                 elements = elements * min(size, outputs * taps) // size
         if isinstance(op, Indexed) and name in ("src", "dst"):  # only the chosen slices are touched
             elements = min(elements, op.slices.size)
+        if (share := _share_read(op, name)) < 1:
+            elements = round(elements * share)
         total += elements * desc.dtype.bits // 8 * (1 + (parameter.accumulates and not isinstance(op, Scatter)))
     return total
+
+
+def _share_read(op: Operation, name: str) -> float:
+    """Of the experts' weights, under a typical routing. Of any other argument, it is all."""
+    if isinstance(op, Moe) and name.startswith("weights") and op.experts:
+        return 1 - (1 - min(1, op.top_k / op.experts)) ** op.sizes[0]
+    if isinstance(op, GroupedMatmul) and name.startswith("weights") and op.groups and not op.groups_k:
+        return 1 - (1 - 1 / op.groups) ** op.total
+    return 1
 
 
 @functools.lru_cache(maxsize=32)

@@ -114,6 +114,10 @@ CALLS = {
     ),
     "gemm": lambda x, w: ops.gemm(x[0, 0], ROWS, beta=2, out=ops.eltwise(ROWS, "abs")),
     "gated_mlp": lambda x, w: ops.gated_mlp(x[0], ROWS, ROWS.T, ROWS),
+    "grouped_matmul": lambda x, w: ops.grouped_matmul(x[0, 0], w[:2, :1, :1, 0] * ROWS, numpy.array([1, 3])),
+    "moe": lambda x, w: ops.moe(
+        x[0, 0], *[ROWS[None], ROWS.T[None], ROWS[None]], numpy.zeros((x.shape[2], 2), int), x[0, 1, :, :2]
+    ),
     "matmul": lambda x, w: ops.matmul(x, ROWS, attr=prims.Attr(dropout=True), dropout_probability=0.5, dropout_seed=7),
     "sum": lambda x, w: ops.sum([x, x[::-1]], [2, 3]),
     "binary": lambda x, w: ops.binary(2, x, "sub"),

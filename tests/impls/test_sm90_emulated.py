@@ -26,6 +26,10 @@ def conv(src, weights, **fields):
     return {"kind": "convolution", "src": src, "weights": weights, **fields}
 
 
+def grouped(src, weights, groups, **fields):
+    return {"kind": "grouped_matmul", "src": src, "weights": weights, "offsets": f"{groups}:s32", **fields}
+
+
 def gated_mlp(src, up, down):
     return {"kind": "gated_mlp", "src": src, "weights_gate": up, "weights_up": up, "weights_down": down}
 
@@ -101,6 +105,28 @@ CASES = {
     "small fprop": ("conv_small", conv("2x72x9x7:f32", "40x72x3x3:f32", padding=1), ["*_split1*", "*_split[2-8]*"]),
     "small dgrad": ("conv_small", conv("1x64x9x9:f32:nhwc", "64x64x3x3:f32:any", stride=2, **DGRAD), ["*"]),
     "gated MLP": ("gated_mlp", gated_mlp("150x136:bf16", "136x328:bf16:any", "328x136:bf16:any"), ["*", "*_swapped*"]),
+    "grouped": (
+        "grouped_matmul",
+        grouped("500x136:bf16", "3x136x264:bf16:acb", 3, bias="3x264:f32"),
+        ["256x160_swapped_sharem", "*"],
+    ),
+    "grouped K": ("grouped_matmul", grouped("136x300:f16:ba", "300x264:f16", 5), ["128x256*", "*"]),
+    "grouped int4": (
+        "grouped_quantized",
+        grouped(
+            "200x256:bf16",
+            "3x256x160:s4:any",
+            3,
+            attr={"scales": {"weights": {"axes": [0, 1, 2], "groups": [1, 64, 1]}}},
+        ),
+        ["*"],
+    ),
+    "experts": (
+        "moe",
+        gated_mlp("150x136:bf16", "3x136x200:bf16:any", "3x200x136:bf16:any")
+        | {"kind": "moe", "expert_ids": "150x2:s64", "expert_weights": "150x2:f32"},
+        ["*"],
+    ),
     "attention": ("sdpa", sdpa("2x3x301x64:bf16", "2x1x333x64:bf16", causal="bottom_right", **TRAINING), ["*"]),
     "attention, wide": ("sdpa", sdpa("1x2x200x192:f16", "1x2x333x192:f16", "1x2x333x128:f16", mask="333:bool"), ["*"]),
     "attention, decode": ("sdpa", sdpa("2x8x1x128:bf16", "2x2x1100x128:bf16"), ["*"]),

@@ -28,7 +28,7 @@ BUILT_IN = (
     *("conv_sample", "conv_sample_int8", "conv_sample_dgrad", "conv2d_training", "conv3d_bwd_data"),
     *("conv_nchw", "deconv"),
     *("gemm", "gemm_llm", "gemm_scaled", "gemm_batched", "gemm_int8", "gemm_block_scaled", "gemm_quantized"),
-    *("bandwidth", "backward", "permutations", "fused", "fused_more"),
+    *("bandwidth", "backward", "permutations", "fused", "fused_more", "grouped", "moe"),
 )
 
 MAX_CASES = 100_000  # of one suite, which is held whole

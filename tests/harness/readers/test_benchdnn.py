@@ -84,7 +84,8 @@ def test_attributes():
         ("--attr-scales=src:per_dim_0 2x3:3x5", InvalidArguments, "per_dim_0 has no meaning"),
         ("--attr-scales=wei:3:f32:2x1 2x3:3x5", InvalidArguments, "2 does not divide 3"),
         ("--dt=f4_e3m0 2x3:3x5", prims.Unimplemented, "no type f4_e3m0"),
-        ("--grouped=0:2:1+1 2x3:2x3x5", prims.Unimplemented, "ragged"),
+        ("--grouped=0:2:1+2 2x3:2x3x5", InvalidArguments, "sizes that sum to M"),
+        ("--encoding=csr+0.9:: 2x3:3x5", prims.Unimplemented, "sparse"),
         ("--attr-rounding-mode=dst:stochastic 2x3:3x5", prims.InvalidArguments, "up to 16 bits"),
     ],
 )
@@ -140,9 +141,23 @@ def test_a_sample_holds_no_problem_twice():
 
 
 @needs_stock
-def test_every_stock_case_is_a_problem_or_ragged():
+def test_every_stock_case_is_a_problem():
     outcomes = Counter()
     for path in STOCK.iterdir():
         for case in read_problems([f"--batch={path}"]):
-            outcomes["ragged" if "ragged" in str(case.refusal) else case.problem()[0].kind] += 1
-    assert outcomes == {"matmul": 1634, "ragged": 1264}
+            outcomes[case.problem()[0].kind] += 1
+    assert outcomes == {"matmul": 1634, "grouped_matmul": 1264}
+
+
+def test_a_grouped_case_is_checked_on_its_own_sizes():
+    (case,) = read_problems(["--matmul --grouped=0:3:2+0+3:3 --attr-post-ops=mul:f32:0+mul:f16:3:grouped 5x4:3x4x6"])
+    op, attr = case.problem()
+    assert case.pinned == {"offsets": [2, 2, 5]} and op.dst.dims == (5, 6)
+    assert [desc.dims for desc in attr.operands().values()] == [(3, 1, 1), (5, 6)]
+    pd, seen = case.describe(prims.Engine("cpu")), []
+
+    def execute(primitive, inputs):
+        seen.append(inputs["offsets"].tolist())
+        return prims.testing.run(pd, **inputs)
+
+    assert prims.testing.Checker(pd, pinned=case.pinned).check(pd, execute=execute) and seen[0] == [2, 2, 5]

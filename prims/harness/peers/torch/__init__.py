@@ -8,6 +8,7 @@ from prims.harness.peers.torch import (
     attention,
     convolution,
     elementwise,
+    grouped,
     indexing,
     logits,
     matmul,
@@ -31,10 +32,12 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "gather": indexing.gather,
     "gemm": matmul.gemm,
     "group_normalization": normalization.formulas,
+    "grouped_matmul": grouped.grouped_matmul,
     "inner_product": matmul.inner_product,
     "layer_normalization": normalization.formulas,
     "lrn": stencil.formulas,
     "matmul": matmul.matmul,
+    "moe": grouped.moe,
     "pad": indexing.pad,
     "pooling": stencil.formulas,
     "prelu": elementwise.prelu,
@@ -62,5 +65,7 @@ def formulas(op: Any, attr: Attr, descs: Descs) -> list[Formula]:
     takes_blend = op.kind == "gemm" or op.blend == (1, 0) or (is_filter and op.beta == 0)
     require(takes_blend and not attr.dropout, "none takes these attributes")
     require(not attr.zero_points, "none takes zero points")
-    require(op.kind in ("matmul", "convolution") or not attr.scales, "none takes scales on a {}", op.kind)
+    require(
+        op.kind in ("matmul", "grouped_matmul", "convolution") or not attr.scales, "none takes scales on a {}", op.kind
+    )
     return list(_KINDS[op.kind](op, attr, descs))

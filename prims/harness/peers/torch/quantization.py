@@ -95,7 +95,7 @@ def _in_the_formula(build: Build, op: Operation, attr: Attr, descs: Descs) -> It
 
 def _in_one_type(build: Build, op: Operation, attr: Attr, descs: Descs, dtype: DType) -> Sequence[Formula]:
     """`descs` gets the layouts that those formulas choose, in its own types. Inputs of 4 bits become bytes."""
-    names = [name for name in (*op.tensors(), *attr.operands()) if name != "workspace"]
+    names = [name for name in (*op.tensors(), *attr.operands()) if _holds_values(op, name)]
     stated = {name: desc.with_dtype(dtype) for name, desc in (op.tensors() | attr.operands()).items() if name in names}
     steps = [
         step.replace(dtype=None) if isinstance(step, Sum) else step for step in attr.with_operands(stated).post_ops
@@ -108,9 +108,13 @@ def _in_one_type(build: Build, op: Operation, attr: Attr, descs: Descs, dtype: D
     return found
 
 
+def _holds_values(op: Operation, name: str) -> bool:
+    return name != "workspace" and op.index_range(name) is None
+
+
 def _restated(op: Operation, descs: Descs, dtype: DType) -> Operation:
     """A backward descriptor also holds tensors of the forward problem that are not among its arguments."""
-    fields = {name: getattr(op, name) for name in op.FIELDS if name != "workspace"}
+    fields = {name: getattr(op, name) for name in op.FIELDS if _holds_values(op, name)}
     others = {name: desc.with_dtype(dtype) for name, desc in fields.items() if isinstance(desc, MemoryDesc)}
     if "srcs" in fields:
         others["srcs"] = [descs[f"src{index}"] for index in range(len(fields["srcs"]))]  # type: ignore[assignment]
@@ -119,7 +123,7 @@ def _restated(op: Operation, descs: Descs, dtype: DType) -> Operation:
 
 def _loader(op: Operation, attr: Attr, descs: Descs) -> Callable[[Tensors, torch.dtype], Tensors]:
     """What gives the inputs' real values, (stored - zero point) * scale, in a type and with their own strides."""
-    names = [name for name in (*op.tensors(), *attr.operands(), OLD) if name != "workspace"]
+    names = [name for name in (*op.tensors(), *attr.operands(), OLD) if _holds_values(op, name)]
     zero_points = {name: spread(name, descs[name], form) for name, form in attr.zero_points.items()}
     scales = {name: spread(name, descs[name], form) for name, form in attr.scales.items()}
 

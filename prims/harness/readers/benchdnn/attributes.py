@@ -143,6 +143,7 @@ def _scale(text: str) -> None:
 
 def _operand(dtype: str, mask: str = "", tag: str = "", strides: str = "") -> Callable[[_Result], str]:
     dtype, parsed, layout = driver.data_type(dtype), _mask(mask or "0"), driver.tag(tag or "any")
+    layout = "abx" if layout == "grouped" else layout  # a grouped matmul's own, whose rows are plain
     bits, steps = _POLICIES[parsed] if isinstance(parsed, str) else parsed, driver.dims(strides) if strides else ()
 
     def operand(dst: _Result) -> str:

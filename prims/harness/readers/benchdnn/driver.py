@@ -32,7 +32,7 @@ class Driver(NamedTuple):
     name: str
     options: Mapping[str, Option]
     parse: Callable[[str], Any]  # a problem's descriptor
-    build: Callable[[Any, Values], dict[str, Any]]  # the fields of a case
+    build: Callable[[Any, Values], dict[str, Any]]  # the fields of a case, and under "pinned" any values of inputs
     old_spellings: Mapping[str, str] = {}
 
 

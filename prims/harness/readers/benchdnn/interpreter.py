@@ -117,7 +117,8 @@ class Interpreter:
             values = {option: choice.value for option, choice in zip(self._lists, choices, strict=True)}
             form, in_place = values.get("dir", values.get("prop", "")).upper(), values.get("inplace", False)
             try:
-                case = Case(suite, name, driver.build(problem, values), form, None, shape, in_place)
+                fields = driver.build(problem, values)
+                case = Case(suite, name, fields, form, None, shape, in_place, pinned=fields.pop("pinned", {}))
             except (InvalidArguments, Unimplemented) as error:
                 case = Case(suite, name, {}, form, error.with_traceback(None), shape)
             yield case

@@ -1,6 +1,7 @@
 """benchdnn's matmul driver."""
 
 import functools
+import itertools
 from typing import Any
 
 from prims.errors import InvalidArguments, Unimplemented
@@ -9,8 +10,10 @@ from prims.harness.readers.benchdnn.driver import Dims, Driver, Option, Values
 
 
 def _build(problem: list[Dims], values: Values) -> dict[str, Any]:
-    if values["grouped"] or values["encoding"].strip(":"):
-        raise Unimplemented("prims has no ragged groups and no sparse encodings")
+    if values["encoding"].strip(":"):
+        raise Unimplemented("prims has no sparse encodings")
+    if values["grouped"]:
+        return _build_grouped(problem, values)
     src, weights = problem
     if len(src) < 2 or len(src) != len(weights):
         raise InvalidArguments(f"src {src} and weights {weights} need the same number of dims, two or more")
@@ -27,6 +30,34 @@ def _build(problem: list[Dims], values: Values) -> dict[str, Any]:
     return fields | attributes.attributes(values, quantizable, dst)
 
 
+def _groups(text: str) -> tuple[int, list[int]] | None:
+    """Which axis of src the groups divide, and their sizes. A fourth field bounds those, which no kernel here needs."""
+    if not text:
+        return None
+    axis, count, sizes, most = driver.fields(text, 3, 4)
+    found = [driver.count(size) for size in sizes.split("+")]
+    if len(found) != driver.count(count) or max(found) > driver.count(most or str(max(found))):
+        raise InvalidArguments(f"{text!r:.80} needs {count} sizes" + f" of at most {most}" * bool(most))
+    return int(driver.one_of("grouped axis", ("0", "1"))(axis)), found
+
+
+def _build_grouped(problem: list[Dims], values: Values) -> dict[str, Any]:
+    (src, weights), (axis, sizes) = problem, values["grouped"]
+    if (len(src), len(weights)) != (2, 3 - axis) or sum(sizes) != src[axis]:
+        needed = "MxK:KxN, and sizes that sum to K" if axis else "MxK:GxKxN, and sizes that sum to M"
+        raise InvalidArguments(f"src is {src}, weights {weights} and the groups sum to {sum(sizes)}: it needs {needed}")
+    count, columns = len(sizes), weights[-1]
+    dims = {"src": src, "weights": weights, "dst": (count, src[0], columns)[1 - axis :]}
+    fields: dict[str, Any] = {"kind": "grouped_matmul", **driver.gemm_tensors(dims, values), "offsets": f"{count}:s32"}
+    if values["bia-dt"] != "undef":
+        fields["bias"] = driver.tensor((count, *driver.masked((1, columns), values["bia_mask"])[1:]), values["bia-dt"])
+    fields |= attributes.attributes(values, attributes.quantizable(dims, driver.GEMM_TENSORS), dims["dst"])
+    for post_op in fields.get("attr", {}).get("post_ops", ()):  # here a mask of 0 means a value for each group
+        if (operand := post_op.get("binary")) and operand["desc"].startswith("1x1:"):
+            operand["desc"] = f"{count}x1x{operand['desc'][2:]}"
+    return fields | {"pinned": {"offsets": list(itertools.accumulate(sizes))}}
+
+
 MATMUL = Driver(
     "matmul",
     {
@@ -35,7 +66,7 @@ MATMUL = Driver(
         # Every size is a launch argument here, so a problem with run-time dims is the same problem.
         "runtime_dims_masks": Option(driver.one_or_each(driver.integer, 2), "0"),
         "encoding": Option(str),
-        "grouped": Option(str),
+        "grouped": Option(_groups),
         **attributes.OPTIONS,
     },
     functools.partial(driver.dims_of_tensors, count=2, may_grow=True),  # ragged groups give the weights one more dim
