@@ -37,7 +37,7 @@ Build = Callable[[Any, Attr, Descs], Sequence[Formula]]
 
 def converted(build: Build, op: Any, attr: Attr, descs: Descs) -> list[Formula]:
     """The formulas that `build` gives for the problem in one floating-point type."""
-    if isinstance(op, Product) or op.kind == "rnn":
+    if isinstance(op, Product) or op.kind in ("moe", "rnn"):
         return list(_ahead_of_time(build, op, attr, descs))
     return list(_in_the_formula(build, op, attr, descs))
 
