@@ -67,7 +67,10 @@ def _dynamically_scaled(
 
 
 class Quantize(Instanced):
-    """One pass if a group fits in registers and dst lies as src does. Else the scales, and then a plain reorder."""
+    """One pass if a group fits in registers, and a reorder of the narrow values if dst does not lie as src does.
+
+    Else the scales, and then a plain reorder.
+    """
 
     name = "generic:quantize"
     kind = "reorder"
@@ -77,7 +80,7 @@ class Quantize(Instanced):
         prims.require("dynamic_scales" in attr.demands, "dst has no dynamic scale")
         groups = _Groups(op, attr, target)
         try:
-            yield groups.single_pass()
+            yield groups.single_pass() if groups.are_alike else groups.staged()
         except Declined as refusal:
             prims.require(not attr.post_ops, "post-ops need a single pass, but {}", refusal)
         if not attr.post_ops:
@@ -115,6 +118,28 @@ class _Groups:
         prims.require(2 * src.ndim + 2 < MAX_RANK, "src has more than {} axes", (MAX_RANK - 3) // 2)
         self._reduced = range(1, 2 * src.ndim, 2)
 
+    @property
+    def are_alike(self) -> bool:
+        """Whether dst's axes are in the order of src's."""
+        src, dst = (
+            [axis for axis in self._descs[name].axis_order if self._op.src.dims[axis] > 1] for name in ("src", "dst")
+        )
+        return src == dst and self._descs["dst"].is_plain
+
+    def staged(self) -> prims.Plan:
+        src, dst = self._descs["src"], self._descs["dst"]
+        staging, attr = src.like(dtype=dst.dtype), self._attr.with_operands(self._descs)
+        try:
+            quantize = prims.PrimitiveDesc(prims.Reorder(src, staging), self._target, attr, impl="generic:quantize/single_pass")
+        except prims.Unimplemented:
+            raise Declined("no single pass takes its groups") from None
+        move = prims.PrimitiveDesc(prims.Reorder(staging, dst), self._target)
+        steps = [
+            prims.Nested(quantize, {name: prims.Arg(name) for name in quantize.parameters} | {"dst": prims.Scratch()}),
+            prims.Nested(move, {"src": prims.Scratch(), "dst": prims.Arg("dst")}),
+        ]
+        return prims.Plan(steps, self._descs, staging.nbytes, "staged")
+
     def single_pass(self) -> prims.Plan:
         prims.require(self._attr.rounding == "nearest", "it does not round stochastically")
         planner = Planner(self._problem, self._target, "", clusters=False)
@@ -129,8 +154,6 @@ class _Groups:
         )
         prims.require(tile, "a group of {} does not fit in registers", view.length)
         assert tile
-        stored = view.of(self._split(dst.desc))
-        prims.require(stored.strides[-1] == 1 or stored.dims[-1] == 1, "dst does not lie as src does")
         launch = launch_rows(self._problem, self._target, dtypes.f32, kernel, view, tile)
         return prims.Plan([launch], self._descs, name="single_pass")
 

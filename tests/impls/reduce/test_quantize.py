@@ -49,9 +49,10 @@ def test_nvfp4_takes_its_global_scale_on_src_or_as_a_post_op(engine):
     check(op, engine, NVFP4, first, scales={"src": Scale()}, post_ops=[post_ops.Binary("mul", D("1x1:f32"))])
 
 
-def test_reorder_into_a_packed_layout_with_stochastic_rounding(kernel_engine):
+@pytest.mark.parametrize(("rounding", "first"), [("nearest", "staged"), ("stochastic", "two_passes")])
+def test_reorder_into_a_packed_layout(kernel_engine, rounding, first):
     op, form = prims.Reorder(D("64x40:bf16:ba"), D("64x40:f4_e2m1:Ba32b")), MX.replace(groups=(32, 1))
-    check(op, kernel_engine, form, "generic:quantize/two_passes", rounding="stochastic")
+    check(op, kernel_engine, form, f"generic:quantize/{first}", rounding=rounding)
 
 
 @pytest.mark.parametrize("src", ["0x8:f32", "3x0:f32", "5x12:f64", "5x12:s4", "5x12:f32:aB8b"])
