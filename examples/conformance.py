@@ -4,7 +4,8 @@
     python examples/conformance.py INPUTS --engine gpu --per-driver 300 --all-impls
     python examples/conformance.py INPUTS --engine emulator:gfx942 --per-driver 50 --small --drivers conv pool
 
-INPUTS is oneDNN's tests/benchdnn/inputs. The files are every test_*_smoke and test_*_ci, and matmul's harness_*.
+INPUTS is oneDNN's tests/benchdnn/inputs. The files are every test_*_smoke, test_*_ci, test_*_fp4 and test_*_int4,
+and matmul's harness_*.
 Samples have seed 0. A failure is printed as the arguments of `prims check` that repeat it.
 """
 
@@ -28,7 +29,8 @@ SMALL_OPERATIONS, SMALL_TENSOR = 4_000_000, 100_000
 
 
 def files(folder: Path) -> list[Path]:
-    return sorted(path for name in ("test_*_smoke", "test_*_ci", "harness_matmul_*") for path in folder.glob(name))
+    patterns = "test_*_smoke", "test_*_ci", "test_*_fp4", "test_*_int4", "harness_matmul_*"
+    return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
 def shuffled(driver: str, paths: Iterable[Path]) -> Iterator[Case]:

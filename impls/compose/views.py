@@ -172,7 +172,8 @@ class Outer:
                     extra = desc.ndim - self.descs[view.name].ndim  # an operand has gained the result's rank
                     form = form.replace(axes=[axis + extra if axis >= 0 else axis for axis in form.axes])
                     found[name], args[name + form.SUFFIX] = view.of_form(form, desc), prims.Arg(view.name + form.SUFFIX)
-        return Stage(describe(**descs), self.attr.replace(post_ops=chain, **forms), args, undecided)
+        attr = self.attr.replace(post_ops=chain, precomputed_reductions=None, **forms)
+        return Stage(describe(**descs), attr, args, undecided)
 
     def _leaves_open(self, name: str, view: View) -> bool:
         """Forward weights given as `any` are packed ahead of time, in whatever layout the nested kernel likes best."""

@@ -50,7 +50,7 @@ class LayerNormalization(RowNormalization):
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         src, scale = prims.MemoryDesc((1024, 4096), "bf16"), prims.MemoryDesc((4096,), "bf16")
-        by_token, mx = prims.Scale(0, dynamic="amax"), prims.Scale((0, 1), (1, 32), "e8m0", "ceil")
+        by_token, mx = prims.Scale((0,), dynamic="amax"), prims.Scale((0, 1), (1, 32), "e8m0", "ceil")
         for dtype, form in (("f8_e4m3", by_token), ("f4_e2m1", mx)):
             yield prims.LayerNormalization(src, scale, rms=True, dst_dtype=dtype), prims.Attr(scales={"dst": form})
 

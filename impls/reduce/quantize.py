@@ -130,7 +130,9 @@ class _Groups:
         src, dst = self._descs["src"], self._descs["dst"]
         staging, attr = src.like(dtype=dst.dtype), self._attr.with_operands(self._descs)
         try:
-            quantize = prims.PrimitiveDesc(prims.Reorder(src, staging), self._target, attr, impl="generic:quantize/single_pass")
+            quantize = prims.PrimitiveDesc(
+                prims.Reorder(src, staging), self._target, attr, impl="generic:quantize/single_pass"
+            )
         except prims.Unimplemented:
             raise Declined("no single pass takes its groups") from None
         move = prims.PrimitiveDesc(prims.Reorder(staging, dst), self._target)

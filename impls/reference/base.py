@@ -102,7 +102,7 @@ class Reference(prims.Impl):
             raise prims.EngineError(f"{message}. {error}".rstrip()) from error
 
     def _write_outputs(self, op: prims.Operation, attr: prims.Attr, memories: dict[str, prims.Memory]) -> None:
-        finished = {}
+        finished: dict[str, NDArray] = {}
         early = attr.replace(scales={n: s for n, s in attr.scales.items() if n != "src" or not op.has_late_scale(attr)})
         with numpy.errstate(all="ignore"):  # NaN and infinity are values like any other
             for name, values in self.compute(op, Arguments(early, memories, op.is_exact(attr))).items():

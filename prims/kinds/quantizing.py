@@ -37,12 +37,8 @@ def arguments(op: Operation, attr: Attr) -> dict[str, MemoryDesc]:
             raise InvalidArguments(f"stochastic rounding is for numbers of up to 16 bits, but {op.result} is {dtype}")
         found[SEED] = SEED_DESC
     if group := attr.precomputed_reductions:
-        if (
-            op.kind != "matmul"
-            or not (src := op.tensors()["src"]).dtype.is_integer
-            or "weights" not in attr.zero_points
-        ):
-            raise InvalidArguments("precomputed_reductions are for a matmul with an integer src and weight zero points")
+        if op.kind != "matmul" or not (src := op.tensors()["src"]).dtype.is_integer:
+            raise InvalidArguments("precomputed_reductions are for a matmul whose src holds integers")
         if src.dims[-1] % group:
             raise InvalidArguments(f"precomputed_reductions: the group size {group} does not divide {src.dims[-1]}, K")
         found[REDUCTIONS] = MemoryDesc((*src.dims[:-1], src.dims[-1] // group), dtypes.s32)

@@ -41,7 +41,7 @@ def reorder(
         handle = stream_handle(stream) if is_home and stream is not None else None  # a stream serves one device
         out = Memory.allocate(to, home.library, home.device, handle)
     result = call(_reorder, (dtype, to), {"src": src, "dst": out}, **options)
-    return result._replace(dst=Memory.of(result.dst)) if isinstance(result, tuple) else Memory.of(result)
+    return result._replace(dst=Memory.of(result.dst)) if hasattr(result, "dst_scale") else Memory.of(result)
 
 
 def concat(srcs: Sequence[Any], axis: int = 0, *, out: Any = None, dtype: DTypeLike = None, **options: Any) -> Any:

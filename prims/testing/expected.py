@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from prims.kinds import dropout, post_ops, quantizing
 from prims.kinds.attr import Quantization
@@ -115,7 +115,7 @@ class Expectations:
             low, high = numpy.where(abs(x.value) <= x.error, 0.0, 1.0), numpy.maximum(low, high)
         return Expected(name, picks, Estimate(*numpy.broadcast_arrays(*x)), low, high)
 
-    def _indices(self, picks: Picks) -> NDArray | int:
+    def _indices(self, picks: Picks) -> ArrayLike:
         """The row-major logical indices of the result's elements."""
         return numpy.ravel_multi_index(numpy.ix_(*picks), self._descs[self._rule.op.result].dims) if picks else 0
 

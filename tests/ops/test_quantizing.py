@@ -135,6 +135,16 @@ def test_precomputed_reductions(engine, group):
         assert any(launch.entry == "zero_point_sums" for launch in pd.plan.launches()) == (group < 128)
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
+@pytest.mark.parametrize("scale", ["f16", "e8m0"])
+def test_precomputed_reductions_change_no_choice_of_kernel(target, scale):
+    zero_points = {"weights": prims.ZeroPoint(1, dtype="u8")} if scale == "f16" else {}
+    attr = Attr(scales={"src": Scale((0, 1), (1, 128), scale)}, zero_points=zero_points)
+    op, target = prims.Matmul(D("300x512:s8"), D("512x256:u8:ba")), prims.Target.named(target)
+    with_sums = prims.PrimitiveDesc(op, target, attr.replace(precomputed_reductions=128))
+    assert with_sums.instance_name == prims.PrimitiveDesc(op, target, attr).instance_name
+
+
 BY_ROW = Scale(0, dynamic="amax")
 
 
@@ -154,7 +164,7 @@ BY_ROW = Scale(0, dynamic="amax")
         (lambda: ops.reorder(X, attr=STOCHASTIC, rounding_seed=1), "up to 16 bits"),
         (lambda: ops.reorder(X, dtype="bf16", attr=STOCHASTIC), "rounding_seed is missing"),
         (lambda: ops.softmax(X, dtype="bf16", attr=STOCHASTIC), "softmax has no stochastic rounding"),
-        (lambda: ops.matmul(X, X.T, attr=Attr(precomputed_reductions=32)), "weight zero points"),
+        (lambda: ops.matmul(X, X.T, attr=Attr(precomputed_reductions=32)), "holds integers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
