@@ -91,6 +91,8 @@ def time_replays(library: str, zeros: Zeros, engine: prims.Engine, size: int, ca
     constants = [*map(prims.constant, weights)]
     forward = prims.jit(lambda x: functools.reduce(operator.matmul, constants, x))
     inputs = [[(x, None, None) for x in zeros(calls // 10 + 1, size, size)] for _ in range(rounds)]
+    kept += [zeros(size, size) for _ in itertools.chain(*inputs)]
+    kept.clear()  # The library's pool now holds the results' memory, as it would after a program's first steps.
     seconds = per_call(lambda x, *_: kept.append(forward(x)), inputs, engine)
     report(f"{library}: a graph's replay, new input and output", seconds)
 

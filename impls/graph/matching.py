@@ -46,9 +46,9 @@ def uncast(graph: Rewriter, value: Value) -> Value:
     return value
 
 
-def unviewed(graph: Rewriter, value: Value) -> Value:
+def unviewed(graph: Rewriter, value: Value, views: type = View) -> Value:
     """What it is a view of, through any number of them."""
-    while (node := graph.producer(value)) and isinstance(node.op, View):
+    while (node := graph.producer(value)) and isinstance(node.op, views):
         value = node.inputs["src"]
     return value
 

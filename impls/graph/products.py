@@ -1,11 +1,12 @@
 """Fusions of several products: a gated MLP as one primitive, and siblings on one input as one wider product."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import prims
-from prims.graph import Fusion, Node, Rewriter, Slice, Update, Value
+from prims.graph import Fusion, Node, Reshape, Rewriter, Slice, Update, Value
 
-from .matching import Nodes, is_plain, is_wide_float, operand_orders, source
+from .matching import Nodes, is_plain, is_wide_float, operand_orders, paths_from, source, unviewed
 
 _GATES = {("swish", 1.0), ("gelu_erf", 0.0), ("gelu_tanh", 0.0)}  # each with its alpha
 _SLICE_BYTES = 16  # a slice that starts on these suits every vectorized load and tensor map
@@ -18,27 +19,32 @@ class GatedMlp(Fusion):
     kinds = ("matmul",)
 
     def rewrite(self, graph: Rewriter, node: Node) -> None:
-        gating = source(graph, node.inputs["src"], "binary", alg="mul")
+        def before(value: Value, kind: str, **fields: str) -> Any:
+            return source(graph, unviewed(graph, value, Reshape), kind, **fields)
+
+        gating = before(node.inputs["src"], "binary", alg="mul")
         for gated, raised in operand_orders(gating) if is_plain(node) else ():
-            activation, up = source(graph, gated, "eltwise"), source(graph, raised, "matmul")
-            gate = activation and source(graph, activation.inputs["src"], "matmul")
-            if gate and up and gate is not up and gate.inputs["src"] is up.inputs["src"]:
+            activation, up = before(gated, "eltwise"), before(raised, "matmul")
+            gate = activation and before(activation.inputs["src"], "matmul")
+            if gate and up and gate is not up and gate.inputs["src"] is up.inputs["src"] and gated.dims == raised.dims:
                 return self._merge(graph, gate, activation, up, gating, node)
 
     def _merge(self, graph: Rewriter, gate: Node, activation: Node, up: Node, gating: Node, down: Node) -> None:
         assert isinstance(activation.op, prims.Eltwise)
-        x, inner, products = gate.inputs["src"], (gate, activation, up, gating), (gate, up, down)
+        x, inner, products = gate.inputs["src"], [gate, activation, up, gating], (gate, up, down)
         weights = {
             f"weights_{name}": each.inputs["weights"]
             for name, each in zip(("gate", "up", "down"), products, strict=True)
         }
         prims.require((activation.op.alg, activation.op.alpha) in _GATES, "gated_mlp has no {}", activation.op.alg)
         prims.require(not any("bias" in each.inputs for each in products), "gated_mlp has no biases")
+        inner += [view for each in inner for path in paths_from(graph, each.result) for view in path[:-1]]
         prims.require(all(graph.sole_consumer(each.result) for each in inner), "a value inside it is needed elsewhere")
         prims.require(gate.attr == up.attr == down.attr, "its products have different math modes")
         types = {value.dtype for value in (x, gating.result, *weights.values())}
         prims.require(len(types) == 1 and is_wide_float(down.result.dtype), "its tensors are not of one float type")
         is_matrices = all(len(value.dims) == 2 for value in weights.values()) and gate.result.dims == up.result.dims
+        is_matrices = is_matrices and down.inputs["src"].dims == up.result.dims
         prims.require(is_matrices and down.result.dims == x.dims, "its weights are not matrices that lead back to x")
         descs = [value.desc for value in (x, *weights.values())]
         op = prims.GatedMlp(*descs, activation=activation.op.alg, dst_dtype=down.result.dtype)
@@ -88,7 +94,7 @@ def _family(graph: Rewriter, node: Node) -> Hashable | None:
 
 def _why_apart(graph: Rewriter, node: Node) -> str | None:
     if not all(graph.is_constant(value) for name, value in node.inputs.items() if name != "src"):
-        return "its weights are read at each call. As a prims.constant, they could be joined to its siblings'"
+        return "its weights are read at each call. As a prims.constant, they could be concatenated with its siblings'"
     if graph.is_output(node.result) or any(isinstance(each.op, Update) for each in graph.consumers(node.result)):
         return "it writes straight to its destination, which a slice of a wider result would be copied to"
     if node.result.dims[_axes(node)[1]] * node.result.dtype.bits % (8 * _SLICE_BYTES):

@@ -166,6 +166,15 @@ def test_a_gated_mlp_is_one_primitive(gate):
     assert kinds(lambda x, a, b, c: ((x @ b) * gate(x @ a)) @ c, X, W, normal(8, 8), normal(8, 8)) == ["gated_mlp"]
 
 
+@pytest.mark.parametrize("inner", [(3, 2, 8), (12, 4)])
+def test_a_gated_mlp_is_found_behind_reshapes(inner):
+    def function(x, a, b, c):
+        gated = ops.eltwise((x @ a).reshape(inner), "swish", alpha=1) * (x @ b).reshape(inner)
+        return gated.reshape(6, 8) @ c
+
+    assert kinds(function, normal(6, 8), W, normal(8, 8), normal(8, 8)) == ["gated_mlp"]
+
+
 def test_another_gate_is_an_epilogue():
     def function(x, a, b):
         return (relu(x @ a) * (x @ b)) @ a
