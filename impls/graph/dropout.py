@@ -34,7 +34,7 @@ class Dropout(Fusion):
         mask = new.add(drawn, node.attr, src=ones, **{name: node.inputs[name] for name in dropout.SCALARS})
         if (op.alg, op.alpha, op.beta) != ("linear", 1, 0):
             x = new.add(prims.Eltwise(x.desc, op.alg, op.alpha, op.beta, dst_dtype=real), src=x)
-        # The choice comes before the gain, which a product would otherwise take, to store a wider result for the choice.
+        # The gain comes last. Otherwise a product would take it, and store a wider result for the choice.
         zero = new.literal(numpy.zeros((), numpy.float32))
         choice = prims.Binary(x.desc, zero.desc, "select", src2=mask.desc, dst=x.desc.like(dtype=real))
         kept, gain = new.add(choice, src0=x, src1=zero, src2=mask), dropout.gain(probability or 0)
