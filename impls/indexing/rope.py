@@ -89,7 +89,9 @@ def _plan(
     slots, writers = ABSENT, LastWriters([], ABSENT, 0)
     if isinstance(op, RopeQkv) and op.slots and op.key_cache:
         slots = indices_of("slots", descs["slots"], 0, op.key_cache.dims[0], wraps=False)
-        writers = LastWriters.of(slots, op.slots.size, target) if is_tuned else LastWriters.by_scan()
+        cached = [descs[name] for output, name in parts.items() if output.endswith("cache")]
+        threads = math.gcd(*[_threads_per_token(desc, heads, run) for desc in cached])
+        writers = LastWriters.of(slots, op.slots.size, threads, target) if is_tuned else LastWriters.by_scan()
     parameters: dict[str, codegen.Parameter] = {
         "tables": prims.Struct([*[piece.value for piece in tables.values()], longs([op.cos.dims[0]])]),
         "Slots": slots,
@@ -119,3 +121,9 @@ def _plan(
     early = target.starts_early
     launch = codegen.launch("indexing/rope.cu", "rope", blocks, _BLOCK, parameters, constants, early_start=early)
     return prims.Plan([*writers.launches, launch] if blocks else [], descs, writers.scratchpad_bytes)
+
+
+def _threads_per_token(desc: prims.MemoryDesc, heads: int, run: int) -> int:
+    """Of those that are neighbours."""
+    are_innermost = set(desc.axis_order[-2:]) == {desc.ndim - 2, desc.ndim - 1}
+    return ceil_div(desc.dims[-2], heads) * ceil_div(desc.dims[-1], 2 * run) if are_innermost else 1

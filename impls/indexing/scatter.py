@@ -1,5 +1,7 @@
 """Scatter as a copy in runs. Equal indices are found by a scan if there are few, and else through a hash table."""
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from ..elementwise.reorder import moved_type
 from .runs import LoopOver, any_layout, in_runs, index_tensor
 
 _HEADERS = ("indexing/last_writers.cuh",)
-_MAX_SCANNED = 32  # indices, which take a thread less time than the table's two launches do
+_MAX_SCANNED = 32  # indices for each lane, which take less time than the table's two launches do
 
 
 class LastWriters(NamedTuple):
@@ -24,13 +26,15 @@ class LastWriters(NamedTuple):
     scratchpad_bytes: int
 
     @staticmethod
-    def by_scan() -> "LastWriters":
-        return LastWriters([], codegen.Piece("LastByScan", prims.Struct(()), _HEADERS), 0)
+    def by_scan(lanes: int = 1) -> "LastWriters":
+        return LastWriters([], codegen.Piece(f"LastByScan<{lanes}>", prims.Struct(()), _HEADERS), 0)
 
     @staticmethod
-    def of(indices: codegen.Piece, count: int, target: prims.Target) -> "LastWriters":
-        if count <= _MAX_SCANNED:
-            return LastWriters.by_scan()
+    def of(indices: codegen.Piece, count: int, threads: int, target: prims.Target) -> "LastWriters":
+        """Each so many `threads` have the same position among the indices."""
+        lanes = 1 if threads % target.lanes else target.lanes
+        if count <= _MAX_SCANNED * lanes:
+            return LastWriters.by_scan(lanes)
         prims.require(count <= 2**29, "its table has 32-bit slots, but there are {} indices", count)
         bits = (2 * count - 1).bit_length()
         slots, flags = prims.Scratch(), prims.Scratch(4 << bits)
@@ -70,7 +74,11 @@ class ScatterVectorized(Vectorized):
     def plan(self, op: prims.Scatter, attr: prims.Attr, target: prims.Target, has_vectors: bool) -> prims.Plan:
         problem = codegen.Problem(op, attr)
         loop_over = in_runs(problem, target, has_vectors, lambda axis: op.axis_in_indexed(axis) is not None)
-        launches, writers, nbytes = LastWriters.of(index_tensor(problem), op.indices.size, target)
+        loop = loop_over(slices := problem.descs["src" if op.is_forward else "diff_src"])
+        order = [loop.axis, *[axis for axis in reversed(slices.axis_order) if axis != loop.axis]]
+        inner = itertools.takewhile(lambda axis: op.axis_in_indexed(axis) is not None, order)
+        threads = math.prod([slices.dims[axis] for axis in inner]) // loop.length
+        launches, writers, nbytes = LastWriters.of(index_tensor(problem), op.indices.size, threads, target)
         return prims.Plan([*launches, _launch(op, problem, loop_over, writers)], problem.descs, nbytes)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:

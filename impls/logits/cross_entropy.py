@@ -1,4 +1,4 @@
-"""Cross-entropy as row reductions. The loss is a statistics pass, and the gradient an apply pass or a single pass."""
+"""Cross-entropy as row reductions. The loss is a statistics pass, and the gradient an apply pass or its tail."""
 
 import math
 from collections.abc import Iterator
@@ -36,25 +36,24 @@ class CrossEntropy(RowReduction):
             scalars, constants = {"Criterion": _criterion(op)}, {"kSmooths": op.label_smoothing > 0}
             return Kernel(name, inputs, outputs, axes, scalars, constants, folder="logits", keeps=["Labels"])
 
-        def add_statistics(row_max: Operand | None, row_sum: Operand | None, loss: Operand | None) -> None:
-            inputs = dict.fromkeys(_FEEDS.values()) | {"Src": logits}
-            outputs = dict.fromkeys(_FEEDS) | {"RowMax": row_max, "RowSum": row_sum, "Dst": loss}
-            planner.statistics(kernel("cross_entropy", inputs, outputs)._replace(held=1), _FEEDS)
+        def statistics(diff_dst: Operand | None = None, **outputs: Operand | None) -> Kernel:
+            inputs = dict.fromkeys(_FEEDS.values()) | {"Src": logits, "DiffDst": diff_dst}
+            return kernel("cross_entropy", inputs, dict.fromkeys([*_FEEDS, "Dst", "DiffLogits"]) | outputs)._replace(
+                held=1
+            )
 
-        def gradient(row_max: Operand | None, row_sum: Operand | None, loss: Operand | None = None) -> Kernel:
-            inputs = {"Logits": logits, "DiffDst": per_row("diff_dst"), "RowMax": row_max, "RowSum": row_sum}
-            outputs = {"DiffLogits": planner.argument("diff_logits"), "Loss": loss}
-            return kernel("cross_entropy_backward", inputs, outputs)
-
-        row_max, row_sum = per_row("row_max"), per_row("row_sum")
+        row_max, row_sum, diff_dst = map(per_row, ("row_max", "row_sum", "diff_dst"))
         if op.is_forward:
-            return add_statistics(row_max, row_sum, per_row("dst"))
+            planner.statistics(statistics(RowMax=row_max, RowSum=row_sum, Dst=per_row("dst")), _FEEDS)
+            return
+        diff_logits = planner.argument("diff_logits")
         if not row_max:
-            if planner.single_pass(gradient(None, None, per_row("loss"))):
+            if planner.revisiting(statistics(diff_dst, Dst=per_row("loss"), DiffLogits=diff_logits)):
                 return
             row_max, row_sum = (planner.temporary(logits.desc, axes) for _ in range(2))
-            add_statistics(row_max, row_sum, per_row("loss"))
-        planner.apply(gradient(row_max, row_sum))
+            planner.statistics(statistics(RowMax=row_max, RowSum=row_sum, Dst=per_row("loss")), _FEEDS)
+        inputs = {"Logits": logits, "DiffDst": diff_dst, "RowMax": row_max, "RowSum": row_sum}
+        planner.apply(kernel("cross_entropy_backward", inputs, {"DiffLogits": diff_logits}))
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         for rows, classes in ((4096, 1000), (64, 50257)):

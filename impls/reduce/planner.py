@@ -78,6 +78,16 @@ class Planner:
             self._add(kernel, view, tile)
         return tile is not None
 
+    def revisiting(self, kernel: Kernel) -> bool:
+        """Adds a statistics pass whose threads go over their row again, unless it would have left the caches."""
+        view, clusters = kernel.view(), self._clusters and self.real.itemsize == 4
+        tile = tiles.revisiting(view, self._vector(kernel, view), self.target, self.real.itemsize, clusters)
+        if not tile or self._style == "streamed":
+            return False
+        self._add(kernel.setting(kIsFirst=True, kIsLast=True), view, tile)
+        self._is_single_pass = True
+        return True
+
     def persistent(self, kernel: Kernel, keys: Collection[str]) -> dict[str, Operand] | None:
         """The same for a persistent grid. Returns its outputs `keys`: partial sums for each position."""
         view = kernel.view()

@@ -41,6 +41,7 @@ struct IndexTensor {
         return kNoRow;
     }
     PRIMS_INLINE i64 row(i64 position) const { return row_at(locate(position)); }
+    PRIMS_INLINE i64 stored(i64 position) const { return values.template load<i64>(locate(position)); }
 
     // The part of an index of the slices that is the indices'.
     template <class At>

@@ -1,17 +1,21 @@
 // Which of a scatter's equal indices comes last. Only that one writes, so the result does not depend on timing.
 #pragma once
 
+#include "common/reduce.cuh"
 #include "indexing/indices.cuh"
 
 namespace prims {
 
-// For a few indices, and for the catch-all: looks through the later ones.
+// Looks through the later ones, with kSharing lanes: one, or a whole warp whose lanes all have the same position.
+template <int kSharing>
 struct LastByScan {
     template <class Indices>
     PRIMS_INLINE bool is_last(const Indices& indices, i64 position, i64 row) const {
-        bool is_repeated = false;
-        for (i64 later = position + 1; later < indices.count; ++later) is_repeated |= indices.row(later) == row;
-        return !is_repeated;
+        int repeats = 0;
+#pragma unroll 4
+        for (i64 later = position + 1 + threadIdx.x % kSharing; later < indices.count; later += kSharing)
+            repeats |= indices.stored(later) == row;
+        return reduce::wave(repeats, reduce::Add(), kSharing) == 0;
     }
 };
 

@@ -1,13 +1,15 @@
 // Cross-entropy as a statistics pass: online softmax, with the label's logit and the mean beside it. A logit counts as
 // a maximum whose sum is 1, so the same kernel combines the results of several splits.
 //
-// Generated: Src (the logits, or the splits' maxima), Sums, Picked, Means, Labels; RowMax, RowSum, RowPicked, RowMean,
-// Dst; Criterion; kSmooths, kIsFirst, kIsLast.
+// A row that is not split may get its gradient here too. Its threads then read it again, from L1 or L2.
+//
+// Generated: Src (the logits, or the splits' maxima), Sums, Picked, Means, DiffDst, Labels; RowMax, RowSum,
+// RowPicked, RowMean, Dst, DiffLogits; Criterion; kSmooths, kIsFirst, kIsLast.
 #include "logits/labels.cuh"
 
-PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means means, Labels labels, RowMax max_out,
-                                      RowSum sum_out, RowPicked picked_out, RowMean mean_out, Dst dst,
-                                      Criterion criterion, Rows rows) {
+PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means means, DiffDst diff_dst, Labels labels,
+                                      RowMax max_out, RowSum sum_out, RowPicked picked_out, RowMean mean_out, Dst dst,
+                                      DiffLogits diff_logits, Criterion criterion, Rows rows) {
     const Row row = my_row(rows);
     const RowLabels label(row, labels, criterion);
     const softmax::Online<Real> online;
@@ -25,7 +27,8 @@ PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means me
     const bool is_long = row.positions > 2 * kVectors * rows.threads_per_row();
     if (!kIsFirst || !is_long || any_row([&](int i) { return label[i] >= 0; }))
         for_each_tile(row, [&](const Tile& tile) {
-            const PerElement x = tile.load<Cache::kStream>(src), weight = tile.load(sums, 1);
+            const PerElement x = tile.load<kIsGiven<DiffLogits> ? Cache::kKeep : Cache::kStream>(src);
+            const PerElement weight = tile.load(sums, 1);
             const PerRow largest = tile.fold(reduce::Max(), [&](int i) { return x[i]; });
             raise_to(per_row([&](int i) { return math::max(row_max[i], largest[i]); }));
             add(sum, tile, [&](int i) { return weight[i] * online.term(x[i], row_max[i]); });
@@ -33,6 +36,7 @@ PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means me
             if (kSmooths) add(mean, tile, [&](int i) { return kIsFirst ? part[i] * criterion.share : part[i]; });
             if (!kIsFirst) add(picked, tile, [&](int i) { return pick[i]; });
         });
+    // The sums need `picked`, so it is read before any thread overwrites the logits with their gradient.
     if (kIsFirst) picked = label.picked(src);
 
     raise_to(row.all_reduce(reduce::Max(), row_max));
@@ -47,4 +51,8 @@ PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means me
     if (kIsLast) row.store(dst, per_row([&](int i) {
         return criterion.loss(label[i], {row_max[i], sum[i], picked[i], mean[i]});
     }));
+    if constexpr (kIsGiven<DiffLogits>) {
+        const PerRow dy = row.load(diff_dst);
+        for_each_tile(row, [&](const Tile& tile) { label.write_gradient(tile, src, diff_logits, row_max, sum, dy, criterion); });
+    }
 }

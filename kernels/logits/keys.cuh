@@ -19,6 +19,13 @@ PRIMS_INLINE Key key_of(Ordered x) {
     return (x != x ? ~Key(0) : bits & kSign ? ~bits : bits | kSign) >> kKeyShift;
 }
 
+// No value with this key or a greater one is less than the result, which may be NaN.
+PRIMS_INLINE Ordered value_of(Key key) {
+    constexpr Key kSign = Key(1) << (kBits<Key> - 1);
+    const Key bits = key << kKeyShift;
+    return bit_cast<Ordered>(is_same<Ordered, s64> || bits & kSign ? bits ^ kSign : ~bits);
+}
+
 PRIMS_INLINE At along(At row, i64 position) {
     row[kAxis] = position;
     return row;

@@ -38,4 +38,17 @@ struct RowLabels {
         const int first = row.head + tile.position(element / kVectorSize) * kVectorPositions;
         return (*this)[element] - first == element % kVectorPositions;
     }
+
+    // Reads a tile of the logits for the last time, and writes its gradient, which may replace it.
+    template <class Logits, class Output>
+    PRIMS_INLINE void write_gradient(const Tile& tile, const Logits& logits, const Output& output, const PerRow& row_max,
+                                     const PerRow& row_sum, const PerRow& diff_dst, const Criterion& criterion) const {
+        const PerElement x = tile.load<Cache::kStream>(logits);
+        const PerRow norm = per_row([&](int i) { return 1 / row_sum[i]; });
+        tile.store(output, per_element([&](int i) {
+            const Real share = softmax::fast_exp(x[i] - row_max[i]) * norm[i];
+            const Real gradient = (share - criterion.target(is_label(tile, i))) * diff_dst[i];
+            return (*this)[i] >= 0 ? gradient : criterion.without_class((*this)[i]);
+        }));
+    }
 };

@@ -1,5 +1,6 @@
 // Sampling without a sort: each filter is a threshold that radix select finds, and one uniform number picks a segment
-// and then a token by the running sum of the weights that are left.
+// and then a token by the running sum of the weights that are left. A small top-k leaves so few
+// candidates that they are compared directly.
 //
 // Running sums are in fixed point. They are exact, so exactly one thread finds the number in its interval.
 //
@@ -26,13 +27,55 @@ PRIMS_INLINE u64 fixed_point(Real weight) { return u64(weight * 0x1p32f); }
 // The first position of the row's greatest key.
 PRIMS_INLINE u32 argmax(const SearchedRow& row) {
     const auto lower = [](u32 a, u32 b) { return minimum(a, b); };
-    const u32 segment = reduce::group(row.keys[threadIdx.x] == row.top() ? threadIdx.x : ~0u, lower, kThreads);
+    const u32 segment = reduce::group(key_of(row.own.largest) == row.top() ? threadIdx.x : ~0u, lower, kThreads);
     u32 first = ~0u;
     if (threadIdx.x < kTeam)
         row.for_each_element(segment, [&](Real x, u32 position) {
             if (key_of(x) == row.top()) first = lower(first, position);
         });
     return reduce::wave(first, lower, kTeam);
+}
+
+constexpr int kFew = 256;  // candidates, each of which is compared with all the others
+
+struct Candidate {
+    Real logit;
+    u32 position;
+    f32 weight;
+};
+
+// The filters and the draw for the `count` candidates in dynamic shared memory, among which are the `top_k` largest.
+template <class Give>
+PRIMS_INLINE void draw_among_few(u32 count, u32 top_k, Real top_p, Real least, f64 uniform, Give give) {
+    __shared__ u64 weights[kFew];
+    const Candidate* all = dynamic_shared<Candidate>();
+    const Candidate own = all[minimum(threadIdx.x, count - 1)];
+    const bool exists = threadIdx.x < count;
+    struct Sums { u32 count; u64 weight, total; };
+    // Over the candidates that come before this thread's, with the weights of those that are kept.
+    const auto sums = [&](bool is_kept, auto precedes) {
+        sync_block();
+        if (exists) weights[threadIdx.x] = is_kept ? fixed_point(own.weight) : 0;
+        sync_block();
+        Sums sums = {};
+#pragma unroll 4
+        for (u32 i = 0; i < count * exists; ++i) {
+            const u64 weight = weights[i];
+            const bool counts = precedes(all[i]);
+            sums.count += counts, sums.weight += counts ? weight : 0, sums.total += weight;
+        }
+        return sums;
+    };
+    const auto is_larger = [&](const Candidate& other) { return other.logit > own.logit; };
+    bool is_kept = sums(true, is_larger).count < top_k;
+    if (top_p < 1) {
+        const Sums above = sums(is_kept, is_larger);
+        is_kept &= above.count == 0 || f64(above.weight) < top_p * f64(above.total);
+    }
+    is_kept &= own.logit >= least;
+    const Sums earlier = sums(is_kept, [&](const Candidate& other) { return other.position < own.position; });
+    const u64 into = minimum(u64(uniform * f64(earlier.total)), earlier.total - 1) - earlier.weight;
+    if (exists && into < weights[threadIdx.x]) give(own.position);
 }
 
 // `numbering` has the strides of a row's number among those that share its seed.
@@ -50,27 +93,40 @@ sample(Src src, Temperature temperature, const Summary* summaries, Segments segm
             return;
         }
 
+        u64 number = 0;
+#pragma unroll
+        for (int axis = 0; axis < kAxis; ++axis) number += row.at[axis] * numbering[axis];
+        const auto words = philox({u32(number), u32(number >> 32), u32(offset), u32(offset >> 32)}, seed, seed >> 32);
+        const f64 uniform = f64(u64(words[1]) << 21 | words[0] >> 11) * 0x1p-53;
+
         const Boltzmann<Real> weight(heat);
         const auto with_weight = [&](Real share) { return row.largest + weight.temperature * math::log(share); };
-        Key cut = 0;
-        Real least = -math::infinity<Real>();
-        const auto is_kept = [&](Real x) { return key_of(x) >= cut && x >= least; };
-        const auto kept_mass = [&] {  // of this thread's segment
-            const Key low = maximum(cut, key_of(least));
-            const Real mass = row.of_segments<Real>([&](u32 segment) {
-                Real sum = 0;
-                if (row.reaches(segment, low))
-                    row.for_each_element(segment, [&](Real x, u32) { sum += is_kept(x) ? weight(x, row.largest) : 0; });
-                return reduce::wave(sum, reduce::Add(), kTeam);
-            });
-            return row.has_own ? mass : 0;
-        };
-
-        Real mass = row.has_own ? row.own.mass * weight(row.own.largest, row.largest) : 0;
+        const Real least = min_p > 0 ? with_weight(minimum(min_p, Real(1))) : -math::infinity<Real>();
         const bool has_top_k = 0 < top_k && top_k < segments.row_length;
-        if (has_top_k) cut = row.cut(row.bound(top_k), top_k, [](Real) { return 1; }).key;
+        Key cut = has_top_k ? row.bound(top_k) : 0;
+        if (cut && top_k <= kFew) {
+            const auto candidate = [&](Real x, u32 position) { return Candidate{x, position, f32(weight(x, row.largest))}; };
+            if (const u32 count = row.collect<kFew>(cut, candidate, [](const Candidate&) { return true; }); count <= kFew)
+                return draw_among_few(count, top_k, top_p, least, uniform, give);
+        }
+        if (has_top_k) cut = row.cut(cut, top_k, [](Real) { return 1; }).key;
+
+        const auto is_kept = [&](Real x, Real floor) { return key_of(x) >= cut && x >= floor; };
+        const auto kept_mass = [&](Real floor) {  // of this thread's segment
+            const Key low = maximum(cut, key_of(floor));
+            Real* masses = dynamic_shared<Real>();
+            row.for_each_segment<true>(low, [&](u32 segment) {
+                Real sum = 0;
+                row.for_each_element(segment, [&](Real x, u32) { sum += is_kept(x, floor) ? weight(x, row.largest) : 0; });
+                sum = reduce::wave(sum, reduce::Add(), kTeam);
+                if (threadIdx.x % kTeam == 0 && segment < segments.count) masses[segment] = sum;
+            });
+            sync_block();
+            return row.has_own && key_of(row.own.largest) >= low ? masses[threadIdx.x] : 0;
+        };
+        Real mass = row.has_own ? row.own.mass * weight(row.own.largest, row.largest) : 0;
         if (top_p < 1) {
-            const Real total = reduce::group(has_top_k ? kept_mass() : mass, reduce::Add(), kThreads);
+            const Real total = reduce::group(has_top_k ? kept_mass(-math::infinity<Real>()) : mass, reduce::Add(), kThreads);
             // Even a whole row of weights below this would be less than what top-p leaves out.
             const Real negligible = (1 - maximum(top_p, Real(0))) * total / (2 * Real(segments.row_length));
             const Real unit = 0x1p31f / total;
@@ -79,14 +135,9 @@ sample(Src src, Temperature temperature, const Summary* summaries, Segments segm
                 return u32(convert<s32>(weight(x, row.largest) * unit));
             }).key;
         }
-        if (min_p > 0) least = with_weight(minimum(min_p, Real(1)));
-        if (has_top_k || top_p < 1 || min_p > 0) mass = kept_mass();
+        if (has_top_k || top_p < 1 || min_p > 0) mass = kept_mass(least);
 
-        u64 number = 0;
-#pragma unroll
-        for (int axis = 0; axis < kAxis; ++axis) number += row.at[axis] * numbering[axis];
-        const auto words = philox({u32(number), u32(number >> 32), u32(offset), u32(offset >> 32)}, seed, seed >> 32);
-        const Interval among_segments(fixed_point(mass), f64(u64(words[1]) << 21 | words[0] >> 11) * 0x1p-53);
+        const Interval among_segments(fixed_point(mass), uniform);
         struct Choice { u32 segment; Real largest; f64 fraction; };
         const f64 fraction = f64(among_segments.into) / f64(fixed_point(mass));
         const Choice choice = broadcast(among_segments.is_own, Choice{threadIdx.x, row.own.largest, fraction});
@@ -97,7 +148,7 @@ sample(Src src, Temperature temperature, const Summary* summaries, Segments segm
         const u32 end = minimum(minimum(begin + share, start + segments.length), segments.row_length);
         const auto weight_at = [&](u32 position) {
             const Real x = src.load<Real>(along(row.at, position));
-            return is_kept(x) ? fixed_point(weight(x, choice.largest)) : 0;
+            return is_kept(x, least) ? fixed_point(weight(x, choice.largest)) : 0;
         };
         u64 sum = 0;
         for (u32 position = begin; position < end; ++position) sum += weight_at(position);

@@ -52,8 +52,9 @@ struct Cut {
 
 // `for_each(low, add)` calls `add(key, weight)` for this thread's items, of which it may leave out those below `low`.
 // The cut lies from `low` to `high`, no key is above that, and their weights sum to at least 1 and less than 2^32.
+// With `slack`, it may stop at a lower key, once no more than that weight lies between the two.
 template <class ForEach>
-PRIMS_INLINE Cut find_cut(Key low, Key high, u32 goal, ForEach for_each) {
+PRIMS_INLINE Cut find_cut(Key low, Key high, u32 goal, u32 slack, ForEach for_each) {
     constexpr int kBinBits = kThreads == 1024 ? 11 : 9;
     static_assert(1 << kBinBits == 2 * kThreads, "a thread has two bins");
     u32* bins = dynamic_shared<u32>();
@@ -70,73 +71,95 @@ PRIMS_INLINE Cut find_cut(Key low, Key high, u32 goal, ForEach for_each) {
         const auto [before, total] = block_scan(both);
         goal = minimum(goal, total) - before;  // rounded weights may fall short of it
         const bool is_second = goal > first;
-        const auto found = broadcast(goal - 1 < both, Array<u32, 2>{2 * threadIdx.x + is_second, goal - is_second * first});
-        high -= Key(found[0]) << shift, goal = found[1];
+        struct Bin { u32 number, goal, weight; };
+        const Bin own_bin = {2 * threadIdx.x + is_second, goal - is_second * first, is_second ? both - first : first};
+        const Bin bin = broadcast(goal - 1 < both, own_bin);
+        high -= Key(bin.number) << shift, goal = bin.goal;
         low = high - minimum(high - low, (Key(1) << shift) - 1);
+        if (bin.weight <= slack) break;
     }
     return {low, goal};
 }
 
 // A row with the summaries of its segments: those of "logits/summaries.cu", or if there are none its own.
 struct SearchedRow : SegmentedRow {
-    Key* keys;   // of the segments' maxima, in shared memory
     Summary own;  // of the segment with this thread's number
     bool has_own;
     Ordered largest;
 
     PRIMS_INLINE SearchedRow(const SegmentedRow& row, const Temperature& temperature, const Summary* summaries)
         : SegmentedRow(row), has_own(threadIdx.x < row.segments.count) {
-        __shared__ Key shared_keys[kThreads];
-        const u32 segment = minimum(threadIdx.x, segments.count - 1);
-        if constexpr (kIsSummarized) own = summaries[segment];
-        else own = of_segments<Summary>([&](u32 each) { return summarize(each, temperature); });
-        keys = shared_keys, keys[threadIdx.x] = key_of(own.largest);
-        largest = reduce::group(own.largest, Larger(), kThreads);  // its barriers publish the keys
+        if constexpr (!kIsSummarized) {
+            Summary* found = dynamic_shared<Summary>();
+            for (u32 segment = threadIdx.x / kTeam; segment - threadIdx.x / kTeam < segments.count; segment += kTeams)
+                if (const Summary each = summarize(segment, temperature); threadIdx.x % kTeam == 0) found[segment] = each;
+            sync_block();
+            summaries = found;
+        }
+        own = summaries[minimum(threadIdx.x, segments.count - 1)];
+        largest = reduce::group(own.largest, Larger(), kThreads);
     }
 
     PRIMS_INLINE Key top() const { return key_of(largest); }
 
-    // `compute(segment)` runs in each segment's team, and in whole warps. Each thread gets the result for its own
-    // segment, or the last one's.
-    template <class T, class Compute>
-    PRIMS_INLINE T of_segments(Compute compute) const {
-        T* results = dynamic_shared<T>();
-        for (u32 first = 0; first < segments.count; first += kTeams) {
-            const u32 segment = first + threadIdx.x / kTeam;
-            const T result = compute(segment);
-            if (threadIdx.x % kTeam == 0) results[segment] = result;
-        }
+    // Calls `visit(segment)` in whole teams, for the segments that have a key of `low` or more. They are listed first,
+    // in any order, so that a few keep only a few warps busy. With kInWarps, the spare teams of a warp get an empty one.
+    template <bool kInWarps, class Visit>
+    PRIMS_INLINE void for_each_segment(Key low, Visit visit) const {
+        __shared__ u16 listed[kThreads];
+        __shared__ u32 count;
+        sync_block();  // an earlier list has been read
+        if (threadIdx.x == 0) count = 0;
         sync_block();
-        const T result = results[minimum(threadIdx.x, segments.count - 1)];
+        if (has_own && key_of(own.largest) >= low) listed[atomic_add(&count, 1)] = threadIdx.x;
         sync_block();
-        return result;
+#pragma unroll 1
+        for (u32 i = threadIdx.x / kTeam; (kInWarps ? i & -(kLanes / kTeam) : i) < count; i += kTeams)
+            visit(i < count ? listed[i] : segments.count);
     }
 
-    PRIMS_INLINE bool reaches(u32 segment, Key low) const { return segment < segments.count && keys[segment] >= low; }
-
-    // Calls `visit(x, position)` for this thread's share of the segments that have a key of `low` or more.
+    // Calls `visit(x, position)` for this thread's share of the elements with a key of `low` or more.
     template <class Visit>
     PRIMS_INLINE void for_each_from(Key low, Visit visit) const {
-        u32 pending = 0;  // a bit for each of the team's segments, so that the teams of a warp load theirs together
-#pragma unroll
-        for (int turn = 0; turn < kTeam; ++turn) pending |= reaches(turn * kTeams + threadIdx.x / kTeam, low) << turn;
-#pragma unroll 1
-        for (; pending; pending &= pending - 1)
-            for_each_element((31 - __clz(pending & -pending)) * kTeams + threadIdx.x / kTeam, visit);
+        const Ordered least = value_of(low);
+        for_each_segment<false>(low, [&](u32 segment) {
+            for_each_element(segment, [&](Ordered x, u32 position) {
+                if (!(x < least) && key_of(x) >= low) visit(x, position);
+            });
+        });
+    }
+
+    // Lists the `item(x, position)` that are `wanted` of those elements in dynamic shared memory, in any order, as far
+    // as they fit. Returns their number.
+    template <int kCapacity, class Item, class Wanted>
+    PRIMS_INLINE u32 collect(Key low, Item item, Wanted wanted) const {
+        __shared__ u32 collected;
+        if (threadIdx.x == 0) collected = 0;
+        for_each_from(low, [&](Ordered x, u32 position) {
+            const auto each = item(x, position);
+            if (!wanted(each)) return;
+            if (const u32 slot = atomic_add(&collected, 1); slot < kCapacity) dynamic_shared<decltype(item(x, 0))>()[slot] = each;
+        });
+        sync_block();
+        const u32 count = collected;
+        sync_block();
+        return count;
     }
 
     // A key that `count` elements reach, as the maxima show; or 0.
     PRIMS_INLINE Key bound(u32 count) const {
         if (count > segments.count) return 0;
-        return find_cut(0, top(), count, [&](Key, auto add) {
-            if (has_own) add(key_of(own.largest), [] { return 1; });
+        const Key key = key_of(own.largest);
+        const Key lowest = reduce::group(key, [](Key a, Key b) { return minimum(a, b); }, kThreads);
+        return find_cut(lowest, top(), count, 8, [&](Key, auto add) {
+            if (has_own) add(key, [] { return 1; });
         }).key;
     }
 
     // The cut of the elements from `low` up, each with the weight `weigh(x)`.
     template <class Weigh>
     PRIMS_INLINE Cut cut(Key low, u32 goal, Weigh weigh) const {
-        return find_cut(low, top(), goal, [&](Key from, auto add) {
+        return find_cut(low, top(), goal, 0, [&](Key from, auto add) {
             for_each_from(from, [&](Ordered x, u32) { add(key_of(x), [&] { return weigh(x); }); });
         });
     }

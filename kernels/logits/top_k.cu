@@ -33,7 +33,6 @@ PRIMS_INLINE void sort(Rank* ranks, u32 count) {
 extern "C" __global__ void __launch_bounds__(kThreads)
 top_k(Src src, Temperature none, const Summary* summaries, Segments segments, Rows rows, Dst dst, Indices indices, u32 k) {
     Rank* ranks = dynamic_shared<Rank>();
-    __shared__ u32 collected;
     for_each_row(src, none, summaries, segments, rows, [&](const SearchedRow& row) {
         Rank previous = {};  // the last of the round before
         for (u32 done = 0; done < k; done += kCapacity) {
@@ -47,22 +46,15 @@ top_k(Src src, Temperature none, const Summary* summaries, Segments segments, Ro
                     last.key = cut.key, ties = cut.rest;
                 } else if (attempt == 2) {
                     const u32 end = segments.row_length;
-                    last.position = end - find_cut(1, end, ties, [&](Key, auto add) {
+                    last.position = end - find_cut(1, end, ties, 0, [&](Key, auto add) {
                         row.for_each_from(last.key, [&](Ordered x, u32 position) {
                             if (key_of(x) == last.key) add(end - position, [] { return 1; });
                         });
                     }).key;
                 }
-                if (threadIdx.x == 0) collected = 0;
-                sync_block();
-                row.for_each_from(last.key, [&](Ordered x, u32 position) {
-                    const Rank rank = {key_of(x), position};
-                    if (rank.key < last.key || last.precedes(rank) || (done && !previous.precedes(rank))) return;
-                    if (const u32 slot = atomic_add(&collected, 1); slot < kCapacity) ranks[slot] = rank;
-                });
-                sync_block();
-                count = collected;
-                sync_block();
+                count = row.collect<kCapacity>(
+                    last.key, [](Ordered x, u32 position) { return Rank{key_of(x), position}; },
+                    [&](const Rank& rank) { return !last.precedes(rank) && (!done || previous.precedes(rank)); });
                 if (count <= kCapacity) break;
             }
 

@@ -154,8 +154,8 @@ def _scatter_cases(dtype: str) -> Iterator[Problem]:
     inputs: dict[str, Any] = {"src": SPECIAL, "indices": [7, -1, 0, 7, -(2**31), 2, 0, 3], "dst": 5}
     yield Problem(Scatter(row, MemoryDesc((8,), "s32"), dst=row), inputs=inputs)
     yield Problem(Scatter(MemoryDesc((0,), dtype), MemoryDesc((0,), "s64"), dst=row))
-    for count in (20, 700):  # the old value counts once, however often its index repeats
-        op = Scatter(MemoryDesc((count, 8), dtype), MemoryDesc((count,), "s64"), dst=MemoryDesc((count // 2, 8), dtype))
+    for count, n in ((20, 8), (700, 8), (70, 512)):  # the old value counts once, however often its index repeats
+        op = Scatter(MemoryDesc((count, n), dtype), MemoryDesc((count,), "s64"), dst=MemoryDesc((count // 2, n), dtype))
         yield Problem(op, Attr([post_ops.Sum()]))
 
 

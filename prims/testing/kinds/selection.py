@@ -118,6 +118,7 @@ def _sample_cases(dtype: str) -> Iterator[Problem]:
 
     yield from (Problem(draw(dims)) for dims in ((1,), (0, 5), (3, BEYOND_GRID)))
     yield Problem(draw((4, 20_000), "temperature", "top_k", "top_p", "min_p"))
+    yield Problem(draw((24, 6000), "top_k", "top_p"))
     rows = numpy.full((6, 300), -numpy.inf)
     rows[1, -1], rows[2, 7:9], rows[3, 5:7], rows[4], rows[5, ::2] = 1, numpy.inf, numpy.nan, 60_000, -3
     for top_k, top_p, temperature in ((0, 1, 1), (3, 0.5, 1e-38), (-1, 0, numpy.inf), (2**40, 0.9, 0)):
