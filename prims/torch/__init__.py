@@ -12,7 +12,9 @@ from prims.torch.backend import explain
 from prims.torch.conversion import ConversionWarning, convert
 from prims.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from prims.torch.grouped import grouped_mm, moe
+from prims.torch.indexing import gather, rope, scatter
 from prims.torch.inner_product import linear
+from prims.torch.logits import cross_entropy, sample, top_k
 from prims.torch.normalizations import group_norm, layer_norm
 
 __all__ = [
@@ -24,11 +26,17 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "cross_entropy",
     "explain",
+    "gather",
     "group_norm",
     "grouped_mm",
     "layer_norm",
     "linear",
     "moe",
+    "rope",
+    "sample",
     "scaled_dot_product_attention",
+    "scatter",
+    "top_k",
 ]
