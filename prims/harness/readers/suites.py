@@ -29,6 +29,7 @@ BUILT_IN = (
     *("conv_nchw", "deconv"),
     *("gemm", "gemm_llm", "gemm_scaled", "gemm_batched", "gemm_int8", "gemm_block_scaled", "gemm_quantized"),
     *("bandwidth", "backward", "permutations", "fused", "fused_more", "grouped", "moe"),
+    "tokens",
 )
 
 MAX_CASES = 100_000  # of one suite, which is held whole

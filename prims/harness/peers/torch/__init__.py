@@ -46,6 +46,7 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "resampling": stencil.formulas,
     "rnn": rnn.formulas,
     "rope": indexing.rope,
+    "sample": logits.sample,
     "scatter": indexing.scatter,
     "sdpa": attention.formulas,
     "shuffle": elementwise.shuffle,

@@ -37,6 +37,7 @@ class Formula(NamedTuple):
     finish: Finish | None = None  # if set, the result is timed as it comes, and this makes it comparable with ours
     remark: str = ""  # follows the name, also that of the compiled form
     is_coarse: bool = False  # saturation or a step can make much of its rounding errors, in a few elements
+    is_random: bool = False  # it draws other random numbers than we do, so the results cannot be compared
 
 
 def with_post_ops(formula: Formula, attr: Attr) -> Formula:

@@ -1,4 +1,4 @@
-"""Gather, scatter and pad, by PyTorch's indexing kernels."""
+"""Gather, scatter and pad, by PyTorch's indexing kernels; and rope, also by FlashInfer and Liger."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -72,6 +72,37 @@ def rope(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
 
     axis = -1 if op.interleaved else -2
     yield with_post_ops(Formula(EAGER, rotate), attr)
+    if op.is_forward and op.src.dims[-2] > 1 and op.cos.ndim == 2 and not attr.post_ops and op.cos.dims[1] == count:
+        yield from _rope_in_place(op)
+
+
+def _rope_in_place(op: Any) -> Iterator[Formula]:
+    """Both libraries take queries and keys, so a fifth of the heads count as keys."""
+    heads, size = op.src.dims[-2:]
+    split = [heads - max(1, heads // 5), max(1, heads // 5)]
+
+    def prepare(t: Tensors) -> Tensors:
+        queries, keys = (part.clone(memory_format=torch.contiguous_format) for part in t["src"].split(split, -2))
+        tables = {name: torch.cat([t[name]] * 2, -1)[None] for name in ("cos", "sin")}
+        return {**t, **tables, "queries": queries, "keys": keys, "both": torch.cat([t["cos"], t["sin"]], -1).float()}
+
+    def flashinfer(t: Tensors) -> None:
+        from flashinfer import apply_rope_with_cos_sin_cache_inplace as apply
+
+        apply(t["positions"], t["queries"].flatten(1), t["keys"].flatten(1), size, t["both"], not op.interleaved)
+
+    def liger(t: Tensors) -> None:
+        from liger_kernel.ops.rope import rope_forward
+
+        rope_forward(t["queries"].transpose(1, 2), t["keys"].transpose(1, 2), t["cos"], t["sin"])
+
+    def joined(_: None, t: Tensors) -> Any:
+        return torch.cat([t["queries"], t["keys"]], -2)
+
+    if op.positions and op.src.ndim == 3 and op.positions.dims == op.src.dims[:1]:
+        yield Formula("FlashInfer", flashinfer, False, prepare, joined)
+    elif not op.positions and op.src.ndim == 4 and not op.interleaved:
+        yield Formula("Liger", liger, False, prepare, joined)
 
 
 def pad(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:

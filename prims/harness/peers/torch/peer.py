@@ -43,6 +43,7 @@ class Peer(Runnable):
 
         super().__init__([functools.partial(call, tensors) for tensors in sets])
         self.name, self._desc, self._engine, self._is_coarse = name, desc, engine, formula.is_coarse
+        self._is_random = formula.is_random
         self._first_result = comparable(function(sets[0]), sets[0])  # the first call also autotunes
 
     def run(self, launches: int, stream: int) -> None:
@@ -71,6 +72,8 @@ class Peer(Runnable):
 
         For a coarse peer it is the share of the elements that are clearly different.
         """
+        if self._is_random:
+            return 0.0
         desc = self._desc
         ours = ours if ours.desc == desc else reordered([ours], desc, self._engine)[0]
         wide = torch.float64 if desc.dtype.bits > 16 else torch.float32
