@@ -14,9 +14,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
-from model_files import NUMPY_TYPES, BadInput, Constants, Weights, add_model_options, default_dtype, model_file
+from model_files import (
+    NUMPY_TYPES,
+    BadInput,
+    Constants,
+    Weights,
+    add_model_options,
+    default_dtype,
+    load_tokenizer,
+    model_file,
+)
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 import prims
 from prims import Memory, MemoryDesc, ops
@@ -117,14 +125,6 @@ class Gpt2:
         embedded = weights["wte.weight"][list(tokens)] + weights["wpe.weight"][position : position + len(tokens)]
         x = Memory.of(embedded.astype(NUMPY_TYPES[self.dtype])).to(self.engine)
         return Memory.of(self.forward(x, cache, mask)).to_numpy()[0]
-
-
-def load_tokenizer(model: str) -> Tokenizer:
-    path = model_file(model, "tokenizer.json")
-    try:
-        return Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise BadInput(f"cannot read {path}: {error}") from None
 
 
 def main(arguments: list[str] | None = None) -> None:
