@@ -35,7 +35,7 @@ class Epilogue(Fusion):
     )
 
     def run(self, graph: Rewriter) -> None:
-        for node in graph.nodes():
+        for node in sorted(graph.nodes(), key=_scatters):
             anchor: Node | None = node if node.op.kind in self.kinds and node in graph else None
             while anchor is not None:
                 try:
@@ -43,6 +43,11 @@ class Epilogue(Fusion):
                 except Declined as refusal:
                     graph.note(anchor, self.name, str(refusal))  # type: ignore[arg-type]
                     break
+
+
+def _scatters(node: Node) -> bool:
+    """A strided convolution's gradient has the slowest stores, so a sum of two gradients joins the other one."""
+    return node.op.kind == "convolution" and node.op.prop == "backward_data" and max(node.op.stride) > 1  # type: ignore[union-attr]
 
 
 def _extended(graph: Rewriter, anchor: Node) -> Node | None:

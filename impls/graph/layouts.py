@@ -69,10 +69,14 @@ def natural(node: Node, name: str, inputs: Mapping[str, prims.MemoryDesc]) -> pr
     models = [each for each, value in candidates.items() if each in inputs and len(value.dims) == hint.ndim]
     if not models:
         return hint
-    model = max(models, key=lambda each: inputs[each].size)
+    model = max(models, key=lambda each: (inputs[each].size, not inputs[each].may_overlap_itself))
     traced = node.inputs[model].desc
+    # In the trace it may have followed a broadcast, such as the gradient of a mean, which has no layout worth keeping.
+    peers = [each for each in models if inputs[each].size == inputs[model].size]
+    is_as_traced = all(inputs[each].like() == node.inputs[each].desc.like() for each in peers)
+    is_as_traced = is_as_traced and not any(inputs[each].may_overlap_itself for each in peers)
     is_followed = node.op.kind != "reorder" or traced.like(dtype=hint.dtype) == hint
-    if inputs[model].like() == traced.like() or not is_followed or inputs[model].may_overlap_itself:
+    if is_as_traced or not is_followed or inputs[model].may_overlap_itself:
         return hint
     return inputs[model].like(hint.dims, hint.dtype)
 

@@ -43,6 +43,16 @@ def block_backward(dy, skip, w, x):
     return gradient, ops.convolution_backward_weights(x, dy, w.shape).astype("f32")
 
 
+def downsampling_backward(dy, skip, w, x):
+    strided = ops.convolution_backward_data(skip, w, x.shape, stride=2)
+    return ops.eltwise_backward(strided + ops.convolution_backward_data(dy, w, x.shape), x, "relu")
+
+
+def head_backward(dy, w, x):
+    gradient = ops.eltwise_backward(dy.broadcast_to(x.shape) / 323, x, "relu")
+    return [ops.convolution_backward_data(gradient, w, x.shape), ops.convolution_backward_weights(x, gradient, w.shape)]
+
+
 def stream_forward(x, w, residual, scale):
     residual = residual + x @ w
     y, mean, variance = ops.layer_normalization(residual, scale, scale, training=True)
@@ -103,6 +113,11 @@ CASES = {  # the arguments, and the implementation of each step
         ["composite", "foreach"],
     ),
     block_backward: ({"dy": IMAGE, "skip": IMAGE, "w": FILTERS, "x": IMAGE}, ["composite", "conv"]),
+    downsampling_backward: (
+        {"dy": IMAGE, "skip": "9x64x10x9:bf16:nhwc", "w": FILTERS, "x": IMAGE},
+        ["conv", "composite"],
+    ),
+    head_backward: ({"dy": "9x64x1x1:bf16", "w": FILTERS, "x": IMAGE}, ["fused_vectorized", "conv", "conv"]),
     stream_forward: ({"x": ROWS, **STREAM}, ["matmul", "fused_rows"]),
     stream_backward: (
         {"dy": ROWS, "mean": "200:f32", "variance": "200:f32", "skip": "200x136:f32", **STREAM},
