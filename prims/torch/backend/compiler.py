@@ -23,9 +23,9 @@ from prims.torch.backend.pairing import pair
 aten = torch.ops.aten
 
 _OPTIONS = ("freeze", "engine")
-_PAIRED = (
+_UNDECOMPOSED = (
     *(aten.native_layer_norm_backward, aten.native_group_norm_backward, aten.nll_loss_forward, aten.nll_loss_backward),
-    *(aten._scaled_dot_product_flash_attention_for_cpu, aten.bernoulli),
+    *(aten._scaled_dot_product_flash_attention_for_cpu, aten.bernoulli, aten.take),
 )
 
 
@@ -96,4 +96,4 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     """Into core ATen, but for what we keep whole."""
     table = dict(core_aten_decompositions())
     kept = {*LOWERINGS, *FILLS}
-    return {op: rule for op, rule in table.items() if op not in kept and op.overloadpacket not in _PAIRED}
+    return {op: rule for op, rule in table.items() if op not in kept and op.overloadpacket not in _UNDECOMPOSED}

@@ -224,6 +224,19 @@ def test_constant_masks_and_repeated_heads_reach_the_kernel_as_such(device, mask
     assert problems == [("top_left" if mask == "causal" else None, mask != "window", 2)] * 2
 
 
+@torch.no_grad()
+def test_attention_that_is_written_out_is_fused(device):
+    def windows(qkv, bias, shifts):
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        scores = ((q * 0.25) @ k.mT + bias).view(2, 3, 2, 9, 9) + shifts[:, None]
+        return scores.view(6, 2, 9, 9).softmax(-1) @ v
+
+    inputs = [torch.randn(dims, device=device).half() for dims in ((6, 9, 3, 2, 16), (2, 9, 9), (3, 9, 9))]
+    assert_close(compiled(windows)(*inputs), windows(*[x.float() for x in inputs]).half(), atol=5e-3, rtol=5e-3)
+    text = prims.torch.explain(windows, *inputs, target="sm_90a")
+    assert ":sdpa" in text and ":matmul" not in text
+
+
 def test_cross_entropy_saves_the_logits_in_their_own_type(device):
     def function(x, weights, labels):
         return functional.cross_entropy((x @ weights).float().view(-1, 50), labels)
