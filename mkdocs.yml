@@ -101,6 +101,7 @@ nav:
       - internals/torch.md
       - internals/gemm.md
       - internals/quantized.md
+      - internals/grouped.md
       - internals/conv.md
       - internals/filter.md
       - internals/attention.md

@@ -27,6 +27,15 @@ cases:
      attr: {scales: {dst: {axes: [0, 1], groups: [1, 32], dtype: e8m0, dynamic: ceil}}}}
   - {kind: layer_normalization, prop: forward_inference, src: "37x2880:bf16", dst: "37x2880:f4_e2m1",
      attr: {scales: {dst: {axes: [0, 1], groups: [1, 32], dtype: e8m0, dynamic: floor}}}}
+  - {kind: grouped_matmul, src: "600x328:f16", weights: "5x328x264:f16:acb", offsets: "5:s32", bias: "5x264:f16"}
+  - {kind: grouped_matmul, src: "136x600:bf16:ba", weights: "600x264:bf16", offsets: "40:s64"}
+  - {kind: grouped_matmul, src: "150x70:f32", weights: "4x70x50:f32", offsets: "4:s32"}
+  - {kind: grouped_matmul, src: "200x512:bf16", weights: "3x512x160:s4:any", offsets: "3:s32",
+     attr: {scales: {weights: {axes: [0, 1, 2], groups: [1, 128, 1], dtype: bf16}}}}
+  - {kind: moe, src: "300x392:bf16", weights_gate: "3x392x200:bf16:any", weights_up: "3x392x200:bf16:any",
+     weights_down: "3x200x392:bf16:any", expert_ids: "300x2:s64", expert_weights: "300x2:f32"}
+  - {kind: moe, src: "2x392:f16", weights_gate: "9x392x200:f16:any", weights_up: "9x392x200:f16:any",
+     weights_down: "9x200x392:f16:any", expert_ids: "2x2:s32", expert_weights: "2x2:f16"}
   - {kind: gated_mlp, src: "72x136:f16", weights_gate: "136x264:f16", weights_up: "136x264:f16",
      weights_down: "264x136:f16"}
   - {kind: convolution, src: "3x128x14x13:f16:nhwc", weights: "136x128x3x3:f16:ohwi", bias: "136:f16", padding: 1}

@@ -29,7 +29,7 @@ class Link(NamedTuple):
 class Epilogue(Fusion):
     name = "epilogue"
     kinds = (
-        *("convolution", "deconvolution", "gated_mlp", "gemm", "inner_product", "matmul"),
+        *("convolution", "deconvolution", "gated_mlp", "gemm", "inner_product", "matmul", "moe"),
         *("batch_normalization", "group_normalization", "layer_normalization"),
         *("cross_entropy", "rope"),
     )

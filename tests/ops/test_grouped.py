@@ -65,6 +65,25 @@ def test_a_traced_function_reads_new_routings(engine):
         assert_allclose(fast(X, ids, ends), layer(X, ids, ends))
 
 
+def test_a_residual_joins_a_mixtures_launches():
+    graph = prims.Graph.trace(
+        lambda x, gate, down, ids, shares: ops.moe(x, gate, gate, down, ids, shares) + x,
+        x=T("1x64:f16"),
+        gate=T("4x64x32:f16:acb"),
+        down=T("4x32x64:f16:acb"),
+        ids=T("1x2:s32"),
+        shares=T("1x2:f32"),
+    )
+    assert len(list(prims.PrimitiveDesc(graph, prims.Target.named("sm_90a")).plan.launches())) == 2
+
+
+def test_quantized_weights_bring_their_scales(engine):
+    values, scales = RNG.integers(-8, 8, (4, 8, 8)).astype("i1"), RNG.random((4, 1, 8), "f4")
+    weights, real = prims.QuantizedWeights(values, scales), values * scales.astype("f8")
+    assert_allclose(ops.matmul(X, weights, offsets=ENDS, engine=engine), ops.matmul(X, real, offsets=ENDS))
+    assert_allclose(ops.moe(X, *[weights] * 3, IDS, SHARES, engine=engine), ops.moe(X, *[real] * 3, IDS, SHARES))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
