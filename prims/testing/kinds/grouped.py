@@ -43,20 +43,22 @@ class GroupedMatmulRule(ProductRule):
         return [[scattered(size, count, rng) for size, count in zip(dims, _SAMPLES[len(dims)], strict=True)]]
 
     def in_pieces(self, inputs: Mapping[str, Tensor], picks: Picks) -> list[Expected]:
-        op, (*_, rows, columns), found = self.op, picks, []
+        """What no group has is 0."""
+        op, (*_, rows, columns) = self.op, picks
         bounds = [0, *op.checked_ends(numpy.asarray(inputs["offsets"]))]
         if "dst" in inputs:
             inputs = {**inputs, "dst": numpy.broadcast_to(numpy.asarray(inputs["dst"]), op.epilogue_dims)}
+        value, error, low, high = whole = numpy.zeros((4, *map(len, picks)))
         for group, (begin, end) in enumerate(itertools.pairwise(bounds)):
-            own = rows if op.groups_k else _between(rows, begin, end)
-            if len(own) and (not op.groups_k or group in picks[0]):
-                where = [range(group, group + 1), own, columns]
+            own = slice(*numpy.searchsorted(picks[0], [group, group + 1] if op.groups_k else [begin, end]))
+            if own.start < own.stop:
                 rule = _GroupRule(op, self.attr, range(begin, end) if op.groups_k else range(op.sum_length))
-                found += [_at(each, where[-op.dst.ndim :]) for each in Expectations(rule, inputs).at(where)]
-        if not op.groups_k and len(rest := _between(rows, bounds[-1], op.total)):
-            zeros = numpy.zeros((len(rest), len(columns)))
-            found.append(Expected("dst", [rest, columns], Estimate(zeros, zeros), zeros, zeros))
-        return found
+                (part,) = Expectations(rule, inputs).at(
+                    [range(group, group + 1), rows if op.groups_k else rows[own], columns]
+                )
+                for into, values in zip(whole, (*part.estimate, part.low, part.high), strict=True):
+                    into[own] = values
+        return [Expected("dst", picks, Estimate(value, error), low, high)]
 
 
 class _GroupRule(ProductRule):
@@ -74,19 +76,6 @@ class _GroupRule(ProductRule):
         group, rows, columns = picks
         chosen = {"src": [rows, self._k], "weights": [group, self._k, columns][-self.op.weights.ndim :]}
         return Part(Matmul(*[wide(tuple(map(len, each))) for each in chosen.values()]), chosen | {"dst": picks})
-
-
-def _between(indices: Indices, begin: int, end: int) -> Indices:
-    first, last = numpy.searchsorted(indices, [begin, end])
-    return indices[first:last]
-
-
-def _at(expected: Expected, picks: Picks) -> Expected:
-    """The same values, as those of these picks."""
-    shape = tuple(map(len, picks))
-    arrays = numpy.broadcast_arrays(*expected.estimate, expected.low, expected.high)
-    value, error, low, high = (array.reshape(shape) for array in arrays)
-    return expected._replace(picks=picks, estimate=Estimate(value, error), low=low, high=high)
 
 
 @register_rule
