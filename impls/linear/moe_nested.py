@@ -62,6 +62,10 @@ class _SortedTokens:
         builder, routing = self._builder, self._routing
         reserve = builder.temporary if is_dense or desc.dtype.bits < 8 else builder.rows
         copy = reserve(name, [routing.rows, *desc.dims[1:]], desc.dtype)
-        given = TensorView(prims.Arg(name), desc)
-        builder.steps.append(builder.nested(prims.Gather, src=given, indices=routing.token_of_row, dst=copy))
+        bits = desc.dtype if desc.dtype in prims.Gather.DTYPES else f"u{desc.dtype.bits}"
+        src, dst = (
+            TensorView(prims.Arg(name), desc.with_dtype(bits)),
+            TensorView(copy.place, copy.desc.with_dtype(bits)),
+        )
+        builder.steps.append(builder.nested(prims.Gather, src=src, indices=routing.token_of_row, dst=dst))
         return copy
