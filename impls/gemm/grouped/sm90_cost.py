@@ -53,7 +53,7 @@ def _rank(table: str, work: Work, target: prims.Target) -> list[GemmTile]:
 
 
 def estimate_us(work: Work, sm_count: int, tile: GemmTile, costs: Costs) -> float:
-    active = work.groups * (1 - (1 - 1 / work.groups) ** work.rows)
+    active = max(1, work.groups * (1 - (1 - 1 / work.groups) ** work.rows))
     mean, (cluster_rows, cluster_columns) = work.rows / active, tile.cluster_tile
     sizes = [max(1, mean + z * math.sqrt(mean * (1 - 1 / active))) for z in _QUANTILES]
     counts = [math.ceil(size / cluster_rows) for size in sizes]
