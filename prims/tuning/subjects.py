@@ -7,6 +7,7 @@ from prims.dispatch import registry
 from prims.kinds.attr import Attr, Scale
 from prims.kinds.conv.convolution import Convolution
 from prims.kinds.conv.filter import Filter
+from prims.kinds.gemm.grouped_matmul import GroupedMatmul
 from prims.kinds.gemm.matmul import Matmul
 from prims.kinds.operation import Operation
 from prims.kinds.rnn import Rnn
@@ -28,6 +29,12 @@ def matmul(dice: random.Random, src: str, weights: str = "", rows: int = 8192, m
     m, n, k = size(dice, 4, rows), size(dice, 128, most, 128), size(dice, 256, most, 128)
     op = Matmul(MemoryDesc((m, k), src), MemoryDesc((k, n), weights or src, "any"), dst_dtype=src)
     return op, Attr(scales={"weights": Scale((0, 1), (128, 1), src)} if weights else {})
+
+
+def grouped_matmul(dice: random.Random) -> Problem:
+    groups, n, k = size(dice, 4, 32), size(dice, 512, 4096, 128), size(dice, 512, 4096, 128)
+    src, weights = MemoryDesc((size(dice, 4, 16384), k), "bf16"), MemoryDesc((groups, k, n), "bf16", "any")
+    return GroupedMatmul(src, weights, MemoryDesc((groups,), "s32")), Attr()
 
 
 def convolution(dice: random.Random, dtype: str, group_channels: int = 0, batch: int = 128) -> Problem:
@@ -69,6 +76,7 @@ SUBJECTS: dict[str, tuple[str, Callable[[random.Random], Problem]]] = {
     "hopper:matmul": ("gemm/sm90/costs.yaml", lambda dice: matmul(dice, "f16")),
     "hopper:conv": ("gemm/sm90/costs.yaml", lambda dice: convolution(dice, "f16")),
     "hopper:conv_small": ("conv/implicit_gemm/sm90_small_f32_costs.yaml", lambda d: convolution(d, "f32", batch=8)),
+    "hopper:grouped_matmul": ("gemm/grouped/sm90_costs.yaml", grouped_matmul),
     "hopper:rnn": ("rnn/costs.yaml", lstm),
     "hopper:sdpa": ("attention/sm90_costs.yaml", attention),
     "mma:matmul": ("gemm/mma/costs.yaml", lambda dice: matmul(dice, "f16")),

@@ -49,7 +49,7 @@ def rank(table: str, work: Work, target: prims.Target) -> list[GemmTile]:
 @symbolic.pure
 def _rank(table: str, work: Work, target: prims.Target) -> list[GemmTile]:
     usable = [tile for tile in tiles(table) if target.sm_count > 1 or not tile.multicast]
-    return MODEL.rank(usable, functools.partial(estimate_us, work, target.sm_count), table)
+    return MODEL.on(target).rank(usable, functools.partial(estimate_us, work, target.sm_count), table)
 
 
 def estimate_us(work: Work, sm_count: int, tile: GemmTile, costs: Costs) -> float:
