@@ -122,6 +122,7 @@ lists:
 fusions:
   - graph.simplify.Simplify
   - graph.simplify.Stacks
+  - graph.simplify.BatchAxes
   - graph.formulas.Activations
   - graph.formulas.Normalizations
   - graph.rotary.Rotary

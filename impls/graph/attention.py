@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy
+
 import prims
 from prims import symbolic
-from prims.graph import Broadcast, Fusion, Node, Permute, Reshape, Rewriter, Value
+from prims.graph import Broadcast, Fusion, Node, Permute, Reshape, Rewriter, Slice, Value, span
 
 from .matching import Nodes, factors, is_plain, is_tuned, is_wide_float, operand_orders, source, uncast
 
@@ -36,6 +38,7 @@ class Attention(Fusion):
 class _Mask(NamedTuple):
     value: Value
     dims: tuple[int, ...]  # of the scores that it broadcasts to
+    hides: bool = False  # where it is true
 
 
 def _has_rows_of(value: Value, other: Value) -> bool:
@@ -58,13 +61,15 @@ def _unmasked(graph: Rewriter, scores: Value, most: int = _MAX_MASKS) -> Iterato
     path = _matrices(graph, scores)
     if select := source(graph, scores := path[-1], "binary", alg="select"):
         condition = select.inputs["src2"]
-        if graph.number(select.inputs["src1"]) == -math.inf and condition.dtype.kind == "bool" and most == _MAX_MASKS:
-            yield [*path, *_matrices(graph, select.inputs["src0"])], [_Mask(condition, scores.dims)]
+        for kept, other in operand_orders(select) if condition.dtype.kind == "bool" and most == _MAX_MASKS else ():
+            if graph.number(other) == -math.inf:
+                mask = _Mask(condition, scores.dims, hides=other is select.inputs["src0"])
+                yield [*path, *_matrices(graph, kept)], [mask]
         return
     yield path, []
-    for each, mask in operand_orders(source(graph, scores, "binary", alg="add")) if most else ():
-        for rest, masks in _unmasked(graph, each, most - 1) if is_wide_float(mask.dtype) else ():
-            yield [*path, *rest], [*masks, _Mask(mask, scores.dims)]
+    for each, added in operand_orders(source(graph, scores, "binary", alg="add")) if most else ():
+        for rest, masks in _unmasked(graph, each, most - 1) if is_wide_float(added.dtype) else ():
+            yield [*path, *rest], [*masks, _Mask(added, scores.dims)]
 
 
 def _sdpa(graph: Rewriter, product: Node, softmax: Node, node: Node, scale: float, masks: Sequence[_Mask]) -> Nodes:
@@ -74,8 +79,8 @@ def _sdpa(graph: Rewriter, product: Node, softmax: Node, node: Node, scale: floa
     if len({each.dims[:-2] for each in unmerged}) == 1 and len(unmerged[0].dims) == 4:
         operands = unmerged
     queries, keys, values = operands
-    gain, found = factors(graph, queries)
-    if len(found) == 1 and (found[0].dims, found[0].dtype) == (queries.dims, queries.dtype) and math.isfinite(gain):
+    gain, found = factors(graph, queries)  # such as 1 / sqrt(D). A far smaller one may be there to prevent an overflow
+    if len(found) == 1 and (found[0].dims, found[0].dtype) == (queries.dims, queries.dtype) and 2**-8 <= gain <= 1:
         queries, scale = found[0], scale * gain
     types = {queries.dtype, keys.dtype, values.dtype}
     is_uniform = len(types) == 1 and is_wide_float(queries.dtype) and is_wide_float(result.dtype)
@@ -96,8 +101,9 @@ def _sdpa(graph: Rewriter, product: Node, softmax: Node, node: Node, scale: floa
 
     assert isinstance(softmax.op, prims.Softmax)
     tensors = {"queries": queries, "keys": keys, "values": values}
-    for mask in [_regrouped(new, each, (batch, heads, *each.dims[-2:])) for each in masks]:
-        tensors["mask"] = new.binary("add", tensors["mask"], mask, softmax.result.dtype) if "mask" in tensors else mask
+    if masks:
+        total = _total(new, masks, softmax.inputs["src"].dtype)
+        tensors["mask"] = _regrouped(new, total, (batch, heads, *total.dims[-2:]))
     descs = {name: value.desc for name, value in tensors.items()}
     op = prims.Sdpa(**descs, scale=scale, inf_as_zero=softmax.op.inf_as_zero, dst_dtype=result.dtype)  # type: ignore[arg-type]
     if graph.target.engine != "cpu":
@@ -107,11 +113,25 @@ def _sdpa(graph: Rewriter, product: Node, softmax: Node, node: Node, scale: floa
     return new
 
 
+def _total(new: Nodes, masks: Sequence[_Mask], dtype: prims.DType) -> _Mask:
+    """One mask that does what these do. They are added while they are small."""
+    total, *others = masks
+    if total.hides:
+        return _Mask(new.binary("eq", total.value, new.literal(numpy.zeros((), bool)), total.value.dtype), total.dims)
+    for other in others:
+        a, b = _regrouped(new, total, other.dims), other.value
+        dst = prims.MemoryDesc(prims.Binary(a.desc, b.desc, "add").dst.dims, dtype)
+        total = _Mask(new.add(prims.Binary(a.desc, b.desc, "add", dst=dst), src0=a, src1=b), other.dims)
+    return total
+
+
 def _regrouped(new: Nodes, mask: _Mask, dims: tuple[int, ...]) -> Value:
     """As one that broadcasts to `dims`."""
-    if _four(mask.dims) == dims or len(mask.value.dims) <= 2:
+    if _four(mask.dims) == _four(dims) or len(mask.value.dims) <= 2:
         return mask.value
-    return new.reshape(new.add(Broadcast(mask.dims), src=mask.value), dims)
+    whole = new.reshape(new.add(Broadcast(mask.dims), src=mask.value), dims)
+    sizes = [size if stride else 1 for size, stride in zip(dims, whole.desc.strides, strict=True)]
+    return new.add(Slice(tuple([span(0, size) for size in sizes])), src=whole)
 
 
 def _four(dims: tuple[int, ...]) -> tuple[int, ...]:

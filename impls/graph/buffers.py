@@ -124,6 +124,18 @@ class Buffers:
                 start += desc.dims[op.axis]
         return self._slices[concat]
 
+    def joined(self, concat: Node) -> Place | None:
+        """The view that it is, if its sources already lie side by side in a larger concat, as in a DenseNet."""
+        places, result = [self.places.get(value) for value in concat.inputs.values()], concat.result
+        first = places[0]
+        if result in self._next or concat.attr.demands or concat.impl or not first or not first.desc.is_plain:
+            return None
+        if first.buffer.name or not all(place and place.buffer is first.buffer for place in places):
+            return None
+        desc = prims.MemoryDesc(result.dims, result.dtype, strides=first.desc.strides, offset=first.desc.offset)
+        parts = [Place(first.buffer, desc).viewed(self.slices(concat)[name]) for name in concat.inputs]
+        return Place(first.buffer, desc) if parts == places else None
+
     def _is_live(self, value: Value) -> bool:
         return value in self._uses and self._uses[value][-1] > self.now
 

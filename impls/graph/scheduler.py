@@ -55,6 +55,8 @@ class Scheduler:
                 self._view(node, node.op)
             elif isinstance(node.op, Update):
                 self._update(node, node.op)
+            elif isinstance(node.op, prims.Concat) and (place := self._buffers.joined(node)):
+                self._buffers.settle(node.result, place)
             elif node.result not in self._buffers.concats or not self._concat(node):
                 self._operation(node)
         self._deliver()

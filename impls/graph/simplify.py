@@ -1,9 +1,12 @@
-"""Common subexpression elimination (CSE), copy elision, and stacks. The rewriter itself drops dead nodes."""
+"""Common subexpression elimination (CSE), copy elision, and views that would take a copy.
+
+The rewriter itself drops dead nodes.
+"""
 
 from collections.abc import Hashable
 
 import prims
-from prims.graph import Fusion, Node, Reshape, Rewriter, Update
+from prims.graph import Fusion, Node, Reshape, Rewriter, Update, Value
 
 from .matching import Nodes, is_plain
 
@@ -47,6 +50,32 @@ class Stacks(Fusion):
             parts = {name: new.reshape(value, (*before, 1, *after)) for name, value in node.inputs.items()}
             op = prims.Concat([part.desc for part in parts.values()], axis, dst=view.result.desc.like())
             new.add(op, node.attr, **parts, dst=view.result)
+            graph.replace([node, view], new)
+
+
+class BatchAxes(Fusion):
+    """A matmul takes back the batch axes that were flattened for it, as for `torch.bmm`. Those of heads take a copy."""
+
+    name = "batch_axes"
+    kinds = ("matmul",)
+
+    def rewrite(self, graph: Rewriter, node: Node) -> None:
+        view, dims = graph.sole_consumer(node.result), node.result.dims
+        if not view or not isinstance(view.op, Reshape) or not is_plain(node) or "bias" in node.inputs:
+            return
+        batch = view.result.dims[:-2]
+        is_split = len(dims) == 3 and len(batch) > 1 and view.result.dims[-2:] == dims[1:]
+        if not is_split or any(value.dims[:-2] != dims[:1] for value in node.inputs.values()):
+            return
+        new, operands = Nodes(), dict[str, Value]()
+        for name, value in node.inputs.items():
+            flattening, wanted = graph.producer(value), (*batch, *value.dims[1:])
+            is_flattened = flattening and isinstance(flattening.op, Reshape) and flattening.inputs["src"].dims == wanted
+            operands[name] = flattening.inputs["src"] if flattening and is_flattened else new.reshape(value, wanted)
+        if len(new) < len(operands):
+            assert isinstance(node.op, prims.Matmul)
+            descs = {name: value.desc for name, value in operands.items()} | {"dst": view.result.desc.like()}
+            new.add(node.op.replace(**descs), node.attr, **operands, dst=view.result)
             graph.replace([node, view], new)
 
 

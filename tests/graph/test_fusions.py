@@ -256,10 +256,39 @@ HIDDEN = numpy.float32(-numpy.inf)
         lambda s: softmax(s / 8**0.5),
         lambda s: ops.softmax((0.3 * s + prims.constant(numpy.where(CAUSAL, 0, HIDDEN))).astype("f32")).astype("f16"),
         lambda s: ops.softmax(ops.binary(s * 0.3, -math.inf, "select", src2=prims.constant(CAUSAL))),
+        lambda s: ops.softmax(ops.where(prims.constant(~CAUSAL), -math.inf, s)),
+        lambda s: ops.softmax(s.reshape(-1, 1, 6, 6) * 0.3 + frozen(6, 6).astype("f16")).reshape(s.shape),
     ],
 )
 def test_attention_written_out_is_sdpa(probabilities, shape):
     assert kinds(lambda q, k, v: probabilities(q @ k.mT) @ v, *[normal(*shape, dtype="f2") for _ in "qkv"]) == ["sdpa"]
+
+
+def bmm(a, b):
+    return (a.reshape(-1, *a.shape[2:]) @ b.reshape(-1, *b.shape[2:])).reshape(*a.shape[:3], -1)
+
+
+def test_flattened_heads_take_no_copy():
+    assert kinds(lambda x: bmm(heads := x.transpose(0, 2, 1, 3), heads.mT), normal(2, 6, 3, 8)) == ["matmul"]
+
+
+def test_attention_on_shifted_windows_adds_its_masks_first():
+    def function(x, bias, mask):
+        q, k, v = x.transpose(2, 0, 3, 1, 4)
+        scores = (bmm(q * 0.35, k.mT) + bias).reshape(2, 4, 3, 6, 6) + mask
+        return bmm(ops.softmax(scores.reshape(8, 3, 6, 6)), v)
+
+    assert kinds(function, normal(8, 6, 3, 3, 8), normal(3, 6, 6), normal(4, 1, 6, 6)) == ["binary", "reorder", "sdpa"]
+
+
+def test_a_concat_that_begins_a_later_one_is_a_view_of_it():
+    def function(x):
+        features = [ops.softmax(x)]
+        for _ in range(3):
+            features.append(ops.softmax(ops.concat(features, 1))[:, -8:] @ prims.constant(W))
+        return ops.softmax(ops.concat(features, 1))
+
+    assert kinds(function, X) == ["softmax", *["softmax", "matmul"] * 3, "softmax"]
 
 
 @pytest.mark.parametrize("inf_as_zero", [False, True])
