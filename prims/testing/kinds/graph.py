@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 
 from prims.graph import Graph, Node, evaluate, graph_of
 from prims.kinds.attr import Attr
-from prims.kinds.composite import Composite
+from prims.kinds.composite import Composite, Stage
+from prims.kinds.elementwise.eltwise import Eltwise
+from prims.kinds.gemm.matmul import Matmul
 from prims.kinds.operation import Operation
-from prims.memory import MemoryDesc
+from prims.memory import MemoryDesc, dtypes
 from prims.memory.rounding import limits, nearest
 from prims.testing.estimate import Estimate, magnitude
 from prims.testing.expected import Expectations
+from prims.testing.generators import Dice, register_generator
 from prims.testing.rule import TYPICAL, Data, Rule, register_rule, rule_for
 from prims.testing.sampling import everything
 
@@ -92,6 +95,19 @@ class CompositeRule(GraphRule):
 
     def __init__(self, op: Composite, attr: Attr) -> None:
         super().__init__(graph_of(op), attr)
+
+
+@register_generator("composite")
+def _composite(dice: Dice) -> Composite:
+    """Independent activations, or a product with an activation of its result."""
+    dtype, alg = dice.choice([dtypes.f32, dtypes.f16, dtypes.bf16]), dice.choice(["relu", "swish", "gelu_erf"])
+    if dice.chance(0.5):
+        sources = [dice.tensor(dice.dims(), dtype=dtype) for _ in range(dice.randint(2, 4))]
+        return Composite([Stage(Eltwise(source, alg)) for source in sources])
+    m, k, n = (dice.size(300) for _ in "mkn")
+    product = Matmul(dice.tensor((m, k), dtype=dtype), dice.tensor((k, n), dtype=dtype), dst=MemoryDesc((m, n), dtype))
+    stages = [Stage(product), Stage(Eltwise(product.dst, alg), links={"src": "dst_0"})]
+    return Composite(stages, ["dst_0"] * dice.chance(0.3))
 
 
 def _smoothed(errors: NDArray, values: NDArray) -> NDArray:
