@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import numpy
 
 from prims.errors import InvalidArguments
-from prims.kinds import post_ops
 from prims.kinds.algorithms import choice
-from prims.kinds.attr import Attr
-from prims.memory import Memory, as_dtype, dtypes
+from prims.memory import as_dtype, dtypes
 from prims.memory.libraries import is_traced, untraced
 from prims.memory.tags import MAX_RANK
 from prims.ops import _array_like as array_like
@@ -143,7 +141,7 @@ def _by_fft(src: Any, weights: Any, call: _Call) -> Any:
     spectrum = forward(array_like.cast(src, real), lengths, axes)
     weights, taps = array_like.cast(weights, real) * (1 / math.prod(lengths)), weights.shape  # the inverse's factor
     if len(axes) == len(taps) > 1 and taps[0] <= _FEW_ROWS and math.prod(lengths) >= _LARGE:
-        spectrum = _times_spectrum(spectrum, forward(weights, lengths[1:], axes[1:]))
+        spectrum *= _first_axis_transformed(forward(weights, lengths[1:], axes[1:]), lengths[0])
     else:
         spectrum *= forward(weights, lengths, axes)
     kept = [slice(m - 1 - low, n + high) for n, m, (low, high) in zip(src.shape, taps, call.padding, strict=True)]
@@ -153,16 +151,11 @@ def _by_fft(src: Any, weights: Any, call: _Call) -> Any:
     return array_like.cast(result, dtype)
 
 
-def _times_spectrum(spectrum: Any, rows: Any) -> Any:
-    """`rows` lack only the transform along axis 0. That is a thin matmul, whose epilogue takes the product too.
-
-    So the weights' spectrum, which is as large as the input's and would take as long, never reaches memory.
-    """
-    module, flat = array_like.library(spectrum), spectrum.reshape(len(spectrum), -1)
-    identity = module.diag(module.ones_like(rows.reshape(len(rows), -1)[:, 0]))
-    attr = Attr([post_ops.Binary("mul", Memory.of(flat).desc, "spectrum")])
-    basis = module.fft.fft(identity, len(spectrum)).T
-    return matmul(basis, rows.reshape(len(rows), -1), attr=attr, spectrum=flat).reshape(spectrum.shape)
+def _first_axis_transformed(rows: Any, length: int) -> Any:
+    """The FFT of a few rows padded to `length`, as a thin matmul. It writes the result once, and reads no zeros."""
+    module, flat = array_like.library(rows), rows.reshape(len(rows), -1)
+    basis = module.fft.fft(module.diag(module.ones_like(flat[:, 0])), length)
+    return matmul(basis.T, flat).reshape(length, *rows.shape[1:])
 
 
 @functools.lru_cache(maxsize=256)

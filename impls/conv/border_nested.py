@@ -20,12 +20,14 @@ from prims.memory import dtypes
 
 from ..common.catch_all import BLOCK, grid_size, sum_type
 from ..common.instanced import Instanced
+from ..common.integers import widest_dividing
 from ..compose.builder import TUNED, PlanBuilder
 from ..compose.views import Stage, TensorView
 from .deconv_nested import nested_convolution
 from .geometry import padded_range
 
-_MIN_OPERATIONS = 2**35  # of a 16-bit fprop; with fewer, the edges' launches cost what Hopper's kernel gains
+_MIN_OPERATIONS = 2**36  # of a 16-bit fprop; with fewer, the edges' launches cost what Hopper's kernel gains
+_RUN = 8  # channels that a thread folds
 _MIN_OUTPUTS = 24  # on an axis, so that its two edges are a small part
 
 
@@ -159,10 +161,12 @@ def _fold(
     dims, padded_dims = (
         [n - skipped * (own == 2 + axis) for own, n in enumerate(each)] for each in (result.dims, result.padded_dims)
     )
+    run = 1 if result.blocks or builder.policy.any_address else widest_dividing(_RUN, dims[1])
+    dims[1], padded_dims[1], runs = dims[1] // run, padded_dims[1] // run, codegen.Runs(1, run)
     on_axis = [int(own == axis) for own in range(op.spatial_rank)]
     parameters: dict[str, codegen.Parameter] = {
-        "Gradient": codegen.tensor(gradient.place, gradient.desc),
-        "Epilogue": problem.epilogue(),
+        "Gradient": codegen.tensor(gradient.place, gradient.desc, runs),
+        "Epilogue": problem.epilogue(runs=runs),
         "Outputs": codegen.space(result, dims, padded_dims),
         "geometry": longs(
             [*op.image_sizes, *padded_range(op), *[n * own for n in (margin, skipped) for own in on_axis]]
@@ -170,6 +174,7 @@ def _fold(
     }
     constants: dict[str, codegen.Constant] = {
         "Acc": op.real_dtype(),
+        "kRun": run,
         "kAxes": op.spatial_rank,
         "kBorder": BORDERS.index(op.border),
     }

@@ -39,7 +39,7 @@ PRIMS_INLINE i64 next_image(i64 start, i64 i, i64 size) {
     const i64 period = kMode == kCircular ? size : kMode == kReflect ? 2 * size - 2 : 2 * size;
     const auto next = [&](i64 phase) {
         u64 distance = phase >= start ? phase - start : start - 1 - phase;
-        const i64 remainder = take_digit(distance, period);
+        const i64 remainder = distance < u64(period) ? distance : take_digit(distance, period);
         return start + (phase >= start ? remainder : period - 1 - remainder);
     };
     return kMode == kCircular ? next(i) : minimum(next(i), next(-i - (kMode == kSymmetric)));
