@@ -12,7 +12,16 @@ from .builder import is_slow
 class Requantize(Instanced):
     name = "nested:requantize"
     kind = "matmul"
-    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout", "dynamic_scales", "rounding")
+    attrs = (
+        "post_ops",
+        "scales",
+        "zero_points",
+        "deterministic",
+        "dropout",
+        "dynamic_scales",
+        "rounding",
+        "padding_mode",
+    )
 
     def instances(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         """The best of each step, and then the best that take any address."""
