@@ -1,11 +1,12 @@
 """Casts between floats, absorbed by a neighbour that reads or writes any type. Mixed precision has many."""
 
 import prims
-from prims.graph import Fusion, Node, Permute, Reshape, Rewriter, Value
+from prims.graph import Fusion, Node, Permute, Reshape, Rewriter, Value, View
 
 from .matching import Nodes, is_wide_float, source
 
 _NORMALIZATIONS = ("batch_normalization", "group_normalization", "layer_normalization")
+_WITHOUT_EPILOGUE = ("pooling", "reduction", "resampling")
 
 
 class Widening(Fusion):
@@ -38,7 +39,7 @@ class Results(Fusion):
     """An output that is only cast is stored in that type: a gradient of parameters, or one with no epilogue."""
 
     name = "result_casts"
-    kinds = (*_NORMALIZATIONS, "convolution", "deconvolution", "inner_product", "pooling", "resampling")
+    kinds = (*_NORMALIZATIONS, *_WITHOUT_EPILOGUE, "convolution", "deconvolution", "inner_product")
 
     def rewrite(self, graph: Rewriter, node: Node) -> None:
         op, new, old, outputs = node.op, Nodes(), [node], dict(node.outputs)
@@ -46,11 +47,11 @@ class Results(Fusion):
         if node.impl or node.attr.demands or graph.is_constant(node.result):
             return
         for name, value in node.outputs.items():
-            is_open = (name.startswith("diff_") and name != "diff_src") or op.kind in ("pooling", "resampling")
+            is_open = (name.startswith("diff_") and name != "diff_src") or op.kind in _WITHOUT_EPILOGUE
             path = _to_cast(graph, value) if is_open and name not in node.inputs and name != "workspace" else []
             if path:
                 old, outputs[name] = [*old, *path], Value(value.desc.like(dtype=path[-1].result.dtype))
-                *views, cast = path
+                views, cast = [each for each in path if isinstance(each.op, View)], path[-1]
                 outputs[name] = seen = outputs[name] if views else cast.result
                 for view in views:
                     seen = new.add(view.op, src=seen, **({"dst": cast.result} if view is views[-1] else {}))
@@ -66,9 +67,9 @@ def _widens(narrow: Value, wide: Value) -> bool:
 
 
 def _to_cast(graph: Rewriter, value: Value) -> list[Node]:
-    """The views and then the cast that alone read it, if that is so."""
+    """The views and casts that alone read it, up to the last cast. Under autocast, a sum goes to 16 bits and back."""
     path: list[Node] = []
     while (node := graph.sole_consumer(path[-1].result if path else value)) and isinstance(node.op, Reshape | Permute):
         path.append(node)
     is_cast = node and source(graph, node.result, "reorder") and is_wide_float(value.dtype)
-    return [*path, node] if node and is_cast and node.result.dtype != value.dtype else []
+    return [*path, node, *_to_cast(graph, node.result)] if node and is_cast and node.result.dtype != value.dtype else []

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from prims.kinds.attr import Attr
-from prims.kinds.operation import Operation
+from prims.kinds.composite import Composite
+from prims.kinds.operation import Operation, Product
 from prims.tuning.workload import bytes_moved
 
 
@@ -32,6 +33,10 @@ def copy_us(op: Operation, attr: Attr, ceilings: Ceilings) -> float | None:
 
 
 def _arithmetic_us(op: Operation, attr: Attr, ceilings: Ceilings) -> float:
+    if isinstance(op, Composite):
+        return sum(
+            _arithmetic_us(stage.op, stage.attr, ceilings) for stage in op.stages if isinstance(stage.op, Product)
+        )
     bits = max(8, max((op.tensors()[name].dtype.bits for name in getattr(op, "factors", ())), default=32))
     if bits == 32 and attr.fpmath != "strict":
         bits = 16

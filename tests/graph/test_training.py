@@ -13,7 +13,8 @@ def graph_of(function, **descs):
 
 
 def total(x, axes=0):
-    return ops.reduction(x, "sum", axes).astype("f32")
+    """As the gradient of a bias is traced under autocast."""
+    return ops.reduction(x, "sum", axes, keepdims=True, dtype="f32").reshape(-1).astype(x.dtype).astype("f32")
 
 
 def mlp_forward(x, w, b):
