@@ -18,6 +18,12 @@ RELU = "{eltwise: {alg: relu}}"
 CONV = "kind: convolution, groups: 2, stride: 2, padding: 1"
 GROUPS = "{weights: {axes: [0, 1], groups: [32, 1]}}"
 WITH_PEERS = [
+    "kind: filter, src: 9x8:f32, weights: 3x4:f32, padding: same, mode: reflect, flip: true",
+    "kind: filter, src: 30:c64, weights: 5:c64, padding: full, conjugate: true",
+    "kind: convolution, src: 2x4x7x6:f32, weights: 3x4x3x3:f32, padding: 1, padding_mode: circular",
+    "kind: convolution, src: 2x4x7:f32, weights: 3x4x3:f32, padding: 2, padding_mode: reflect, prop: backward_weights",
+    "kind: matmul, src: 5x6:c64, weights: 6x7:c64",
+    "kind: binary, src0: 50:c128, src1: 50:c128, alg: mul",
     "kind: matmul, src: 64x32:f16:ba, weights: 32x48:f16:ba",
     "kind: matmul, src: 3x16x32:bf16, weights: 32x48:bf16, bias: 48:bf16",
     f"kind: matmul, src: 64x32:f32, weights: 32x48:f32:any, bias: 48:f32, attr: {{post_ops: [{RELU}]}}",

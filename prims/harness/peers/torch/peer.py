@@ -76,7 +76,7 @@ class Peer(Runnable):
             return 0.0
         desc = self._desc
         ours = ours if ours.desc == desc else reordered([ours], desc, self._engine)[0]
-        wide = torch.float64 if desc.dtype.bits > 16 else torch.float32
+        wide = torch.complex128 if desc.dtype.is_complex else torch.float64 if desc.dtype.bits > 16 else torch.float32
         actual = _as_tensor(ours, MemoryDesc((desc.size,), desc.dtype)).to(wide)
         expected = self._first_result.reshape(-1).to(wide)
         if self._is_coarse:
