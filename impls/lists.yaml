@@ -88,7 +88,7 @@ lists:
     - generic:requantize
     - generic:matmul
     - reference:matmul
-  moe: ["generic:moe_gemv", "hopper:moe", "nested:moe", "generic:moe", "reference:moe"]
+  moe: ["generic:moe_gemv", "hopper:moe", "mma:moe", "nested:moe", "generic:moe", "reference:moe"]
   pad: ["generic:pad_vectorized", "generic:pad", "reference:pad"]
   pooling:
     - nested:pooling_separable
@@ -224,6 +224,7 @@ modules:
   generic:gated_mlp: linear.gated_mlp_catch_all
   generic:moe: linear.gated_mlp_catch_all
   generic:moe_gemv: linear.moe_gemv
+  mma:moe: linear.moe_mma
   nested:moe: linear.moe_nested
   hopper:moe: linear.moe_sm90
   nested:gated_mlp: linear.gated_mlp_nested

@@ -39,11 +39,16 @@ class GroupedProblem(codegen.Problem):
         is_output: bool = False,
     ) -> codegen.Piece:
         """A tile lies within one group, so a vector for each group costs its epilogue no more than one for all."""
+        place = self.place(place) if isinstance(place, str) and place not in self._replaced else place
         piece = super().tensor(place, desc, runs and runs._replace(batch_axes=1), groups, is_output)
         return piece._replace(reads=tuple(axes - {0} for axes in piece.reads))
 
+    def place(self, name: str) -> prims.Arg | prims.Scratch:
+        """Where an argument lies."""
+        return prims.Arg(name)
+
     def groups(self) -> codegen.Piece:
-        return groups("offsets", self.descs["offsets"], self.op.total, self.op.groups_k)
+        return groups(self.place("offsets"), self.descs["offsets"], self.op.total, self.op.groups_k)
 
     def row_tiles(self, rows: int, tile_rows: int) -> int:
         """How many `find_group_tile` may be asked for, where dst is `rows` high."""
@@ -69,7 +74,9 @@ def layouts(problem: codegen.Problem) -> Mapping[str, prims.MemoryDesc]:
     return problem.layouts if isinstance(problem, GroupedProblem) else problem.descs
 
 
-def groups(place: str | prims.Scratch, offsets: prims.MemoryDesc, total: int, divides_k: bool = False) -> codegen.Piece:
+def groups(
+    place: prims.Arg | prims.Scratch, offsets: prims.MemoryDesc, total: int, divides_k: bool = False
+) -> codegen.Piece:
     """The `Groups` whose ends are at `place`."""
     ends = codegen.tensor(place, offsets)
     value = prims.Struct((ends.value, codegen.longs([offsets.dims[0], total])))

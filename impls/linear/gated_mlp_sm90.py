@@ -11,7 +11,7 @@ from prims.memory import dtypes
 from ..common.integers import ceil_div, ints
 from ..compose.builder import PlanBuilder
 from ..compose.nesting import variants
-from ..compose.views import TensorView
+from ..compose.views import Outer, TensorView
 from ..gemm.sm90.cost import GemmShape
 from ..gemm.sm90.launches import Extras, GemmProblem, HopperImpl, instances
 from ..gemm.sm90.matmul import result_constants
@@ -48,21 +48,28 @@ class GatedMlp(HopperImpl):
         yield prims.GatedMlp(src, weights, weights, weights), prims.Attr()
 
 
+def require_half_gates(op: prims.GatedMlp | prims.Moe, outer: Outer) -> None:
+    """That the gate and up projections multiply one 16-bit type, as it is stored."""
+    descs, attr = outer.descs, outer.attr
+    types = [descs[name].dtype for name in _GATED]
+    is_half = len(set(types)) == 1 and types[0].bits == op.intermediate_dtype.bits == 16
+    prims.require(is_half, "src, gate and up are {}, {} and {}, needs all f16 or all bf16", *types)
+    for name in _GATED:
+        prims.require(name not in attr.scales and name not in attr.zero_points, "{} is quantized", name)
+
+
 def dual_gemm(
     op: prims.GatedMlp | prims.Moe, builder: PlanBuilder, gated: TensorView
 ) -> tuple[GemmProblem, TmaOperand]:
     """The gate and up projections, whose gated product goes to the matrix `gated`; and src as its operand."""
     attr, experts = builder.outer.attr, [op.experts] if isinstance(op, prims.Moe) else []
     descs = builder.outer.descs
-    types = [descs[name].dtype for name in _GATED]
-    is_half = len(set(types)) == 1 and types[0].bits == op.intermediate_dtype.bits == 16
-    prims.require(is_half, "src, gate and up are {}, {} and {}, needs all f16 or all bf16", *types)
+    require_half_gates(op, builder.outer)
     for name in _GATED:
-        prims.require(name not in attr.scales and name not in attr.zero_points, "{} is quantized", name)
         prims.require(not descs[name].blocks, "{} is blocked: {}", name, descs[name])
     (rows, hidden), channels = gated.dims, op.sizes[1]
     prims.require(hidden % 8 == 0, "the hidden size is {}, needs a multiple of 8", hidden)
-    mma = mma_config(types[0], types[1], attr, channels)
+    mma = mma_config(op.src.dtype, op.src.dtype, attr, channels)
 
     k, *row_axes = axes_of(descs["src"])
     mn = merged(row_axes)

@@ -12,6 +12,7 @@ from ..common.integers import divisors, ints
 from ..compose.views import Outer
 from .gated_mlp_catch_all import activation
 from .gated_mlp_nested import as_matrix
+from .moe_routing import example
 
 _TYPES = (dtypes.f32, dtypes.f16, dtypes.bf16)
 _THREADS = (128, 256)
@@ -69,5 +70,4 @@ class Moe(Instanced):
             yield prims.Plan(steps, outer.descs, gated.nbytes, f"threads{threads}")
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
-        weights, ids = prims.MemoryDesc((8, 64, 64), "bf16", "any"), prims.MemoryDesc((2, 2), "s32")
-        yield prims.Moe(prims.MemoryDesc((2, 64), "bf16"), *[weights] * 3, ids, ids.with_dtype("f32")), prims.Attr()
+        yield example(2, "bf16")

@@ -10,7 +10,7 @@ from ..compose.builder import PlanBuilder
 from ..compose.nesting import variants
 from ..compose.views import Stage, TensorView
 from .gated_mlp_nested import as_matrix
-from .moe_routing import Routing
+from .moe_routing import Routing, example
 
 
 class Moe(Instanced):
@@ -34,8 +34,7 @@ class Moe(Instanced):
             yield plan._replace(steps=[routing.route(), *plan.steps, routing.combine(is_aligned)])
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
-        weights, ids = prims.MemoryDesc((4, 128, 128), "f16", "any"), prims.MemoryDesc((40, 2), "s32")
-        yield prims.Moe(prims.MemoryDesc((40, 128), "f16"), *[weights] * 3, ids, ids.with_dtype("f32")), prims.Attr()
+        yield example(40, "f32")
 
 
 class _SortedTokens:
@@ -45,7 +44,8 @@ class _SortedTokens:
         outer, self._builder, self._routing = builder.outer, builder, routing
         view, desc = as_matrix(outer, "src"), outer.descs["src"]
         self.values = self._gathered("src", view.of(desc))
-        self._forms, self._places = {}, {}
+        self._forms = {}
+        self._places: dict[str, prims.Arg | prims.Scratch] = {}
         for field in ("scales", "zero_points"):
             if given := getattr(outer.attr, field).get("src"):
                 name, form = "src" + given.SUFFIX, view.of_form(given, desc)

@@ -1,5 +1,8 @@
 """The two ends of a mixture of experts: sorting the tokens' choices by expert, and summing each token's results."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 import prims
 from prims import codegen
 from prims.memory import dtypes
@@ -7,7 +10,9 @@ from prims.memory import dtypes
 from ..common.hardware import VECTOR_BYTES
 from ..common.integers import ceil_div, divisors, ints, round_up
 from ..compose.builder import PlanBuilder
-from ..compose.views import Stage, TensorView
+from ..compose.nesting import variants
+from ..compose.views import Stage, TensorView, View
+from ..gemm.sm90.launches import Instance
 from .gated_mlp_nested import as_matrix
 
 _FEW_SLOTS, _ROUTE_THREADS = 2048, (256, 1024)  # for up to that many, and for more
@@ -43,12 +48,31 @@ class Routing:
         **operands: TensorView,
     ) -> Stage:
         """The grouped matmul with one of the experts' three matrices."""
-        outer, chain = self._builder.outer, [post_op] if post_op else []
-        places = {"src": src, "weights": outer.whole(weights), "offsets": self.ends, "dst": dst}
-        return outer.stage(prims.GroupedMatmul, places, chain, operands)  # type: ignore[arg-type]
+        outer, first = self._builder.outer, [post_op] if post_op else []
+        places: dict[str, View | TensorView] = {
+            "src": src,
+            "weights": outer.whole(weights),
+            "offsets": self.ends,
+            "dst": dst,
+        }
+        return outer.stage(prims.GroupedMatmul, places, first, operands)
 
     def down_stage(self) -> Stage:
         return self.stage(self.gated, "weights_down", self._results)
+
+    def plans(self, firsts: Iterator[Instance], family: str) -> Iterator[prims.Plan]:
+        """Given the ways to the gated product: each with the default down projection, then the first with its others.
+
+        Those are the instances whose names begin with `family`.
+        """
+        self._builder.run(self.down_stage())
+        downs, route = variants(self._builder), self.route()
+        default, down = next(firsts), next(downs)
+        others = ((default, each, f"+{each.name}") for each in downs if each.name.startswith(family))
+        for first, second, suffix in chain([(default, down, "")], ((each, down, "") for each in firsts), others):
+            steps = [route, *first.steps, *second.steps, self.combine(not suffix.endswith("unaligned"))]
+            used = max(first.scratchpad_bytes, second.scratchpad_bytes)
+            yield second._replace(steps=steps, scratchpad_bytes=used, name=first.name + suffix)
 
     def route(self) -> prims.Launch:
         op, threads = self._op, _ROUTE_THREADS[bool(self.rows > _FEW_SLOTS)]
@@ -85,3 +109,10 @@ class Routing:
         return codegen.launch(
             "linear/moe_combine.cu", "combine", grid, threads, parameters, constants, early_start=early
         )
+
+
+def example(tokens: int, dtype: str) -> tuple[prims.Operation, prims.Attr]:
+    """Two of eight experts for each token."""
+    weights, ids = prims.MemoryDesc((8, 256, 256), dtype, "any"), prims.MemoryDesc((tokens, 2), "s32")
+    src = prims.MemoryDesc((tokens, 256), dtype)
+    return prims.Moe(src, weights, weights, weights, ids, ids.with_dtype("f32")), prims.Attr()

@@ -1,6 +1,5 @@
 """A mixture of experts on Hopper: a grouped dual GEMM that gathers the tokens and gates, then a grouped matmul."""
 
-import itertools
 from collections.abc import Iterator
 
 import prims
@@ -9,12 +8,11 @@ from prims import codegen
 from ..common.hardware import VECTOR_BYTES
 from ..common.integers import ints
 from ..compose.builder import PlanBuilder
-from ..compose.nesting import variants
 from ..gemm.grouped.sm90 import instances
 from ..gemm.groups import groups
 from ..gemm.sm90.launches import Grouping, HopperImpl
 from .gated_mlp_sm90 import dual_gemm
-from .moe_routing import Routing
+from .moe_routing import Routing, example
 
 
 class Moe(HopperImpl):
@@ -36,19 +34,7 @@ class Moe(HopperImpl):
             output=gemm.output._replace(clips_rows=True),
             grouping=Grouping(groups(routing.ends.place, routing.ends.desc, routing.rows), op.experts, False, True),
         )
-
-        # Each instance of either GEMM goes with the other's default.
-        builder.run(routing.down_stage())
-        firsts, downs = instances(gemm, target), variants(builder)
-        first, down = next(firsts), next(downs)
-        route, combine = routing.route(), routing.combine()
-        for each in itertools.chain([first], firsts):
-            yield down._replace(steps=[route, *each.steps, *down.steps, combine], name=each.name)
-        for other in downs:
-            if other.name.startswith("hopper:"):
-                last = routing.combine(not other.name.endswith("unaligned"))
-                yield other._replace(steps=[route, *first.steps, *other.steps, last], name=f"{first.name}+{other.name}")
+        return routing.plans(instances(gemm, target), "hopper:")
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
-        weights, ids = prims.MemoryDesc((4, 256, 256), "bf16", "any"), prims.MemoryDesc((150, 2), "s64")
-        yield prims.Moe(prims.MemoryDesc((150, 256), "bf16"), *[weights] * 3, ids, ids.with_dtype("f32")), prims.Attr()
+        yield example(600, "bf16")

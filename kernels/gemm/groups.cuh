@@ -23,6 +23,8 @@ struct Groups {
 
     PRIMS_INLINE i64 end(i64 group) const { return ends.template load<i64>({group}); }
 
+    PRIMS_INLINE const int* gathered_rows() const { return nullptr; }
+
     // By a whole warp, so that its windows do not miss the cache one after the other.
     PRIMS_INLINE void prefetch() const {
         if (const i64 group = lane_id() * 16; group < count) ends.prefetch({group});
@@ -49,6 +51,13 @@ private:
         emulator::fail(message);
     }
 #endif
+};
+
+// Groups whose row r is row `indices[r]` of the operand.
+template <class Groups>
+struct Gathering : Groups {
+    const int* indices;
+    PRIMS_INLINE const int* gathered_rows() const { return indices; }
 };
 
 // A group, and the tiles that it has among those of all groups. With none, it is the rest.
@@ -118,6 +127,7 @@ struct GroupTile {
     u32 group, row, end_row, first_k, end_k;
     bool is_rest;
     f32 filling;
+    const int* gathered_rows;
 };
 
 // By a whole warp. The grid has a batch for each group that divides K. For those that divide the rows it has one, with
@@ -133,7 +143,7 @@ PRIMS_INLINE GroupTile find_group_tile(const Groups& groups, u32 batch, u32 row_
     const f32 filling = groups.filling(group.index);
     if constexpr (kGroupsK) return {batch, row_tile * kTileRows, rows, begin, end, is_rest, filling};
     const u32 row = begin + minimum(row_tile - group.first_tile, ceil_div(end - begin, kTileRows)) * kTileRows;
-    return {is_rest ? 0 : u32(group.index), row, end, 0, length, is_rest, filling};
+    return {is_rest ? 0 : u32(group.index), row, end, 0, length, is_rest, filling, groups.gathered_rows()};
 }
 
 // For the code that a kernel without groups discards.

@@ -119,7 +119,7 @@ def instances(gemm: GemmProblem, target: prims.Target, suits: launches.Suits | N
     """Every instance of a GEMM whose groups divide the rows, the fastest first."""
     assert gemm.grouping is not None
     _, rows, columns, (k_tiles,), *_ = gemm.shape
-    work = sm90_cost.Work(gemm.grouping.count, rows, columns * (1 + gemm.is_gated), k_tiles)
+    work = sm90_cost.Work(gemm.grouping.number, rows, columns * (1 + gemm.is_gated), k_tiles)
     tiles = [tile for tile in sm90_cost.rank(gemm.tables[0], work, target) if suits is None or suits(tile)]
     for tile in tiles:
         yield launches.instance(gemm, Choice(tile), target)

@@ -164,14 +164,15 @@ def _work(contraction: Contraction, path: OperandPath) -> cost.Work:
     phases, descs, itemsize = path.phases, contraction.problem.descs, contraction.a.dtype.itemsize
     batches, length = phases[0].batches.size, sum([phase.length for phase in phases])
     rows, columns = max([phase.rows.size for phase in phases]), max([phase.columns.size for phase in phases])
-    memory_bytes = descs[contraction.output].nbytes
-    for operand, mn in ((contraction.a, rows), (contraction.b, columns)):  # a stride may skip most of an image
-        assert isinstance(operand.place, prims.Arg)
-        memory_bytes += min(descs[operand.place.name].nbytes, batches * mn * length * itemsize)
     if grouped := contraction.grouped:
         batches, size = typical(grouped.op)
         rows, length = (rows, size) if grouped.op.groups_k else (size, length)
         memory_bytes = batches * ((rows + columns) * length + rows * columns) * itemsize
+    else:
+        memory_bytes = descs[contraction.output].nbytes
+        for operand, mn in ((contraction.a, rows), (contraction.b, columns)):  # a stride may skip most of an image
+            assert isinstance(operand.place, prims.Arg)
+            memory_bytes += min(descs[operand.place.name].nbytes, batches * mn * length * itemsize)
     has_carries = any(len(view.k.submodes) > 1 for view in (phases[0].a, phases[0].b))
     k_bytes = length * itemsize // len(phases)
     is_layer = contraction.problem.op.kind == "matmul" and batches == 1

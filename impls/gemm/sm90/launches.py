@@ -50,7 +50,7 @@ class Grouping(NamedTuple):
     """The batches of a GEMM as groups, whose sizes "gemm/sm90/group_scheduler.cuh" reads on the device."""
 
     groups: codegen.Piece
-    count: int
+    number: int
     divides_k: bool = False  # or else the rows, of which the shape then has one batch
     gathers_rows: bool = False
 
@@ -189,7 +189,7 @@ def _tile_scheduler(gemm: GemmProblem, choice: Choice, target: prims.Target) -> 
     cluster_rows, cluster_columns = tile.cluster_tile
     row_tiles = ceil_div(rows, cluster_rows)
     if gemm.grouping and gemm.groups_rows:  # the most that any offsets give
-        row_tiles = min(rows, rows // cluster_rows + gemm.grouping.count)
+        row_tiles = min(rows, rows // cluster_rows + gemm.grouping.number)
     column_tiles = ceil_div(columns, cluster_columns // (2 if gemm.is_gated else 1))
     cluster_tiles, active = batch * row_tiles * column_tiles, max_active_clusters(choice.cluster, target.sm_count)
     parts = int(workspace_splits(cluster_tiles, active, k_tiles[0])) if tile.workspace_split_k else len(k_tiles)

@@ -254,7 +254,7 @@ contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTA
     const u32 last = minimum(first + u32(phase.k_tiles_per_split), u32(phase.k_tiles));
     u8* stages = dynamic_shared();
     const u32 first_k = kIsGrouped ? tile.first_k : first * kTileK, end_k = kIsGrouped ? tile.end_k : last * kTileK;
-    LoaderA loader_a(a, phase.a, {batch, row, first_k, end_k}, stages);
+    LoaderA loader_a(a, phase.a, {batch, row, first_k, end_k, tile.gathered_rows, rows}, stages);
     LoaderB loader_b(b, phase.b, {batch, column, first_k, end_k}, stages + kStages * LoaderA::kStageBytes);
     WarpAccumulators acc = {};
     wait_for_previous_kernel();

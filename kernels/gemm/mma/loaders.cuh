@@ -36,6 +36,8 @@ PRIMS_INLINE Vec recoded(Vec vec) {
 // The part of an operand that one block multiplies.
 struct Slice {
     u32 batch, mn, k, k_end;
+    const int* indices = nullptr;  // if set, the rows to gather, of which those before `mn_end` exist
+    u32 mn_end = 0;
 };
 
 // The calls that do nothing.
@@ -104,7 +106,9 @@ public:
         const Position origin = view.origin + view.batch(slice.batch);
 #pragma unroll
         for (int i = 0; i < kMnPasses; ++i) {
-            mn_positions_[i] = origin + view.mn(minimum(slice.mn + own_mn(i), view.mn.count() - kMnUnit));
+            const u32 mn = slice.indices ? slice.indices[minimum(slice.mn + own_mn(i), slice.mn_end - 1)]
+                                         : minimum(slice.mn + own_mn(i), view.mn.count() - kMnUnit);
+            mn_positions_[i] = origin + view.mn(mn);
             if constexpr (Traits::kEvenTiles) mn_positions_[i] = mn_positions_[i] + view.k.step() * own_k(0);
         }
     }

@@ -86,7 +86,7 @@ def _liger() -> Callable[[Tensors], Any]:
     return layer
 
 
-class _RecordedItems(TorchFunctionMode):
+class _RecordedItems(TorchFunctionMode):  # type: ignore[misc]
     """Liger waits for the GPU to learn its grid, which no graph can capture. So it gets its first answer again."""
 
     _answer: int | None = None
