@@ -21,6 +21,8 @@ class HopperQuantized(HopperImpl):
     def instances(self, op: prims.GroupedMatmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
         """The groups count as more columns of one matmul, which has as many rows as most of them stay below."""
         require_narrow_weights(op, attr)
+        # TMA would load those along the rows, and a box must start on 16 bytes.
+        prims.require(not op.scales_on_load("src", attr), "src's scale varies along K")
         gemm, (count, size) = QuantizedGemm(op, attr, target), typical(op)
         rows = round_up(size + size // 4, 16)
         work = sm90_cost.Work(rows, count * op.dst.dims[1], op.sum_length, op.weights.dtype.bits, gemm.row)

@@ -172,20 +172,13 @@ wgrad_bf16x6:
 grouped:
   - {m: 256, n: 160, swapped: true}
   - {m: 256, n: 160, swapped: true, multicast: m}
-  - {m: 256, n: 160, swapped: true, multicast: n}
   - {m: 128, n: 256, swapped: true, multicast: n}
   - {m: 128, n: 96, ping_pong: true, swapped: true}
   - {m: 64, n: 32, consumers: 1, swapped: true}
 grouped_promoted:
-  - {m: 256, n: 128, multicast: n}
-  - {m: 128, n: 128, multicast: m}
-  - {m: 256, n: 128, swapped: true, multicast: n}
   - {m: 256, n: 96, swapped: true}
-  - {m: 256, n: 128, swapped: true, multicast: m}
-  - {m: 256, n: 144, swapped: true}
-  - {m: 128, n: 160, swapped: true, multicast: n}
   - {m: 128, n: 192, swapped: true, multicast: n}
-  - {m: 128, n: 160, swapped: true, multicast: m}
+  - {m: 128, n: 128, multicast: m}  # for block scales, which are too many registers along a wide N
   - {m: 128, n: 64, swapped: true}
   - {m: 64, n: 32, consumers: 1, swapped: true}
 
@@ -200,5 +193,4 @@ grouped_k:
   - {m: 128, n: 256, multicast: n}
   - {m: 128, n: 192, ping_pong: true, swapped: true, multicast: n}
   - {m: 128, n: 128, ping_pong: true, multicast: m}
-  - {m: 128, n: 128, ping_pong: true}
   - {m: 64, n: 64, ping_pong: true}
