@@ -4,7 +4,7 @@
     python examples/model_benchmark.py vit:64 bert:32:train --runners prims eager convert --jobs 4
 
 A step is a forward pass in bf16, or both passes under bf16 autocast. Its wall time includes the host's. Each run is a
-process of its own, with empty caches. Processes compile side by side, and take turns on the GPU to be timed.
+process of its own, with empty caches. `--jobs` of them compile side by side, and are then timed one at a time.
 """
 
 import argparse
@@ -17,16 +17,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import model_zoo
 import torch
+from torch._inductor import config as inductor_config
 
 RUNNERS = ("prims", "inductor", "frozen", "eager", "convert")
+CACHES = ("PRIMS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+READY = "ready"
 REPEATS, SECONDS = 5, 0.06  # of each repeat
 
 
@@ -79,17 +80,19 @@ def kernel_times(step: Callable[[], Any]) -> dict[str, float]:
     return {name: total for name, total in times.most_common() if total}
 
 
-def measure(workload: str, runner: str, turn: contextlib.AbstractContextManager) -> dict[str, Any]:
+def measure(workload: str, runner: str) -> dict[str, Any]:
+    """In a child, which says when it is ready and then waits for its turn."""
     torch.backends.cudnn.benchmark = True
-    torch._inductor.config.freezing = runner == "inductor" and not workload.endswith("train")  # Dynamo reads it too
+    inductor_config.freezing = runner == "inductor" and not workload.endswith("train")  # Dynamo reads it too
     built = model_zoo.build(workload, "cuda")
     step, began = stepper(built, runner), time.perf_counter()
     first = step().float().norm().item()
     first_result = time.perf_counter() - began
     wall_time(step, 4)
-    with turn:
-        count = max(3, round(SECONDS / wall_time(step, 2)))
-        seconds = min(wall_time(step, count) for _ in range(REPEATS))
+    print(READY, flush=True)
+    input()
+    count = max(3, round(SECONDS / wall_time(step, 2)))
+    seconds = min(wall_time(step, count) for _ in range(REPEATS))
 
     # A CUDA graph's pool counts as reserved, but not as allocated.
     torch.cuda.empty_cache()
@@ -102,16 +105,24 @@ def measure(workload: str, runner: str, turn: contextlib.AbstractContextManager)
     return {"workload": workload, "runner": runner, "norm": first, **found}
 
 
-def spawn(workload: str, runner: str, folder: Path, keeps_caches: bool) -> dict[str, Any] | None:
-    caches = ("PRIMS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    empty = {} if keeps_caches else {name: tempfile.mkdtemp(dir=folder) for name in caches}
-    command = [sys.executable, __file__, workload, "--runners", runner, "--lock", str(folder / "gpu")]
-    done = subprocess.run(command, env=os.environ | empty, capture_output=True, text=True, check=False)
-    if done.returncode:
-        print(f"{workload} failed on {runner}:\n{done.stderr[-2000:]}", flush=True)
-        return None
-    print(line := done.stdout.splitlines()[-1], flush=True)
-    return json.loads(line)
+def run_together(runs: Sequence[tuple[str, str]], keeps_caches: bool) -> Iterator[dict[str, Any]]:
+    with contextlib.ExitStack() as stack:
+        children: list[Any] = []
+        for workload, runner in runs:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            empty = {} if keeps_caches else {name: os.path.join(folder, name) for name in CACHES}
+            command = [sys.executable, __file__, workload, "--runners", runner, "--child"]
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            children.append(stack.enter_context(subprocess.Popen(command, env=os.environ | empty, **pipes)))
+        ready = [f"{READY}\n" in child.stdout for child in children]
+        for run, child, is_ready in zip(runs, children, ready, strict=True):
+            if is_ready:
+                print(file=child.stdin, flush=True)
+            if line := child.stdout.readline():
+                print(line, end="", flush=True)
+                yield json.loads(line)
+            else:
+                print("{} failed on {}".format(*run), flush=True)
 
 
 def report(results: list[dict[str, Any]]) -> None:
@@ -137,21 +148,20 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="processes at once, which slows each one's compiling")
     parser.add_argument("--keep-caches", action="store_true", help="use the compiled kernels of earlier runs")
     parser.add_argument("--json", type=Path, help="write the results here too")
-    parser.add_argument("--lock", help=argparse.SUPPRESS)
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU, and PyTorch finds none")
-    if args.lock:
-        print(json.dumps(measure(args.workloads[0], args.runners[0], filelock.FileLock(args.lock))))
+    if args.child:
+        print(json.dumps(measure(args.workloads[0], args.runners[0])), flush=True)
         return 0
 
     runs = [(workload, runner) for runner in args.runners for workload in args.workloads]
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(lambda run: spawn(*run, Path(folder), args.keep_caches), runs))
-    report(measured := [each for each in results if each])
+    waves = [runs[first : first + args.jobs] for first in range(0, len(runs), args.jobs)]
+    report(measured := [result for wave in waves for result in run_together(wave, args.keep_caches)])
     if args.json:
         args.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "runs": measured}, indent=1))
-    return int(None in results)
+    return int(len(measured) < len(runs))
 
 
 if __name__ == "__main__":

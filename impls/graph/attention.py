@@ -75,7 +75,8 @@ def _unmasked(graph: Rewriter, scores: Value, most: int = _MAX_MASKS) -> Iterato
 def _sdpa(graph: Rewriter, product: Node, softmax: Node, node: Node, scale: float, masks: Sequence[_Mask]) -> Nodes:
     operands, result = [product.inputs["src"], product.inputs["weights"], node.inputs["weights"]], node.result
     # In their own four dims they need no copy, as they may for one batch dim.
-    unmerged = [_matrices(graph, each, is_cast_skipped=False)[-1] for each in operands]
+    paths = [_matrices(graph, each, is_cast_skipped=False) for each in operands]
+    unmerged = [next((each for each in path if len(each.dims) == 4), path[0]) for path in paths]
     if len({each.dims[:-2] for each in unmerged}) == 1 and len(unmerged[0].dims) == 4:
         operands = unmerged
     queries, keys, values = operands

@@ -15,10 +15,10 @@ from prims.errors import InvalidArguments, unknown
 from prims.runtime.engine import Engine
 from prims.torch.backend.compiled import Compiled
 from prims.torch.backend.constants import FILLS
-from prims.torch.backend.interpolation import keep_whole
 from prims.torch.backend.layouts import tensors_of
 from prims.torch.backend.lowering import LOWERINGS
 from prims.torch.backend.pairing import pair
+from prims.torch.backend.replacements import keep_whole
 
 aten = torch.ops.aten
 

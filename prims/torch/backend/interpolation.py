@@ -1,40 +1,34 @@
-"""Keeping `interpolate` whole. AOTAutograd would decompose it into indexing, so it is replaced before that runs."""
+"""`interpolate` as an operator of ours. AOTAutograd would decompose PyTorch's into indexing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn import functional
 
 from prims import ops
 from prims.torch._operator import operator
-from prims.torch._tensors import FLOATS, is_channels_last, new_image
+from prims.torch._tensors import is_channels_last, new_image
 
 _PARAMETERS = ("input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
 _NEAREST = {"nearest": ("asymmetric", 0.0), "nearest-exact": ("half_pixel", 0.5)}
 _LINEAR = ("linear", "bilinear", "trilinear")
 
 
-def keep_whole(module: fx.GraphModule) -> None:
-    """Edits Dynamo's graph in place."""
-    for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
-        given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
-        if rule := _rule(given, given["input"].meta["example_value"], result := node.meta["example_value"]):
-            sizes = given.get("size"), given.get("scale_factor")
-            node.target, node.args, node.kwargs = _resample, (given["input"], *sizes, *rule, result.dtype), {}
-    module.recompile()
+def interpolation_for(node: fx.Node) -> tuple[Callable[..., Tensor], tuple, dict] | None:
+    """A function and its arguments to replace this call of `interpolate`, if ours samples where PyTorch's does."""
+    given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+    rule = _rule(given, given["input"].meta["example_value"], result := node.meta["example_value"])
+    return rule and (_resample, (given["input"], given.get("size"), given.get("scale_factor"), *rule, result.dtype), {})
 
 
 def _rule(given: dict[str, Any], x: Tensor, result: Tensor) -> tuple[str, str] | None:
-    """Our algorithm and coordinates, if they sample where PyTorch does."""
+    """The algorithm and the coordinates."""
     mode, factors = given.get("mode", "nearest"), _per_axis(given.get("scale_factor"), x)
-    if type(x) is not type(result) or x.dtype not in FLOATS or given.get("antialias") or x.layout != torch.strided:
-        return None
-    if not all(isinstance(factor, int | float | None) for factor in factors):
+    if given.get("antialias") or not all(isinstance(factor, int | float | None) for factor in factors):
         return None
     if mode in _LINEAR and given.get("align_corners"):
         return "linear", "align_corners"

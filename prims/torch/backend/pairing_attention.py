@@ -9,6 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
+import prims.torch.attention  # noqa: F401 (for its operators)
 from prims.torch.backend.constants import Constants
 from prims.torch.backend.edits import (
     arguments,
@@ -27,21 +28,27 @@ from prims.torch.backend.lowering.views import RESHAPES
 
 aten = torch.ops.aten
 
+_SYNONYMS = {"queries": "query", "keys": "key", "values": "value", "mask": "attn_mask", "attn_bias": "attn_mask"}
+_SYNONYMS |= {"dst": "out", "workspace": "logsumexp"}
 _KERNELS = ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
 ATTENTIONS = {
     getattr(aten, f"_scaled_dot_product_{name}").default: getattr(aten, f"_scaled_dot_product_{name}_backward").default
     for name in _KERNELS
 }
+ATTENTIONS[torch.ops.prims.sdpa.default] = torch.ops.prims.sdpa_backward.default
 
 
 def pair_attention(node: Node, constants: Constants, draw: Callable[[Node, float], tuple]) -> None:
-    given, backward = arguments(node), ATTENTIONS[node.target]
+    given, backward = _named(node), ATTENTIONS[node.target]
     readers = readers_of(node, *range(1, len(node.meta["val"])))
     if any(each.target != backward for each in readers) or given.get("return_debug_mask"):
         return
-    q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_bias", given.get("attn_mask"))
+    q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
     is_causal, for_mask = given["is_causal"], any(readers_of(each, 3) for each in readers)
-    if (for_mask and is_causal) or isinstance(given["dropout_p"], Node):
+    is_grouped = not statically_known_true(q.meta["val"].shape[1] == k.meta["val"].shape[1])
+    if (for_mask and (is_causal or is_grouped)) or any(
+        isinstance(given[name], Node) for name in ("dropout_p", "scale")
+    ):
         return
     if mask in constants and not for_mask:
         mask, is_triangle = _simplest_mask(constants, mask, q, k)
@@ -57,9 +64,15 @@ def pair_attention(node: Node, constants: Constants, draw: Callable[[Node, float
     for item in items_of(node, 1):
         item.meta["val"] = node.meta["val"][1]
     for reader in readers:
-        saved = arguments(reader)
+        saved = _named(reader)
         reader.args = reader.args[0], saved["out"], saved["logsumexp"], *inputs
         reader.target, reader.kwargs = attention.attention_backward, {**options, "for_mask": for_mask}
+    if (seed := given.get("seed")) is not None and not seed.users and seed.op == "call_function":
+        node.graph.erase_node(seed)  # a random operator never counts as dead
+
+
+def _named(node: Node) -> dict[str, Any]:
+    return {_SYNONYMS.get(name, name): value for name, value in arguments(node).items()}
 
 
 def _simplest_mask(constants: Constants, mask: Node, q: Node, k: Node) -> tuple[Node | None, bool]:
@@ -67,10 +80,15 @@ def _simplest_mask(constants: Constants, mask: Node, q: Node, k: Node) -> tuple[
     with unset_fake_temporarily(), _disable_current_modes():
         values = constants.value(mask)
         values = values[tuple([slice(None) if stride else slice(1) for stride in values.stride()])]
+        values = torch.where(values, 0.0, -torch.inf) if values.dtype == torch.bool else values
         if not values.any():
             return None, False
         rows, columns = q.meta["val"].shape[2], k.meta["val"].shape[2]
-        is_square = statically_known_true(rows == columns) and statically_known_true(rows == values.shape[-1])
+        is_square = (
+            values.ndim > 1
+            and statically_known_true(rows == columns)
+            and statically_known_true(rows == values.shape[-1])
+        )
         if is_square and (values == values.new_full([values.shape[-1]] * 2, -torch.inf).triu(1)).all():
             return None, True
     return mask, False

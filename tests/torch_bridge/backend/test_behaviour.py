@@ -224,6 +224,20 @@ def test_constant_masks_and_repeated_heads_reach_the_kernel_as_such(device, mask
     assert problems == [("top_left" if mask == "causal" else None, mask != "window", 2)] * 2
 
 
+def test_attention_with_a_learned_mask_and_inside_pytorchs_own_module(device):
+    layer = nn.MultiheadAttention(16, 2, batch_first=True).to(device, torch.float64)
+
+    def function(x, bias):
+        x = layer(x, x, x, need_weights=False)[0]
+        return functional.scaled_dot_product_attention(x, x, x, bias).view(-1)
+
+    inputs = randn(device, 3, 5, 16, requires_grad=True), randn(device, 5, 5, requires_grad=True)
+    assert_close(
+        *[(y := f(*inputs), torch.autograd.grad(y.sin().sum(), inputs)) for f in (compiled(function), function)]
+    )
+    assert [each.left for each in programs(function, *inputs)] == [[], []]
+
+
 @torch.no_grad()
 def test_attention_that_is_written_out_is_fused(device):
     def windows(qkv, bias, shifts):
@@ -234,7 +248,7 @@ def test_attention_that_is_written_out_is_fused(device):
     inputs = [torch.randn(dims, device=device).half() for dims in ((6, 9, 3, 2, 16), (2, 9, 9), (3, 9, 9))]
     assert_close(compiled(windows)(*inputs), windows(*[x.float() for x in inputs]).half(), atol=5e-3, rtol=5e-3)
     text = prims.torch.explain(windows, *inputs, target="sm_90a")
-    assert ":sdpa" in text and ":matmul" not in text
+    assert ":sdpa" in text and ":matmul" not in text and "  mul  " not in text
 
 
 def test_cross_entropy_saves_the_logits_in_their_own_type(device):

@@ -48,4 +48,7 @@ def _mask_gradient(gradient: Traced, lse: Traced, *inputs: Any, scale: float | N
     probabilities = ops.softmax(scores, inf_as_zero=True)
     # A matmul numbers its results as attention does its probabilities, so dropout hits the same ones.
     weighted = ops.matmul(gradient, v.mT, dtype=lse.dtype, **_dropout(*dropout)) * probabilities
-    return weighted - probabilities * ops.reduction(weighted, "sum", -1, keepdims=True)
+    whole = weighted - probabilities * ops.reduction(weighted, "sum", -1, keepdims=True)
+    sizes = (1,) * (whole.ndim - mask.ndim) + mask.shape
+    repeated = [axis for axis, size in enumerate(sizes) if size != whole.shape[axis]]
+    return (ops.reduction(whole, "sum", repeated) if repeated else whole).reshape(mask.shape)
