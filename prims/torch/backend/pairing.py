@@ -102,6 +102,9 @@ class _Pairing:
             retype(node, position, statistics_dtype(node))
         for reader in readers:
             reader.target, reader.kwargs = backward, {"eps": node.args[-1]}
+            reader.update_arg(1, before(reader.args[1], is_widening))  # so that the narrow input is what is saved
+            for position in (3, 4) if is_batch_norm else ():  # the running statistics
+                reader.update_arg(position, None)
 
     def max_pool(self, node: Node) -> None:
         rank, backward = stencils.MAX_POOLS[node.target]

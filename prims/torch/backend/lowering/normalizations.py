@@ -42,7 +42,7 @@ def layer_norm(ctx: Context, x: Traced, shape: Sequence[int], scale: Optional, s
 def layer_norm_backward(ctx: Context, gradient: Traced, x: Traced, shape: Sequence[int], *rest: Any, eps: float) -> Any:
     mean, variance, scale, _, wanted = rest
     statistics = [each.reshape(x.shape[: x.ndim - len(shape)]) for each in (mean, variance)]
-    tensors = _rows(gradient, shape), _rows(x, shape), *statistics, *_flat(scale)
+    tensors = _rows(gradient, shape), _rows(cast(x, gradient.dtype), shape), *statistics, *_flat(scale)
     diff_x, *others = _gradients(ops.layer_normalization_backward, wanted, *tensors, eps=eps)
     return diff_x.reshape(x.shape), *[None if each is None else each.reshape(shape) for each in others]
 
@@ -55,8 +55,9 @@ def group_norm(ctx: Context, x: Traced, scale: Optional, shift: Optional, *sizes
 
 
 @paired
-def group_norm_backward(ctx: Context, *args: Any, eps: float) -> Any:
-    *tensors, _, _, _, groups, wanted = args
+def group_norm_backward(ctx: Context, gradient: Traced, x: Traced, *rest: Any, eps: float) -> Any:
+    *others, _, _, _, groups, wanted = rest
+    tensors = gradient, cast(x, gradient.dtype), *others
     return _gradients(ops.group_normalization_backward, wanted, *tensors, groups=groups, eps=eps)
 
 
@@ -74,7 +75,8 @@ def batch_norm(ctx: Context, x: Traced, scale: Optional, shift: Optional, *rest:
 @paired
 def batch_norm_backward(ctx: Context, gradient: Traced, x: Traced, scale: Optional, *rest: Any, eps: float) -> Any:
     _, _, mean, variance, *_, wanted = rest
-    return _gradients(ops.batch_normalization_backward, wanted, gradient, x, mean, variance, scale, eps=eps)
+    tensors = gradient, cast(x, gradient.dtype), mean, variance, scale
+    return _gradients(ops.batch_normalization_backward, wanted, *tensors, eps=eps)
 
 
 def _keeps_statistics(ctx: Context) -> bool:
