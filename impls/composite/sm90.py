@@ -1,5 +1,5 @@
 """A product on the Hopper GEMM with the operation that reads its result: an expression of any elementwise steps, with
-several results or the sums of its columns, or the statistics of a batch normalization."""
+several results or the sums of its columns, or the statistics of a batch normalization, forward or backward."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ class ProductAndTail(HopperImpl):
     kind = "composite"
 
     def instances(self, op: Composite, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
-        prims.require(len(op.stages) == 2 and op.stages[1].links, "it is not one operation on another's result")
+        prims.require(len(op.stages) in (2, 3) and op.stages[1].links, "it is not one operation on another's result")
         product, names = op.stages[0], op.names[0]
         is_single = product.op.kind in ("matmul", "convolution") and product.op.prop != "backward_weights"
         prims.require(is_single, "its first stage is no matmul, fprop or dgrad")
@@ -37,11 +37,11 @@ class ProductAndTail(HopperImpl):
         prims.require(is_narrow, "the product's factors are not of 16 bits")
         prims.require(not product.parameters[product.op.result].accumulates, "the product adds to its result")
         apart = stage_by_stage(op, target)
-        first, second = (step.pd for step in apart.steps if isinstance(step, prims.Nested))
+        first, *_, last = (step.pd for step in apart.steps if isinstance(step, prims.Nested))
         prims.require((alone := first.impl_name) in _PRODUCTS, "the product runs on {}", alone)
-        if second.op.kind == "batch_normalization":
-            is_streamed = second.instance_name == "generic:normalization_lines/streamed"
-            prims.require(is_streamed, "the normalization runs on {}", second.instance_name)
+        if last.op.kind == "batch_normalization":
+            is_streamed = last.instance_name == "generic:normalization_lines/streamed"
+            prims.require(is_streamed, "the normalization runs on {}", last.instance_name)
 
         # The pointer to a hidden result is never followed.
         names = names | {product.op.result: op.result} if names[product.op.result] in op.hidden else names
@@ -66,19 +66,12 @@ class ProductAndTail(HopperImpl):
 def _instances(
     op: Composite, gemms: Sequence[GemmProblem], target: prims.Target, suits: launches.Suits | None
 ) -> Iterator[Instance]:
-    """Those with a packed store, the fastest first. Declines if the two operations would be quicker apart."""
-    found, alone = list[tuple[float, GemmProblem, Choice, Tail]](), float("inf")
-    for gemm in gemms:
-        alone = min(alone, next(launches.ranked(gemm, target))[0])
-        tail = tail_of(op, gemm, target)
-        if not (output := tail.output()).is_packable:
-            continue
-        fused = gemm._replace(output=output, overlaps_rows=False, most_kernels=0, shape=tail.shape())
-        for us, _, choice in launches.ranked(fused, target):
-            if tiles.can_pack(choice.tile, output.store_kind, target.shared_bytes, output.slots):
-                found += [(us, fused, choice, tail)] * (suits is None or suits(choice.tile))
-    prims.require(found, "the product has no packed store with room for it")
-    found.sort(key=lambda row: row[0])
+    """Declines if the last stage would be quicker apart."""
+    found = _ranked(op, gemms, target, suits)
+    if len(op.stages) > 2:
+        alone = _ranked(Composite(op.stages[:2], op.hidden), gemms, target, suits)[0][0]
+    else:
+        alone = min(next(launches.ranked(gemm, target))[0] for gemm in gemms)
     saved = found[0][3].saved_bytes / _DRAM_BYTES + _LAUNCH
     prims.require(found[0][0] < alone + saved, "it would slow the product by more than it takes alone")
 
@@ -87,3 +80,20 @@ def _instances(
         output, after, used = tail.summarized(set_rows, round_up(gemm.scratchpad_bytes, _ALIGNMENT))
         name, steps, _ = launches.instance(gemm._replace(output=output), choice, target)
         yield Instance(name, [*steps, *after], used)
+
+
+def _ranked(
+    op: Composite, gemms: Sequence[GemmProblem], target: prims.Target, suits: launches.Suits | None
+) -> list[tuple[float, GemmProblem, Choice, Tail]]:
+    """The choices with a packed store, the fastest first."""
+    found = list[tuple[float, GemmProblem, Choice, Tail]]()
+    for gemm in gemms:
+        tail = tail_of(op, gemm, target)
+        if not (output := tail.output()).is_packable:
+            continue
+        fused = gemm._replace(output=output, overlaps_rows=False, most_kernels=0, shape=tail.shape())
+        for us, _, choice in launches.ranked(fused, target):
+            if tiles.can_pack(choice.tile, output.store_kind, target.shared_bytes, output.slots):
+                found += [(us, fused, choice, tail)] * (suits is None or suits(choice.tile))
+    prims.require(found, "the product has no packed store with room for it")
+    return sorted(found, key=lambda row: row[0])

@@ -1,6 +1,7 @@
 """What follows a product, as the epilogue of the Hopper GEMM's packed store, and the kernels that finish its sums."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import prims
 from prims import codegen
@@ -48,6 +49,8 @@ _NO_STEPS = codegen.Piece(
 
 
 def tail_of(op: Composite, gemm: GemmProblem, target: prims.Target) -> "Tail":
+    if len(op.stages) > 2:
+        return _GradientSums(op, gemm, target)
     return (_Statistics if op.stages[1].op.kind == "batch_normalization" else _Expression)(op, gemm, target)
 
 
@@ -58,7 +61,7 @@ class Tail:
 
     def __init__(self, op: Composite, gemm: GemmProblem, target: prims.Target) -> None:
         self._stage, self._names, self._gemm, self._target = op.stages[1], op.names[1], gemm, target
-        self._product = gemm.output.desc
+        self._op, self._product = op, gemm.output.desc
         self._stores_product = not set(self._stage.links.values()) & set(op.hidden)
         self._loads = list(gemm.output.aux.loads) if gemm.output.aux else []
         self._stores: list[prims.Arg] = []  # but for the product
@@ -93,9 +96,28 @@ class Tail:
     def _expression(self, runs: codegen.Runs | None) -> codegen.Piece:
         return _NO_STEPS
 
-    def _summary(self, arguments: str, places: Sequence[prims.Scratch]) -> codegen.Piece:
-        value = prims.Struct([*places, ints([self._product.dims[self._gemm.output.vector_axis]])])
-        return codegen.Piece(f"hopper::Summary<{arguments}>", value, ("composite/sm90_summary.cuh",))
+    def _summary(self, name: str, members: Sequence[Any]) -> codegen.Piece:
+        value = prims.Struct([*members, ints([self._product.dims[self._gemm.output.vector_axis]])])
+        return codegen.Piece(f"hopper::{name}", value, ("composite/sm90_summary.cuh",))
+
+    def _second_pass(
+        self, index: int, keys: Sequence[str], set_rows: int, scratch: int
+    ) -> tuple[dict[str, Any], list[prims.Launch], int]:
+        """For that stage's batch norm: the places of these partial results, its other launches, and the scratchpad."""
+        stage, sets, operands = self._op.stages[index], ceil_div(self._gemm.shape.rows, set_rows), {}
+        norm = cast(prims.BatchNormalization, stage.op)
+        for key in keys:
+            dims = (sets, 1, 1 if key == "Weights" else norm.channels, *[1] * (norm.src.ndim - 2))
+            operands[key] = Operand(prims.Scratch(scratch), desc := prims.MemoryDesc(dims, "f32"))
+            scratch += round_up(desc.nbytes, _ALIGNMENT)
+        planner = _FromSets(codegen.Problem(norm, stage.attr), self._target, operands, scratch)
+        RowNormalization().add_passes(norm, planner)
+        plan, places = planner.plan(), {key: operand.place for key, operand in operands.items()}
+        return places, [relocated(each, self._op.names[index]) for each in plan.launches()], plan.scratchpad_bytes
+
+    def _require_channels(self, norm: prims.BatchNormalization) -> None:
+        channels = norm.against_src("scale", prims.MemoryDesc((norm.channels,), "f32"))
+        prims.require(self._has_columns and self._is_per_column(channels, norm.src), "the channels are not the columns")
 
     def _is_per_column(self, desc: prims.MemoryDesc, link: prims.MemoryDesc) -> bool:
         """Whether a tensor that broadcasts against the product, as `link` sees that, has a value for each column."""
@@ -112,29 +134,18 @@ class _Statistics(Tail):
         super().__init__(op, gemm, target)
         norm = self._stage.op
         assert isinstance(norm, prims.BatchNormalization)
-        self._norm = norm
         prims.require(norm.is_forward and not norm.global_stats, "the normalization finds no statistics")
         is_source = self._stage.links.keys() == {"src"} and self._stores_product and not self._stage.attr.scales
         prims.require(is_source and norm.real_dtype() == dtypes.f32, "the product is not just its src, and kept")
-        channels = norm.against_src("scale", prims.MemoryDesc((norm.channels,), "f32"))
-        prims.require(self._has_columns and self._is_per_column(channels, norm.src), "the channels are not the columns")
+        self._require_channels(norm)
         self._work, self._has_summary, self.saved_bytes = _MOMENTS_WORK, True, self._product.nbytes
 
     def summarized(self, set_rows: int, scratch: int) -> tuple[Output, list[prims.Launch], int]:
-        norm, sets, operands = self._norm, ceil_div(self._gemm.shape.rows, set_rows), {}
-        may_overflow = norm.src.dtype == dtypes.bf16
-        for key in ("Src", "PartialM2s", *["PartialShrunkM2s"] * may_overflow, "Weights"):
-            dims = (sets, 1, 1 if key == "Weights" else norm.channels, *[1] * (norm.src.ndim - 2))
-            operands[key] = Operand(prims.Scratch(scratch), desc := prims.MemoryDesc(dims, "f32"))
-            scratch += round_up(desc.nbytes, _ALIGNMENT)
-        places = [
-            operands.get(key, operands["Src"]).place for key in ("Src", "PartialM2s", "PartialShrunkM2s", "Weights")
-        ]
-        summary = self._summary(f"0, true, {str(may_overflow).lower()}", places)  # type: ignore[arg-type]
-        planner = _FromSets(codegen.Problem(norm, self._stage.attr), self._target, operands, scratch)
-        RowNormalization().add_passes(norm, planner)
-        plan = planner.plan()
-        return self.output(summary), [relocated(each, self._names) for each in plan.launches()], plan.scratchpad_bytes
+        may_overflow, keys = self._product.dtype == dtypes.bf16, ("Src", "PartialM2s", "PartialShrunkM2s", "Weights")
+        used = [key for key in keys if may_overflow or key != "PartialShrunkM2s"]
+        places, launches, scratch = self._second_pass(1, used, set_rows, scratch)
+        members = [places.get(key, places["Src"]) for key in keys]
+        return self.output(self._summary(f"Summary<0, true, {str(may_overflow).lower()}>", members)), launches, scratch
 
 
 class _FromSets(Planner):
@@ -202,7 +213,7 @@ class _Expression(Tail):
             return self.output(), [], scratch
         _, name, desc = self._total
         sums = prims.MemoryDesc((ceil_div(self._gemm.shape.rows, set_rows), desc.size), "f32")
-        summary = self._summary(f"{self._slot}, false, false", [prims.Scratch(scratch)] * 4)
+        summary = self._summary(f"Summary<{self._slot}, false, false>", [prims.Scratch(scratch)] * 4)
         pd = prims.PrimitiveDesc(prims.Reduction(sums, "sum", 0, dst=desc.reshape(1, -1), keepdims=True), self._target)
         used = scratch + round_up(sums.nbytes, _ALIGNMENT)
         finish = prims.Nested(pd, {"src": prims.Scratch(scratch), "dst": prims.Arg(name)})
@@ -214,6 +225,39 @@ class _Expression(Tail):
         loads = self._pieces | {value: codegen.tensor(*each, runs) for value, each in self._vectors.items()}
         slots = [codegen.Piece(f"hopper::Slot<{slot}>", prims.Struct(())) for slot in range(len(self._results))]
         return expression.elementwise(self._fused, loads, [*zip(self._results, slots, strict=True)])
+
+
+class _GradientSums(_Expression):
+    """An activation's gradient, with the two sums that a third stage, a batch norm's gradient, takes of it."""
+
+    def __init__(self, op: Composite, gemm: GemmProblem, target: prims.Target) -> None:
+        super().__init__(op, gemm, target)
+        last, names, self._norm = op.stages[2], op.names[2], cast(prims.BatchNormalization, op.stages[2].op)
+        is_gradient = isinstance(last.op, prims.BatchNormalization) and not (last.op.is_forward or last.op.global_stats)
+        prims.require(
+            is_gradient and not last.attr.demands, "its third stage is no gradient of a batch norm in training"
+        )
+        descs, stored = self._norm.tensors(), [place.name for place in self._stores]
+        is_linked = last.links == {"diff_dst": stored[0]} if len(stored) == 1 else False
+        is_sole = is_linked and stored[0] not in op.hidden and not (self._stores_product or self._total)
+        prims.require(
+            is_sole and "workspace" not in descs, "diff_dst is not the one result of the expression, and kept"
+        )
+        vector = prims.MemoryDesc((self._norm.channels,), "f32")
+        is_alike = descs["src"] == descs["diff_dst"] and descs["mean"] == descs["variance"] == vector
+        prims.require(
+            is_alike and self._norm.real_dtype() == dtypes.f32, "src or a statistic has another layout or type"
+        )
+        prims.require(0 < len(self._loads) < _MAX_SLOTS, "src finds no slot that the result leaves alone")
+        self._require_channels(self._norm)
+        self._loads.append(prims.Arg(names["src"]))
+        self._work, self._has_summary, self.saved_bytes = self._work + _MOMENTS_WORK, True, 2 * self._product.nbytes
+
+    def summarized(self, set_rows: int, scratch: int) -> tuple[Output, list[prims.Launch], int]:
+        places, launches, scratch = self._second_pass(2, ("DiffDst", "Src"), set_rows, scratch)
+        statistics = [prims.Arg(self._op.names[2][name]) for name in ("mean", "variance")]
+        members = [*places.values(), *statistics, self._norm.constant(self._norm.eps)]
+        return self.output(self._summary(f"GradientSummary<{len(self._loads) - 1}>", members)), launches, scratch
 
 
 def _instructions(step: str) -> int:

@@ -37,7 +37,7 @@ class SqueezeExcite(Fusion):
 
 class Tails(Fusion):
     """A product with what post-ops cannot express: a gradient of an activation, a second result, a bias's gradient, or
-    the statistics of a batch normalization."""
+    the sums over a batch that its normalization needs, forward or backward."""
 
     name = "product_tails"
 
@@ -55,8 +55,16 @@ class Tails(Fusion):
                     and not graph.bundle_of(path[-1])
                     and graph.can_merge([node, *path])
                 ):
-                    graph.bundle(self.name, [node, *path])
+                    longer = ([node, *path, norm] for norm in _norm_gradients(graph, path[-1].result))
+                    graph.bundle(self.name, next(filter(graph.can_merge, longer), [node, *path]))
                     break
+
+
+def _norm_gradients(graph: Rewriter, gradient: Value) -> list[Node]:
+    readers = [node for node in graph.ordered(graph.consumers(gradient)) if not graph.bundle_of(node)]
+    return [
+        each for each in readers if each.op.kind == "batch_normalization" and each.inputs.get("diff_dst") is gradient
+    ]
 
 
 def _may_follow(node: Node, product: Value) -> bool:

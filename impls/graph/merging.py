@@ -25,12 +25,11 @@ def merged(steps: Sequence[Placed], graph: Rewriter, dispatcher: Dispatcher) -> 
 
     for bundle, members in itertools.groupby(steps, bundle_of):
         for run in _runs([*members]) if bundle else ():
-            if len(run.steps) > 1 and dispatcher.is_tuned((composite := run.composite(uses)).problem):
-                found.append(composite)
-                continue
-            found += run.steps
-            if bundle and bundle[0] and len(run.steps) > 1:
-                graph.note(run.steps[0].nodes[0], bundle[0], f"no kernel gains by taking {run.steps[1].nodes[0]} too")
+            count, composite = _longest(run, uses, dispatcher)
+            found += [composite, *run.steps[count:]]
+            if bundle and bundle[0] and count < len(run.steps):
+                reason = f"no kernel gains by taking {run.steps[count].nodes[0]} too"
+                graph.note(run.steps[0].nodes[0], bundle[0], reason)
         found += members
     return found
 
@@ -71,11 +70,20 @@ class _Run:
         linked = dict.fromkeys(name for links in self._links for name in links.values())
         buffers = {name: places[name].buffer for name in linked if places[name].buffer.name is None}
         hidden = [name for name, buffer in buffers.items() if uses[buffer] == len(self._touched[buffer])]
-        # A normalization's second pass reads its source again.
-        hidden = hidden if stages[-1].op.kind != "batch_normalization" else []
+        if stages[-1].op.kind == "batch_normalization":  # whose second pass reads its input again
+            hidden = [name for name in hidden if name not in stages[-1].links.values()]
         places = {name: place for name, place in places.items() if name not in hidden}
         problem = Problem(Composite(stages, hidden), prims.Attr(), (), misaligned(places))
         return Placed(problem, places, tuple([node for step in self.steps for node in step.nodes]), self.steps[0].note)
+
+
+def _longest(run: _Run, uses: dict[Buffer, int], dispatcher: Dispatcher) -> tuple[int, Placed]:
+    """How many of its first steps become one, and that one. A product's tail may do without the batch norm after it."""
+    if len(run.steps) > 1 and dispatcher.is_tuned((composite := run.composite(uses)).problem):
+        return len(run.steps), composite
+    if len(run.steps) > 2 and run.steps[-1].problem.op.kind == "batch_normalization":
+        return _longest(_runs(run.steps[:-1])[0], uses, dispatcher)
+    return 1, run.steps[0]
 
 
 def _runs(steps: Sequence[Placed]) -> list[_Run]:

@@ -44,6 +44,11 @@ def block_backward(dy, skip, w, x):
     return gradient, ops.convolution_backward_weights(x, dy, w.shape).astype("f32")
 
 
+def norm_backward(dy, w, x, y, mean, variance):
+    gradient = ops.eltwise_backward(ops.convolution_backward_data(dy, w, x.shape), y, "relu")
+    return tuple(ops.batch_normalization_backward(gradient, x, mean, abs(variance), mean, shift=True))
+
+
 def downsampling_backward(dy, skip, w, x):
     strided = ops.convolution_backward_data(skip, w, x.shape, stride=2)
     return ops.eltwise_backward(strided + ops.convolution_backward_data(dy, w, x.shape), x, "relu")
@@ -114,6 +119,10 @@ CASES = {  # the arguments, and the implementation of each step
         ["composite", "foreach"],
     ),
     block_backward: ({"dy": IMAGE, "skip": IMAGE, "w": FILTERS, "x": IMAGE}, ["composite", "conv"]),
+    norm_backward: (
+        {"dy": IMAGE, "w": FILTERS, "x": IMAGE, "y": IMAGE, "mean": "64:f32", "variance": "64:f32"},
+        ["eltwise_streamed", "composite"],
+    ),
     downsampling_backward: (
         {"dy": IMAGE, "skip": "9x64x10x9:bf16:nhwc", "w": FILTERS, "x": IMAGE},
         ["conv", "composite"],

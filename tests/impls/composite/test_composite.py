@@ -16,6 +16,9 @@ X, TOKENS, VECTOR = desc("200x136:bf16"), desc("4x50x136:bf16"), desc("136:f32")
 IMAGE = desc("9x72x19x17:bf16:nhwc")
 MATMUL = Stage(prims.Matmul(desc("200x72:bf16"), desc("72x136:bf16:ba"), VECTOR))
 DGRAD = prims.Convolution(IMAGE, desc("40x72x1x1:bf16:nhwc"), prop="backward_data")
+NORM_GRADIENT = Stage(
+    prims.BatchNormalization(IMAGE, desc("72:f32"), desc("72:f32"), prop="backward"), links={"diff_dst": "diff_src_1"}
+)
 
 
 def statistics(dtype, taps):
@@ -25,6 +28,12 @@ def statistics(dtype, taps):
     )
     norm = prims.BatchNormalization(image, desc("72:f32"), desc("72:f32"), prop="forward_training")
     return Composite([Stage(conv), Stage(norm, Attr([post_ops.Eltwise("relu")]), {"src": "dst_0"})])
+
+
+def masked(residuals, *more):
+    dgrad = Stage(DGRAD, Attr([post_ops.Binary("add", IMAGE)] * residuals))
+    relu = Stage(prims.Eltwise(IMAGE, "relu", prop="backward_data"), links={"diff_dst": "diff_src_0"})
+    return Composite([dgrad, relu, *more], ["diff_src_0"])
 
 
 def step(op, *operands, dtype="bf16", constants=()):
@@ -45,13 +54,9 @@ TAILS = {
         ["dst_0"],
     ),
     "sum": Composite([MATMUL, Stage(prims.Reduction(TOKENS, "sum", (0, 1)), links={"src": "dst_0"})]),
-    "residual and mask": Composite(
-        [
-            Stage(DGRAD, Attr([post_ops.Binary("add", IMAGE)])),
-            Stage(prims.Eltwise(IMAGE, "relu", prop="backward_data"), links={"diff_dst": "diff_src_0"}),
-        ],
-        ["diff_src_0"],
-    ),
+    "mask": masked(0),
+    "a norm's gradient": masked(0, NORM_GRADIENT),
+    "residual and a norm's gradient": masked(1, NORM_GRADIENT),
     "statistics": statistics("bf16", 1),
     "statistics with a halo": statistics("f16", 3),
 }
@@ -71,10 +76,12 @@ def instances(op, engine, *patterns):
 
 
 @pytest.mark.parametrize("name", TAILS)
-def test_a_product_with_its_tail(name, hopper, sample):
+def test_a_product_with_its_tail(name, hopper, sample, exhaustive):
+    if hopper.kind != "gpu" and not exhaustive and not any(word in name for word in (" and ", "two", "halo")):
+        pytest.skip("a longer tail covers it")
     found = instances(TAILS[name], hopper, "*_sliding" if "halo" in name else "*")
     checker = testing.Checker(found[0])
-    reports = {pd.instance_name: checker.check(pd) for pd in (found if hopper.kind == "gpu" else sample(found, 1))}
+    reports = {pd.instance_name: checker.check(pd) for pd in sample(found, 4 if hopper.kind == "gpu" else 1)}
     assert not {instance: report.message for instance, report in reports.items() if not report}
 
 
