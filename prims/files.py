@@ -15,7 +15,6 @@ from prims.errors import InvalidArguments
 
 MAX_LINE = 1_000_000  # characters, in a file that is read line by line
 MAX_TEXT = 32_000_000  # characters, in one that is read whole
-_FLUSH_BYTES = 64 << 20
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # of Linux's renameat2
 
 
@@ -105,6 +104,7 @@ def replacing_folder(path: Path, check: Callable[[], None]) -> Iterator[Path]:
         with _draft_beside(target) as draft:
             draft.mkdir()
             yield draft
+            # Only now: a flush while the files are written stalls their writer for longer than it saves.
             for file in (each for each in draft.rglob("*") if each.is_file()):
                 with file.open("r+b") as opened:
                     if (model := target / file.relative_to(draft)).exists():
@@ -119,27 +119,6 @@ def replacing_folder(path: Path, check: Callable[[], None]) -> Iterator[Path]:
                 draft.rename(target)
     except OSError as error:
         raise InvalidArguments(f"cannot write {target}: {error.strerror}") from None
-
-
-@contextlib.contextmanager
-def flushing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
-    """Sends a large file to the disk while it is being written, so that little is left for the end. Gives the function
-    that is told of each write's size."""
-    from concurrent.futures import Future, ThreadPoolExecutor
-
-    flushes, waiting = list[Future[None]](), 0
-
-    def wrote(count: int) -> None:
-        nonlocal waiting
-        waiting += count
-        if waiting >= _FLUSH_BYTES and all(flush.done() for flush in flushes[-1:]):
-            flushes.append(pool.submit(os.fsync, file.fileno()))
-            waiting = 0
-
-    with ThreadPoolExecutor(1) as pool:
-        yield wrote
-    for flush in flushes:
-        flush.result()  # a failure is reported only once
 
 
 def _exchange(draft: Path, target: Path) -> None:

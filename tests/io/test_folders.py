@@ -204,17 +204,13 @@ def test_a_file_system_that_cannot_exchange_folders(monkeypatch):
     assert sorted(os.listdir()) == ["in", "out"]
 
 
-@pytest.mark.parametrize("flush_bytes", [1, 2**30])
-def test_a_full_disk_leaves_the_earlier_output(refused, monkeypatch, flush_bytes):
+def test_a_full_disk_leaves_the_earlier_output(refused, monkeypatch):
     convert("in out")
-    failures = [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
 
     def fsync(descriptor):
-        if failures:
-            raise failures.pop()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)
-    monkeypatch.setattr(files, "_FLUSH_BYTES", flush_bytes)
     refused("in out --dtype f16", "No space left")
 
 

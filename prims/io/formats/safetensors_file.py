@@ -94,14 +94,13 @@ def dump(file: BinaryIO, contents: Contents, progress: Progress) -> None:
 
     start = len(header())
     places = {name: start + array["data_offsets"][0] for name, array in arrays.items()}
-    with stream(entries, progress) as pieces, files.flushing(file) as wrote:
+    with stream(entries, progress) as pieces:
         for entry, data in pieces:
             file.seek(places[entry.name])
-            places[entry.name] += (count := file.write(data.data))
+            places[entry.name] += file.write(data.data)
             if entry.name in checksums:
                 checksums[entry.name] = checksum(data, checksums[entry.name])
             del data  # before the next tensor is made
-            wrote(count)
     file.seek(0)
     file.write(header())
 
