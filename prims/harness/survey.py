@@ -22,8 +22,10 @@ _LAYERS = 20
 
 
 def survey_cases(target: Target, seed: int = 0) -> list[Case]:
-    """Each implementation's first case comes before any second one, so that a run cut short has reached the most."""
-    columns = [_cases(impl, target, seed) for kind in kind_names() for impl in _implementations(kind, target)]
+    """For a run that is cut short, each implementation's first case comes before any second one, and the generic
+    ones, which are alike on every GPU, come last."""
+    impls = [impl for kind in kind_names() for impl in _implementations(kind, target)]
+    columns = [_cases(impl, target, seed) for impl in sorted(impls, key=lambda impl: impl.name.startswith("generic:"))]
     return with_distinct_names([case for row in itertools.zip_longest(*columns) for case in row if case])
 
 
