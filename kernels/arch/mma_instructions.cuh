@@ -181,16 +181,23 @@ PRIMS_INLINE Bits<4> ldmatrix(const u8* row) {
     return m;
 }
 
+PRIMS_INLINE void store_global_if(bool condition, void* to, const Bits<4>& words) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+                 :: "r"(u32(condition)), "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
+
 #if PRIMS_SM >= 80
 // One thread's copies from global to shared memory, which complete in the order of their groups.
 struct AsyncCopies {
-    // Unless `exists`, it writes zeros and reads nothing.
+    // Unless `exists`, it writes zeros and reads nothing. Unless `is_wanted`, it does nothing, with no branch.
     template <int kBytes>
-    PRIMS_INLINE void start(u8* to, const void* from, bool exists) {
+    PRIMS_INLINE void start(u8* to, const void* from, bool exists, bool is_wanted = true) {
 #define PRIMS_COPY(cache)                                                                                     \
-    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %3, 0;"                                            \
-                 "  cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, absent; }"                      \
-                 :: "r"(u32(__cvta_generic_to_shared(to))), "l"(from), "n"(kBytes), "r"(u32(exists)))
+    asm volatile("{ .reg .pred absent, wanted; setp.eq.u32 absent, %3, 0; setp.ne.u32 wanted, %4, 0;"         \
+                 "  @wanted cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, absent; }"              \
+                 :: "r"(u32(__cvta_generic_to_shared(to))), "l"(from), "n"(kBytes), "r"(u32(exists)),      \
+                    "r"(u32(is_wanted)))
         if constexpr (kBytes == 16) PRIMS_COPY("cg");  // only this size can go past L1
         else PRIMS_COPY("ca");
 #undef PRIMS_COPY

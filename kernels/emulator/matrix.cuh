@@ -87,9 +87,10 @@ Bits<4> ldmatrix(const u8* row, Site site = Site::here()) {
 class AsyncCopies {
 public:
     template <int kBytes>
-    void start(u8* to, const void* from, bool exists) {
+    void start(u8* to, const void* from, bool exists, bool is_wanted = true) {
         static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "no such cp.async");
         using Data = Bits<kBytes / 4>;
+        if (!is_wanted) return;
         if (started_ - landed_ == kCapacity) emulator::fail("has too many asynchronous copies in flight");
         Copy& copy = copies_[started_++ % kCapacity];
         copy = {{}, to, kBytes, groups_};

@@ -53,6 +53,7 @@ class Work(NamedTuple):
     memory_bytes: int  # of both operands and the output
     has_carries: bool  # k has several submodes
     is_layer: bool = False  # a matmul of one matrix, which meets every number of rows
+    is_plain: bool = False  # `MmaTile.plain` tiles take it
 
     def blocks(self, tile: MmaTile) -> int:
         return self.batches * ceil_div(self.rows, tile.m) * ceil_div(self.columns, tile.n)
@@ -86,19 +87,22 @@ def _rank(family: str, target: prims.Target, work: Work, packed_size: int | None
     ranked = MODEL.on(target).rank(choices, lambda choice, costs: estimate_us(work, choice, target, costs), family)
     if packed_size or not work.is_layer:
         return ranked
-    preferred = _shortlist(family, target, coarse(work.columns), power_of_two(work.k_bytes), work.itemsize)
+    preferred = _shortlist(
+        family, target, coarse(work.columns), power_of_two(work.k_bytes), work.itemsize, work.is_plain
+    )
     return sorted(ranked, key=lambda choice: choice.kernel not in preferred)
 
 
 @functools.lru_cache(maxsize=1024)
 def _shortlist(
-    family: str, target: prims.Target, columns: int, k_bytes: int, itemsize: int
+    family: str, target: prims.Target, columns: int, k_bytes: int, itemsize: int, is_plain: bool
 ) -> set[tuple[MmaTile, bool]]:
     kernels = [(tile, is_split) for tile in tiles_for(family, target) for is_split in (False, True)]
     places, counts = {kernel: index for index, kernel in enumerate(kernels)}, ROW_COUNTS[::2]
     times, costs = numpy.full((len(counts), len(kernels)), math.inf), MODEL.on(target).constants(family)
     for row, rows in zip(times, counts, strict=True):
-        work = Work(1, rows, columns, k_bytes, itemsize, (rows + columns) * k_bytes + rows * columns * itemsize, False)
+        memory_bytes = (rows + columns) * k_bytes + rows * columns * itemsize
+        work = Work(1, rows, columns, k_bytes, itemsize, memory_bytes, False, is_plain=is_plain)
         for choice in _choices(family, target, work, None):
             row[places[choice.kernel]] = estimate_us(work, choice, target, costs)
     return {kernels[index] for index in shortlist(times, _MAX_KERNELS)}
@@ -120,7 +124,7 @@ def _choices(family: str, target: prims.Target, work: Work, packed_size: int | N
 
     choices = []
     for tile in tiles:
-        if tile.m < most_m and tile.n < most_n:
+        if tile.m < most_m and tile.n < most_n and (work.is_plain or not tile.plain):
             k_tiles, slots = ceil_div(work.k_bytes, tile.k_bytes), target.sm_count * tile.blocks_per_sm(target)
             most = min(slots // work.blocks(tile), k_tiles // _MIN_K_TILES_PER_SPLIT, _MAX_SPLITS)
             choices.append(Choice(tile, 1, work.itemsize))

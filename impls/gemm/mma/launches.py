@@ -121,10 +121,20 @@ def fits(contraction: Contraction, path: OperandPath, atom: Atom, tile: MmaTile,
     """Whether the tile can load this path's operands without running out of registers."""
     if path.a.access.vector < tile.min_vector:
         return False
+    if tile.plain:
+        return True
     if sum([loads for _, loads in _loads(contraction, path, tile, target)]) * tile.prefetch > _MAX_LOADS:
         return False
     registers = tile.registers(target.lanes) + _more_registers(contraction, path, atom, tile, target)
     return target.vendor != "nvidia" or registers <= _NVIDIA_REGISTERS
+
+
+def is_plain(contraction: Contraction, path: OperandPath, target: prims.Target) -> bool:
+    """Whether the loads take so few registers that `MmaTile.plain` tiles fit."""
+    views = [view for phase in path.phases for view in (phase.a, phase.b)]
+    is_matrix = all(len(view.k.submodes) == 1 and not view.halo.guards for view in views) and not contraction.grouped
+    has_vectors = contraction.a.dtype.bits == 16 and path.a.access.vector == path.b.access.vector == 8
+    return is_matrix and has_vectors and params.word_type(views) == "u32" and not target.features.extra_registers
 
 
 def _more_registers(

@@ -18,7 +18,7 @@ from ...common.mma_atoms import Atom, atom_for
 from ..groups import layouts, typical
 from . import cost
 from .contraction import Access, Contraction, Phase, widest_access
-from .launches import LoadedOperand, OperandPath, fits, launches
+from .launches import LoadedOperand, OperandPath, fits, is_plain, launches
 from .params import INDEX_LIMIT
 from .repack import padded_size, repack
 from .self_test import trial_for
@@ -74,7 +74,8 @@ def candidates(
     """
     found = False
     for position, path in enumerate(_paths(contraction)):
-        ranking = cost.rank(atom.tile_family, target, _work(contraction, path), contraction.packed_size)
+        work = _work(contraction, path)._replace(is_plain=is_plain(contraction, path, target))
+        ranking = cost.rank(atom.tile_family, target, work, contraction.packed_size)
         choices = (choice for choice in ranking if fits(contraction, path, atom, choice.tile, target))
         for tile, splits, _ in choices:
             if splits == 1 or (position == 0 and not contraction.grouped):

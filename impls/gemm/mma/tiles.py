@@ -30,6 +30,7 @@ class MmaTile(NamedTuple):
     packed: bool = False
     prefetch: int = 1
     min_vector: int = 1
+    plain: bool = False
     options: tuple[str, ...] = ()
 
     def name(self, itemsize: int) -> str:
@@ -70,7 +71,7 @@ class MmaTile(NamedTuple):
 
     @functools.cache  # noqa: B019 - tiles live for ever
     def blocks_per_sm(self, target: prims.Target) -> int:
-        registers = self.registers(target.lanes)
+        registers = min(self.registers(target.lanes), 255) if self.plain else self.registers(target.lanes)
         blocks = hardware.blocks_per_sm(target, shared_bytes=self.shared_bytes, warps=self.warps, registers=registers)
         return max(1, min(blocks, _MAX_BLOCKS_PER_SM))
 

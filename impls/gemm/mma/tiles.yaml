@@ -5,6 +5,7 @@
 #   packed      B is preshuffled and goes straight to registers
 #   prefetch    k-tiles that wait in registers, where loads pass through them (1 unless given)
 #   min_vector  the fewest elements of A that one access must be able to load
+#   plain       it fills a thread's registers, and so takes only matrices of 16-bit values in whole vectors
 #   options     for the compiler
 
 sync:
@@ -28,6 +29,21 @@ sync:
     - [32, 64, 128, 2, 2, 5]
     - [16, 64, 256, 1, 4, 4]
     - [32, 32, 64, 2, 2, 4]
+
+sync_plain:
+  family: sync
+  size: 16
+  plain: true
+  tiles:
+    - [160, 256, 128, 2, 4, 3]
+
+sync_staged_plain:
+  family: sync_staged
+  size: 16
+  plain: true
+  tiles:
+    - [128, 256, 64, 2, 4, 2]
+    - [128, 128, 64, 2, 2, 2]
 
 sync_staged:
   family: sync_staged

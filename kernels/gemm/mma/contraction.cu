@@ -22,6 +22,11 @@ constexpr int kSteps = kTileK * sizeof(TraitsA::Element) / Atom::kStepBytes;
 static_assert(kMmaTilesM * Atom::kSize * kWarpsM == kTileM && kMmaTilesN * Atom::kSize * kWarpsN == kTileN);
 static_assert(kSteps >= 2, "the next step's fragments are read while this one's are multiplied");
 
+// mma.sync gives a lane two neighbouring columns of every eight. The rows of a K-major B can go to shared memory in any
+// order, and in the right one those pairs make up whole vectors of the output, which then need no staging.
+constexpr bool kEmitsDirectly =
+    Atom::kVector == 2 && kStoreVector >= 4 && TraitsB::kKMajor && kWarpN % (4 * kStoreVector) == 0;
+
 template <bool kIsB>
 struct TileShape {
     static constexpr int kMn = kIsB ? kTileN : kTileM, kWarpMn = kIsB ? kWarpN : kWarpM, kK = kTileK;
@@ -30,6 +35,13 @@ struct TileShape {
     static PRIMS_INLINE u32 warp_mn() {
         const u32 warp = threadIdx.x / kLanes;
         return (kIsB ? warp % kWarpsN : warp / kWarpsN) * kWarpMn;
+    }
+
+    // The row or column of the block's tile that shared memory holds in this place.
+    static PRIMS_INLINE u32 source(u32 place) {
+        if constexpr (!kIsB || !kEmitsDirectly) return place;
+        const u32 within = place % (4 * kStoreVector);
+        return place - within + within % 8 / 2 * kStoreVector + within / 8 * 2 + within % 2;
     }
 };
 
@@ -80,13 +92,17 @@ PRIMS_INLINE void promote(WarpAccumulators& recent, WarpAccumulators& acc) {
     }
 }
 
+// The next step's fragment of A takes the registers of this one's, once that has been multiplied. This leaves room for
+// a warp tile of 80 x 64. Fragments that are gathered or rounded, and AMD's, take too long to arrive for it.
+constexpr bool kReadsALate = PRIMS_SM && sizeof(TraitsA::Element) <= 2;
+
 // Shared memory holds kStages k-tiles, with one barrier for each k-tile unless there is only one stage. That barrier
 // comes before the k-tile's last MMA, which hides the first read of the next one.
 PRIMS_INLINE void mainloop(LoaderA& a, LoaderB& b, u32 tiles, WarpAccumulators& acc) {
     AsyncCopies copies;
     auto request = [&](u32 tile, u32 stage, int part, int parts) {
-        a.request(tile, stage, part, parts, copies);
-        b.request(tile, stage, part, parts, copies);
+        a.request(tile, stage, part, parts, tile < tiles, copies);
+        b.request(tile, stage, part, parts, tile < tiles, copies);
         if (part == parts - 1) copies.end_group();
     };
     auto land = [&](u32 tile, u32 stage, int slot) {
@@ -99,13 +115,15 @@ PRIMS_INLINE void mainloop(LoaderA& a, LoaderB& b, u32 tiles, WarpAccumulators& 
         copies.wait<maximum(kStages - 2, 0)>();
         sync_shared();  // the tile has arrived, and the one before it has been read
     };
-    struct Fragments {
-        Array<Atom::Fragment, kMmaTilesM> a;
-        Array<Atom::Fragment, kMmaTilesN> b;
+    Array<Atom::Fragment, kMmaTilesM> next_a;
+    Array<Atom::Fragment, kMmaTilesN> next_b;
+    auto read_a = [&](u32 stage, int step, int i) {
+        next_a[i] = a.fragment<false>(stage, step, TileShape<false>::warp_mn(), i);
     };
-    auto read = [&](u32 stage, int slot, int step) {
-        return Fragments{a.read<false, kMmaTilesM>(stage, slot, step, TileShape<false>::warp_mn()),
-                         b.read<true, kMmaTilesN>(stage, slot, step, TileShape<true>::warp_mn())};
+    auto read = [&](u32 stage, int slot, int step, bool with_a = !kReadsALate) {
+#pragma unroll
+        for (int i = 0; i < (with_a ? kMmaTilesM : 0); ++i) read_a(stage, step, i);
+        next_b = b.read<true, kMmaTilesN>(stage, slot, step, TileShape<true>::warp_mn());
     };
 
 #pragma unroll
@@ -117,22 +135,23 @@ PRIMS_INLINE void mainloop(LoaderA& a, LoaderB& b, u32 tiles, WarpAccumulators& 
         keep_order();
     }
     land(0, 0, 0);
-    Fragments next = read(0, 0, 0);
+    read(0, 0, 0, true);
 
     u32 stage = 0, free_stage = kStages - 1;
     auto multiply_tile = [&](u32 tile, int slot) {
         WarpAccumulators recent = {};
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-            const Fragments current = next;
+            const auto current_a = next_a;
+            const auto current_b = next_b;
             if (step < kSteps - 1) {
-                next = read(stage, slot, step + 1);
+                read(stage, slot, step + 1);
                 request(tile + kStages - 1, free_stage, step, kSteps - 1);
             } else {
                 free_stage = stage;
                 stage = stage == kStages - 1 ? 0 : stage + 1;
                 land(tile + 1, stage, (slot + 1) % kPrefetch);
-                next = read(stage, (slot + 1) % kPrefetch, 0);
+                read(stage, (slot + 1) % kPrefetch, 0);
             }
             keep_order();
 #pragma unroll
@@ -140,8 +159,9 @@ PRIMS_INLINE void mainloop(LoaderA& a, LoaderB& b, u32 tiles, WarpAccumulators& 
 #pragma unroll
                 for (int turn = 0; turn < kMmaTilesN; ++turn) {
                     const int j = i % 2 ? kMmaTilesN - 1 - turn : turn;  // back and forth, to reuse an operand
-                    Atom::multiply(kPromotes ? recent[i][j] : acc[i][j], current.a[i], current.b[j]);
+                    Atom::multiply(kPromotes ? recent[i][j] : acc[i][j], current_a[i], current_b[j]);
                 }
+                if (kReadsALate) read_a(stage, (step + 1) % kSteps, i);
             }
             if (kPromotes && (step + 1) % kStepsPerPromotion == 0) promote(recent, acc);
             keep_order();
@@ -161,7 +181,6 @@ PRIMS_INLINE void mainloop(LoaderA& a, LoaderB& b, u32 tiles, WarpAccumulators& 
         if (tile + slot < tiles) multiply_tile(tile + slot, slot);
     }
     copies.wait<0>();
-    sync_shared();  // the stages are free
 }
 
 // Vectors of accumulators, and where they lie in the block's tile.
@@ -183,6 +202,7 @@ PRIMS_INLINE void stage_and_emit(const WarpAccumulators& acc, Emit emit) {
     static_assert(kThreads / kLanes * Atom::kSize * kPitch * sizeof(Acc) <= kSharedBytes);
     using Piece = Array<Acc, kPiece>;
 
+    sync_shared();  // the stages are free
     const u32 lane = threadIdx.x % kLanes;
     Acc* strip = dynamic_shared<Acc>() + threadIdx.x / kLanes * Atom::kSize * kPitch;
     // Lanes that read vectors of eight would use only every other 16 bytes, so half of them find their pieces swapped.
@@ -224,6 +244,49 @@ PRIMS_INLINE void stage_and_emit(const WarpAccumulators& acc, Emit emit) {
     }
 }
 
+// With kEmitsDirectly, four lanes have four neighbouring vectors of a row, and of the row eight below it.
+template <class Emit>
+PRIMS_INLINE void emit_directly(const WarpAccumulators& acc, Emit emit) {
+    constexpr int kSpan = 4 * kStoreVector, kSpans = kWarpN / kSpan;
+    const u32 lane = threadIdx.x % kLanes;
+#pragma unroll
+    for (int number = 0; number < kMmaTilesM * kSpans; ++number) {
+        const int i = number / kSpans, left = number % kSpans * kSpan;
+        Staged<2> vecs;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            vecs.rows[r] = TileShape<false>::warp_mn() + i * Atom::kSize + Atom::row(lane, 2 * r);
+            vecs.columns[r] = TileShape<true>::warp_mn() + left + lane % 4 * kStoreVector;
+#pragma unroll
+            for (int e = 0; e < kStoreVector; ++e)
+                vecs.acc[r][e] = acc[i][left / Atom::kSize + e / 4][e / 2 % 2 * 4 + 2 * r + e % 2];
+        }
+        emit(vecs);
+    }
+}
+
+template <class Output, class At, class Run>
+PRIMS_INLINE void store_if(bool exists, const Output& output, const At& at, const Run& run) {
+    if (exists) output.store_run(at, run, kStoreVector);
+}
+
+#if PRIMS_CUDA
+// A predicated store. The compiler would branch around it and its address, and so compute them one by one.
+template <class T, int kRank, int kAxis, u32 kVarying, class At, class Run>
+PRIMS_INLINE void store_if(bool exists, Tensor<T, kRank, Runs<kAxis, kVector, kVarying>> output, const At& at,
+                           const Run& run) {
+    if constexpr (kBits<T> * kStoreVector == 128) {
+        T* to = output.data + output.offset(at);
+        Bits<4> words;
+        output.data = reinterpret_cast<T*>(&words);
+        output.store_run({}, run, kStoreVector);
+        store_global_if(exists, to, words);
+    } else if (exists) {
+        output.store_run(at, run, kStoreVector);
+    }
+}
+#endif
+
 extern "C" __global__ void PRIMS_MMA_BOUNDS
 contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTANT Array<Phase, kPhases> phases,
          Rasterization raster, Partials partials, Epilogue epilogue, Offsets offsets) {
@@ -260,7 +323,7 @@ contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTA
     wait_for_previous_kernel();
     mainloop(loader_a, loader_b, kIsGrouped ? ceil_div(end_k - first_k, kTileK) : last - first, acc);
 
-    stage_and_emit(acc, [&](const auto& vecs) {
+    const auto emit = [&](const auto& vecs) {
         constexpr int kCount = sizeof(vecs.acc) / sizeof(Vec);
         if constexpr (kSplitK) {
 #pragma unroll
@@ -278,11 +341,13 @@ contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTA
             }
 #pragma unroll
             for (int r = 0; r < kCount; ++r) {
-                if (kIsGrouped && row + vecs.rows[r] >= rows) continue;
-                if (targets[r].exists) epilogue.output.store_run(targets[r].at, values[r], kStoreVector);
+                const bool exists = targets[r].exists && (!kIsGrouped || row + vecs.rows[r] < rows);
+                store_if(exists, epilogue.output, targets[r].at, values[r]);
             }
         }
-    });
+    };
+    if constexpr (kEmitsDirectly) emit_directly(acc, emit);
+    else stage_and_emit(acc, emit);
 }
 
 extern "C" __global__ void

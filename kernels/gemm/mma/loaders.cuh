@@ -3,7 +3,8 @@
 // Every loader has the same calls, and ignores those that it has no use for:
 //
 //     prime(slot)                    starts loading one of the first Shape::kPrefetch k-tiles into registers
-//     request(tile, stage, ...)      starts a part of the copies of a later k-tile into a free stage of shared memory
+//     request(tile, stage, ...)      starts a part of the copies of a later k-tile into a free stage of shared memory.
+//                                    A k-tile past the last is not wanted: its zeros would only take bandwidth
 //     store(stage, slot)             moves a k-tile from registers to its stage
 //     refill(tile, slot)             starts loading a later k-tile into those registers
 //     read(stage, slot, step)        the warp's fragments for one step
@@ -45,7 +46,7 @@ struct IdleLoader {
     static constexpr bool kIsAsync = false;
     static constexpr int kStageBytes = 0;
     PRIMS_INLINE void prime(int) {}
-    PRIMS_INLINE void request(u32, u32, int, int, AsyncCopies&) const {}
+    PRIMS_INLINE void request(u32, u32, int, int, bool, AsyncCopies&) const {}
     PRIMS_INLINE void store(u32, int) const {}
     PRIMS_INLINE void refill(u32, int) {}
     PRIMS_INLINE void release(u32, int, int) {}
@@ -66,7 +67,7 @@ struct Swizzle {
     }
 };
 
-// The loader through shared memory. Shape has kMn x kK, the elements of a tile, and kThreads and kPrefetch.
+// The loader through shared memory. Shape has kMn x kK, the elements of a tile, kThreads, kPrefetch and source().
 template <class Traits, class Shape, class Atom>
 class SmemLoader : public IdleLoader {
     using T = typename Traits::Element;
@@ -106,8 +107,9 @@ public:
         const Position origin = view.origin + view.batch(slice.batch);
 #pragma unroll
         for (int i = 0; i < kMnPasses; ++i) {
-            const u32 mn = slice.indices ? slice.indices[minimum(slice.mn + own_mn(i), slice.mn_end - 1)]
-                                         : minimum(slice.mn + own_mn(i), view.mn.count() - kMnUnit);
+            const u32 own = slice.mn + Shape::source(own_mn(i));
+            const u32 mn = slice.indices ? slice.indices[minimum(own, slice.mn_end - 1)]
+                                         : minimum(own, view.mn.count() - kMnUnit);
             mn_positions_[i] = origin + view.mn(mn);
             if constexpr (Traits::kEvenTiles) mn_positions_[i] = mn_positions_[i] + view.k.step() * own_k(0);
         }
@@ -116,14 +118,15 @@ public:
     PRIMS_INLINE void prime(int slot) { refill(slot, slot); }
 
     template <class Copies>
-    PRIMS_INLINE void request(u32 tile, u32 stage, int part, int parts, Copies& copies) const {
+    PRIMS_INLINE void request(u32 tile, u32 stage, int part, int parts, bool is_wanted, Copies& copies) const {
         if constexpr (kIsAsync) {
 #pragma unroll
             for (int access = 0; access < kAccesses; ++access) {
                 const int i = access % kMnPasses, j = access / kMnPasses;
                 if (access * parts / kAccesses != part || !takes_part(i)) continue;
                 const Source source = locate(tile, i, j, 0);
-                copies.template start<sizeof(Vector)>(destination(stage, i, j), source.address, source.exists);
+                u8* to = destination(stage, i, j);
+                copies.template start<sizeof(Vector)>(to, source.address, source.exists, is_wanted);
             }
         }
     }
@@ -167,25 +170,28 @@ public:
     template <bool kIsB, int kMmaTiles>
     PRIMS_INLINE auto read(u32 stage, int, int step, u32 first) const {
         Array<typename Atom::Fragment, kMmaTiles> fragments;
-        u8* tile = stages_ + stage * kStageBytes;
 #pragma unroll
-        for (int i = 0; i < kMmaTiles; ++i) {
-            const auto piece = [&](u32 row, u32 byte, u32 further = 0) {
-                if constexpr (kSmemKMajor) {
-                    return Rows::at(tile, first + row, step * Atom::kStepBytes + byte, i * Atom::kSize + further);
-                } else {
-                    const u32 mma_tile = (first + i * Atom::kSize) * kItem;
-                    return Rows::at(tile, row, mma_tile + byte, step * Atom::kStepBytes / kItem + further);
-                }
-            };
-            const auto element = [&](u32 mn, u32 k, u32 further_mn, u32 further_k) {
-                return kSmemKMajor ? piece(mn, (k + further_k) * kItem, further_mn)
-                                   : piece(k, (mn + further_mn) * kItem, further_k);
-            };
-            if constexpr (kGathers) fragments[i] = Atom::template gather<kIsB>(threadIdx.x % kLanes, element);
-            else fragments[i] = Atom::template read<kIsB, !kSmemKMajor>(threadIdx.x % kLanes, piece);
-        }
+        for (int i = 0; i < kMmaTiles; ++i) fragments[i] = fragment<kIsB>(stage, step, first, i);
         return fragments;
+    }
+
+    template <bool kIsB>
+    PRIMS_INLINE auto fragment(u32 stage, int step, u32 first, int i) const {
+        u8* tile = stages_ + stage * kStageBytes;
+        const auto piece = [&](u32 row, u32 byte, u32 further = 0) {
+            if constexpr (kSmemKMajor) {
+                return Rows::at(tile, first + row, step * Atom::kStepBytes + byte, i * Atom::kSize + further);
+            } else {
+                const u32 mma_tile = (first + i * Atom::kSize) * kItem;
+                return Rows::at(tile, row, mma_tile + byte, step * Atom::kStepBytes / kItem + further);
+            }
+        };
+        const auto element = [&](u32 mn, u32 k, u32 further_mn, u32 further_k) {
+            return kSmemKMajor ? piece(mn, (k + further_k) * kItem, further_mn)
+                               : piece(k, (mn + further_mn) * kItem, further_k);
+        };
+        if constexpr (kGathers) return Atom::template gather<kIsB>(threadIdx.x % kLanes, element);
+        else return Atom::template read<kIsB, !kSmemKMajor>(threadIdx.x % kLanes, piece);
     }
 
 private:

@@ -8,6 +8,7 @@ using T = Traits::Element;
 
 struct Shape {
     static constexpr int kMn = kTileMn, kK = kTileK, kThreads = ::kThreads, kPrefetch = 1;
+    static PRIMS_INLINE u32 source(u32 place) { return place; }
 };
 using Loader = SmemLoader<Traits, Shape, NoAtom>;
 

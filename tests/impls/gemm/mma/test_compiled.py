@@ -53,7 +53,8 @@ def test_the_examples_reach_every_tile_and_every_form(arch):
     target, names = prims.Target.named(arch), {pd.plan.name for pd in instances(arch)}
     family = atom_for(dtypes.f16, dtypes.f16, 1, prims.Attr(), target).tile_family
     for tile in [tile for size in (None, 16, 32) for tile in tiles_for(family, target, size)]:
-        assert any(name.startswith(tile.name(2)) for name in names), tile
+        is_offered = not (tile.plain and target.features.extra_registers)
+        assert any(name.startswith(tile.name(2)) for name in names) == is_offered, tile
     for form in ("split", "repack", "scalar_transpose", "vec_transpose", "unaligned", "1x1s1p0"):
         assert any(form in name for name in names), form
     assert max(launch.shared_bytes for pd in instances(arch) for launch in pd.plan.launches()) <= target.shared_bytes

@@ -144,7 +144,7 @@ def test_a_tile_needs_no_more_shared_memory_when_a_and_b_are_swapped():
 
 
 def test_large_problems_get_large_tiles_and_narrow_ones_narrow_tiles():
-    assert plan(matmul(8192, 8192, 4096), "sm_90a").plan.name.startswith(("sync_128x256", "sync_256x128"))
+    assert plan(matmul(8192, 8192, 4096), "sm_90a").plan.name.startswith("sync_plain_160x256")
     assert plan(matmul(2, 8192, 4096), "sm_90a").plan.name.startswith("sync_16x")
     assert "x16x" in plan(conv(64, 56, 64, groups=4), "sm_90a").plan.name
 

@@ -72,7 +72,7 @@ def check_tile(tile, kind, engine):
 @pytest.mark.parametrize("tile", [tile for tile in all_tiles() if tile.family == "sync"], ids=lambda t: t.name(2))
 def test_each_nvidia_tile_on_the_gpu(tile, kind):
     target = prims.Engine("gpu").target
-    if target.vendor != "nvidia" or tile not in tiles_for("sync", target):
+    if target.vendor != "nvidia" or tile not in tiles_for("sync", target) or (tile.plain and kind != "matmul"):
         pytest.skip("not a tile of this GPU")
     check_tile(tile, kind, "gpu")
 
@@ -82,7 +82,9 @@ def test_tiles_in_the_emulator(arch, sample):
     target = prims.Target.named(arch)
     family = atom_for(dtypes.f16, dtypes.f16, 1, Attr(), target).tile_family
     tiles = [tile for size in (None, 16, 32) for tile in tiles_for(family, target, size)]
-    cases = [(tile, "matmul") for tile in tiles] + [(tile, "convolution") for tile in tiles if not tile.packed]
+    cases = [(tile, "matmul") for tile in tiles] + [
+        (tile, "convolution") for tile in tiles if not (tile.packed or tile.plain)
+    ]
     for tile, kind in sample(cases, 2):
         check_tile(tile, kind, f"emulator:{arch}")
 
