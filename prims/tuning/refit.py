@@ -24,14 +24,15 @@ from prims.testing import Checker
 from prims.tuning import fitting, subjects
 from prims.tuning.fitting import Sample, Timing
 from prims.tuning.timer import time_precisely, time_roughly
-from prims.tuning.workers import Workers
+from prims.tuning.workers import Workers, core_count
 from prims.tuning.workload import Workload
 
 _TIMING_SHARE = 0.65  # of the time. The rest is for fitting, and for trying the fits
 _MIN_LAYERS, _MAX_LAYERS = 6, 48  # of a model; of an implementation
 _MAX_DRAWS = 4 * _MAX_LAYERS
 _MAX_INSTANCES = 24  # of a layer
-_AHEAD = 2  # layers of each implementation whose kernels compile at a time
+_LAYERS_IN_A_TURN = 12
+_KERNELS_PER_CORE, _MAX_QUEUED = 6, 8  # that compile, and the layers that wait, while another is timed
 _HELD_OUT = 3  # one layer in so many
 _LEAST_GAIN = 1.005  # a smaller one is noise
 _CHECKED = 3  # of the instances that a fit turns to
@@ -73,7 +74,8 @@ def refit(engine: Engine, target: Target, deadline: float, seed: int, barred: Co
 def _time_layers(
     impls: Sequence[str], engine: Engine, target: Target, workers: Workers, deadline: float, seed: int
 ) -> list[Timing]:
-    """Of the layers whose kernels are ready, that of the implementation with the fewest timings goes first."""
+    """With few cores there is time to compile for only some models. So the implementations get enough layers for a fit
+    one after the other, and only then share the time that is left."""
 
     def layers(impl: str) -> Iterator[_Layer]:
         drawn = (
@@ -84,17 +86,23 @@ def _time_layers(
             yield _Layer(pds, workers.compile_plans(pds))
 
     upcoming = {impl: layers(impl) for impl in impls if subjects.is_offered(impl, target)}
-    queue = [layer for _ in range(_AHEAD) for each in upcoming.values() for layer in itertools.islice(each, 1)]
-    timings, counts = list[Timing](), collections.Counter[str]()
-    while queue and (left := deadline - time.monotonic()) > 0:
-        compiling = [kernel for layer in queue for kernel in layer.kernels if not kernel.done()]
-        if not (ready := [layer for layer in queue if all(kernel.done() for kernel in layer.kernels)]):
+    backlog = _KERNELS_PER_CORE * core_count()
+    queue, timings, drawn = list[_Layer](), list[Timing](), collections.Counter[str]()
+    while (queue or upcoming) and (left := deadline - time.monotonic()) > 0:
+        compiling = {kernel for layer in queue for kernel in layer.kernels if not kernel.done()}
+        if upcoming and len(compiling) < backlog and len(queue) < _MAX_QUEUED:
+            impl = min(upcoming, key=lambda impl: drawn[impl] // _LAYERS_IN_A_TURN)
+            drawn[impl] += 1
+            if layer := next(upcoming[impl], None):
+                queue.append(layer)
+            else:
+                del upcoming[impl]
+            continue
+        if not (layer := next((each for each in queue if compiling.isdisjoint(each.kernels)), None)):
             wait(compiling, left, FIRST_COMPLETED)
             continue
-        queue.remove(layer := min(ready, key=lambda layer: counts[layer.pds[0].impl_name]))
+        queue.remove(layer)
         impl, workload = layer.pds[0].impl_name, Workload(layer.pds[0], engine)
-        queue += itertools.islice(upcoming[impl], 1)
-        counts[impl] += 1
         runnables = {}
         for pd in layer.pds:
             with contextlib.suppress(CompileError):  # the model need not know it

@@ -71,16 +71,16 @@ def attention(dice: random.Random) -> Problem:
     return Sdpa(tensor, tensor, tensor, causal=dice.choice((None, "top_left"))), Attr()
 
 
-# For each implementation: the table that ranks its instances, and what draws a problem.
+# For each implementation: the table that ranks its instances, and what draws a problem. The most used come first.
 SUBJECTS: dict[str, tuple[str, Callable[[random.Random], Problem]]] = {
     "hopper:matmul": ("gemm/sm90/costs.yaml", lambda dice: matmul(dice, "f16")),
     "hopper:conv": ("gemm/sm90/costs.yaml", lambda dice: convolution(dice, "f16")),
+    "mma:matmul": ("gemm/mma/costs.yaml", lambda dice: matmul(dice, "f16")),
+    "mma:conv": ("gemm/mma/costs.yaml", lambda dice: convolution(dice, "f16")),
     "hopper:conv_small": ("conv/implicit_gemm/sm90_small_f32_costs.yaml", lambda d: convolution(d, "f32", batch=8)),
     "hopper:grouped_matmul": ("gemm/grouped/sm90_costs.yaml", grouped_matmul),
     "hopper:rnn": ("rnn/costs.yaml", lstm),
     "hopper:sdpa": ("attention/sm90_costs.yaml", attention),
-    "mma:matmul": ("gemm/mma/costs.yaml", lambda dice: matmul(dice, "f16")),
-    "mma:conv": ("gemm/mma/costs.yaml", lambda dice: convolution(dice, "f16")),
     "mma:narrow_conv": ("conv/halo/costs.yaml", lambda dice: convolution(dice, "f16", dice.choice((4, 8, 16)))),
     "mma:quantized": ("gemm/weight_only/costs.yaml", lambda dice: matmul(dice, "bf16", "s4", rows=128, most=16384)),
     "generic:matmul_tiled": ("gemm/simt_costs.yaml", lambda dice: matmul(dice, "f32", rows=2048, most=4096)),

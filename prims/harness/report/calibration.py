@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from prims.harness.calibration import Calibration
+from prims.harness.case import Case
 from prims.harness.report.results import Result
 from prims.harness.report.text import printable, shortened
 
@@ -42,6 +43,7 @@ def markdown(run: Calibration, versions: Mapping[str, str]) -> str:
         for r in run.timings
     ]
     constants = [f"{each.model}: {dict(each.fitted.constants)}" for each in run.refits if each.fitted]
+    missed = ", ".join(_implementations(run.sample)[len(_implementations(run.sample[: len(run.checks)])) :])
     blocks = [
         f"# prims calibrate: {'passed' if run.passed else 'FAILED'}",
         _table(("", ""), facts),
@@ -49,6 +51,7 @@ def markdown(run: Calibration, versions: Mapping[str, str]) -> str:
         *(["## Failures", *[_failure(run.engine.name, result) for result in run.failures]] if run.failures else []),
         "## Checks",
         checks_summary(run),
+        *([f"There was no time for {missed}."] if missed else []),
         "## Cost models",
         _table(("Model", "Layers", "Old error", "New error", "Speed-up", "Least", "Outcome"), refits),
         *([_code(constants)] if constants else []),
@@ -60,12 +63,13 @@ def markdown(run: Calibration, versions: Mapping[str, str]) -> str:
 
 def checks_summary(run: Calibration) -> str:
     statuses = Counter(result.status for result in run.checks)
-    every = dict.fromkeys(f"{case.impl} ({case.fields['kind']})" for case in run.sample)
-    reached = {f"{case.impl} ({case.fields['kind']})" for case in run.sample[: len(run.checks)]}
+    reached, every = (len(_implementations(cases)) for cases in (run.sample[: len(run.checks)], run.sample))
     counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common()) or "None ran"
-    missed = ", ".join(name for name in every if name not in reached)
-    text = f"{counts}, of {len(run.sample)} cases, on {len(reached)} of {len(every)} implementations."
-    return f"{text} There was no time for {missed}." if missed else text
+    return f"{counts}, of {len(run.sample)} cases, on {reached} of {every} implementations."
+
+
+def _implementations(cases: Sequence[Case]) -> list[str]:
+    return list(dict.fromkeys(f"{case.impl} ({case.fields['kind']})" for case in cases))
 
 
 def anonymous(text: str) -> str:
