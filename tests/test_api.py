@@ -62,7 +62,7 @@ ELSEWHERE = {
     "prims.kinds.reduce.normalization": ["Normalization"],
     "prims.kinds.reduce.reduction": ["NORMS"],
     "prims.kinds.signature": ["signature"],
-    "prims.kinds.sdpa": ["FACTORS"],
+    "prims.kinds.sdpa": ["FACTORS", "Sizes"],
     "prims.kinds.sequences": ["INDICES", "by_rows", "put_rows", "sequences", "take_rows"],
     "prims.kinds.stencil.spatial": ["Spatial"],
     "prims.kinds.window": ["BORDERS", "border_indices", "is_within_one_image"],

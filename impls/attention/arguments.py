@@ -51,6 +51,10 @@ class Arguments:
     def input(self, name: str, runs: codegen.Runs | None = None) -> codegen.Piece:
         return self._problem_for(name).input(name, 3 if name == "workspace" else None, runs)
 
+    def scale(self, name: str) -> codegen.Piece:
+        """That of an input, or `ABSENT`."""
+        return self._problem_for(name).input_parts(name)[1]
+
     def epilogue(self, name: str, runs: codegen.Runs | None = None) -> codegen.Piece:
         return self._problem_for(name).epilogue(name, runs)
 
@@ -62,6 +66,7 @@ class Arguments:
             **{type: self._optional(name) for type, name in zip(_INDEX_TYPES, INDICES, strict=True)},
             "Sinks": self._optional("sinks"),
             "Slopes": self._optional("alibi_slopes", 2),
+            "kReadsEarly": False,
             "kHasWindow": op.reach[0] is not None,
             "kHasSoftcap": op.softcap is not None,
             "kInfAsZero": op.inf_as_zero,

@@ -1,26 +1,30 @@
-"""What the FlashAttention implementations share: kernel parameters, split-KV, and the backward preprocess."""
+"""What the FlashAttention implementations share: kernel parameters, split-KV, and the backward passes."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy
 
 import prims
 from prims import codegen, symbolic
-from prims.codegen import ABSENT, dropout_arguments, holds_vectors, longs
+from prims.codegen import ABSENT, dropout_arguments, holds_vectors
+from prims.kinds.sdpa import Sizes
 from prims.memory import dtypes
 
 from ..common.cost import CostModel, waves
-from ..common.integers import ceil_div, ints, power_of_two, round_up
+from ..common.integers import ceil_div, divisors, ints, power_of_two, round_up
+from .arguments import Arguments
 
-STAT_PLANES = 3  # LSE, delta and row_max
 MAX_NARROW_HEAD = 256  # beyond it, a result's accumulators outgrow a warp's registers
+LONG = 4096  # stands for a length that may grow
+FIXED_SPLITS = 8  # of a ragged batch under `deterministic`
 
-_COMBINE_THREADS = 256
+_COMBINE_THREADS, _SPLITS_PER_WARP = 256, 4
+_SKEW = 3  # a ragged batch gets this many times the splits, since its longest sequence may be most of the work
 _SIZE_LIMIT = 2**30  # a position plus the diagonal must fit 31 bits
 _MAX_SPLITS = 128
 _NEARLY_AS_FAST = 1.1  # fewer splits save scratchpad and combine time, which the model leaves out
-_PREPROCESS_THREADS, _PREPROCESS_VECTOR = 256, 8
 
 
 class Costs(NamedTuple):
@@ -81,20 +85,36 @@ class Attention:
 
     def __init__(self, op: prims.Sdpa, attr: prims.Attr, atom_k: int = 16, is_aligned: bool = True) -> None:
         self.op, self.attr, self.sizes, self.is_aligned = op, attr, op.sizes, is_aligned
-        is_plain = not (op.is_ragged or op.window_size or op.softcap or op.sinks or op.alibi_slopes)
-        prims.require(is_plain, "has no lengths, pages, windows, soft cap, sinks or ALiBi")
-        self.problem = codegen.Problem(op, attr)
-        self.descs = descs = self.problem.descs
+        self.arguments = Arguments(op, attr)
+        self.descs, self.views = descs, views = self.arguments.descs, self.arguments.views
         batch, kv_heads, group, queries, keys, head_size, value_size = self.sizes
         self.heads = kv_heads * group
         self.head_dim, self.value_dim = round_up(head_size, atom_k), round_up(value_size, atom_k)
 
         prims.require(op.real_dtype() == dtypes.f32, "a tensor is f64 or s32, but the accumulators are f32")
-        count = max(batch * self.heads * round_up(queries, 4), batch * kv_heads * keys)
+        prims.require(batch and queries and keys, "no sequence can have both queries and keys")
+        count = max(
+            views["queries"].dims[0] * self.heads * self.pitch, batch * kv_heads * keys // (16 if op.is_ragged else 1)
+        )
         prims.require(count < _SIZE_LIMIT, "{} queries or keys in all need 64-bit positions", count)
         prims.require(op.mask is None or not descs["mask"].blocks, "mask is blocked: {}", descs.get("mask"))
         for name in [row.name for row in op.table() if row.is_output]:
             prims.require(descs[name].padded_dims == descs[name].dims, "{} has padding: {}", name, descs[name])
+
+    @property
+    def planned(self) -> Sizes:
+        """The dense problem whose tiles and splits it takes. Under `deterministic` that is one sequence, of sizes that
+        the others have no part in."""
+        op, sizes = self.op, self.sizes
+        if self.attr.deterministic:
+            queries, keys = LONG if op.cu_seqlens_q else sizes.queries, LONG if op.is_ragged else sizes.keys
+            return sizes._replace(batch=1, queries=queries, keys=keys)
+        if not op.cu_seqlens_q:
+            return sizes
+        total = op.queries.dims[0]
+        queries = min(sizes.queries, ceil_div(2 * total, sizes.batch))  # the longer ones are most of the work
+        keys = queries if sizes.keys == sizes.queries else sizes.keys
+        return sizes._replace(batch=ceil_div(total, queries), queries=queries, keys=keys)
 
     @property
     def is_wide(self) -> bool:
@@ -102,8 +122,10 @@ class Attention:
 
     @property
     def is_simple(self) -> bool:
-        """Whether it has neither a mask nor dropout, which need registers for every score."""
-        return self.op.mask is None and not self.attr.dropout
+        """Whether it has neither a mask nor dropout, which need registers for every score. So does the backward pass
+        of a soft cap under a bias."""
+        keeps_tanh = self.op.softcap and self.scales_first and not self.op.is_forward
+        return self.op.mask is None and not self.attr.dropout and not keeps_tanh
 
     def width(self, which: Pass | None) -> int:
         """Of dst, or of a backward launch's first gradient."""
@@ -111,7 +133,8 @@ class Attention:
 
     @property
     def scales_first(self) -> bool:
-        return self.op.adds_mask or not 2.0**-100 < self.op.scale < 2.0**100
+        op = self.op
+        return op.adds_mask or op.alibi_slopes is not None or not 2.0**-100 < (op.softcap or op.scale) < 2.0**100
 
     def is_plain(self, name: str) -> bool:
         """Whether the tensor's own bits are what is multiplied, or what a GEMM gives."""
@@ -121,19 +144,26 @@ class Attention:
 
     def params(self) -> prims.Struct:
         """The value of `Params`."""
-        numbers = ints([*self.sizes, self.op.diagonal])
-        scales = self.op.scale, (1 if self.scales_first else self.op.scale) / math.log(2)
-        return prims.Struct((self._mask().value, self._dropout().value, numbers, *map(self.op.constant, scales)))
+        op, (_, kv_heads, group, _, _, head_size, value_size) = self.op, self.sizes
+        gain = op.softcap or op.scale
+        scales = op.scale, op.scale / (op.softcap or 1), gain, (1 if self.scales_first else gain) / math.log(2)
+        members = [
+            self._mask().value,
+            self._dropout().value,
+            self.arguments.per_head(),
+            self.arguments.batch(dtypes.s32),
+        ]
+        return prims.Struct((*members, ints([kv_heads, group, head_size, value_size]), *map(op.constant, scales)))
 
     def constants(self, slices: Slices) -> dict[str, codegen.Constant]:
         """What "attention/scores.cuh" needs."""
         return {
+            **self.arguments.constants(dtypes.s32),
             "Operand": self.op.factor_dtype,
             "Mask": self._mask(),
             "MaybeDropout": self._dropout(),
             "kMaskVector": self._mask_vector(),
             "kScalesFirst": self.scales_first,
-            "kInfAsZero": self.op.inf_as_zero,
             "kHeadDim": self.head_dim,
             "kValueDim": self.value_dim,
             "kSlices": slices.number,
@@ -141,83 +171,72 @@ class Attention:
         }
 
     def epilogue(self, name: str | None, vector: int) -> codegen.Piece:
-        return ABSENT if name is None else self.problem.epilogue(name, self.runs(name, vector))
+        return ABSENT if name is None else self.arguments.epilogue(name, self.runs(name, vector))
 
     def runs(self, name: str, length: int) -> codegen.Runs:
         """Along a head. Runs longer than the head are never vectors, and their accessors serve any length."""
-        return codegen.Runs(3, length if self.is_aligned else self.descs[name].dims[3] + 1)
+        return codegen.Runs(3, length if self.is_aligned else self.views[name].dims[3] + 1)
 
     # The forward pass
 
-    def output(self, vector: int, slices: Slices, splits: int) -> tuple[dict[str, codegen.Constant], prims.Struct, int]:
-        """The types that `Output` needs, its value, and the bytes of its partials."""
+    def output(
+        self, vector: int, splits: int, partials: prims.Scratch | None
+    ) -> tuple[Mapping[str, codegen.Constant], prims.Struct]:
+        """The types that `Output` needs, and its value."""
         epilogue, workspace = self.epilogue("dst", vector), ABSENT
         if self.op.workspace is not None:
-            workspace = codegen.tensor("workspace", self.descs["workspace"], is_output=True)
-        partials = prims.Scratch() if splits > 1 else numpy.int64(0)
-        value = prims.Struct((epilogue.value, workspace.value, partials, ints([splits])))
-        nbytes = splits * self._partial_bytes(slices) if splits > 1 else 0
-        return {"Epilogue": epilogue, "Workspace": workspace}, value, nbytes
+            workspace = codegen.tensor("workspace", self.views["workspace"], is_output=True)
+        place = numpy.int64(0) if partials is None else partials
+        value = prims.Struct((epilogue.value, workspace.value, place, ints([splits])))
+        return {"Epilogue": epilogue, "Workspace": workspace}, value
 
-    def split_kv(self, tiles: int, slices: Slices, step: int, block_slots: int) -> tuple[int, int]:
-        """The number of splits, and the steps of each. A kernel that cannot split has no slots."""
-        steps = ceil_div(max(1, min(self.sizes.keys, self.sizes.queries + self.op.diagonal)), step)
-        if tiles * slices.number >= 2 * block_slots:
-            return 1, steps
-        max_splits = _MAX_SPLITS
-        if self.attr.max_scratchpad is not None:
-            max_splits = min(max_splits, self.attr.max_scratchpad // self._partial_bytes(slices))
-        return _fewest_splits(tiles * slices.number, steps, step, block_slots, max_splits)
+    def split_kv(self, tiles: int, slices: Slices, step: int, block_slots: int) -> int:
+        """The number of splits, for sequences of that many tiles. A kernel that cannot split has no slots."""
+        op, limit, (batch, _, _, queries, keys, *_) = self.op, self.attr.max_scratchpad, self.planned
+        blocks, max_splits = batch * tiles * slices.number, _MAX_SPLITS
+        block_slots *= _SKEW if op.is_ragged and batch > 1 else 1
+        if blocks >= 2 * block_slots or (self.attr.deterministic and limit is not None):
+            return 1
+        if self.attr.deterministic and op.is_ragged:
+            return FIXED_SPLITS
+        if limit is not None:
+            max_splits = min(max_splits, limit // (batch * self.partial_bytes(slices)))
+        seen = min(keys, queries + op.diagonal)
+        if op.reach[0] is not None:
+            seen -= max(op.band(queries, keys).lower, 0)
+        return _fewest_splits(blocks, ceil_div(max(1, seen), step), step, block_slots, max_splits)
 
-    def _partial_bytes(self, slices: Slices) -> int:
-        return self.query_count * slices.number * 4 * (slices.columns + 4)
+    def partial_bytes(self, slices: Slices) -> int:
+        """Of one split of one sequence."""
+        return self.heads * self.sizes.queries * slices.number * 4 * (slices.columns + 4)
 
-    @property
-    def query_count(self) -> int:
-        return self.sizes.batch * self.heads * self.sizes.queries
-
-    def combine(self, main: prims.Launch, slices: Slices, output: prims.Struct) -> prims.Launch:
-        """The launch that combines the partials. It is in `main`'s source, so a first split compiles nothing."""
-        grid, args = self.query_count * slices.number, [self.params(), output]
+    def combine(
+        self,
+        main: prims.Launch,
+        slices: Slices,
+        output: prims.Struct,
+        splits: int,
+        target: prims.Target,
+        shares: int = 0,
+    ) -> prims.Launch:
+        """The launch that combines the partials, of about `splits` for each query. With the `shares` of stream-K, the
+        scratchpad starts with their list. It is in `main`'s source, so a first split compiles nothing."""
+        rows = (shares or self.sizes.batch) * self.sizes.queries * self.heads * slices.number
+        warps = _COMBINE_THREADS // target.lanes
+        team = min(power_of_two(ceil_div(splits, _SPLITS_PER_WARP)), warps) if splits > 2 * _SPLITS_PER_WARP else 1
+        numbers = ints([*divisors(self.heads, self.sizes.queries), rows, (team - 1).bit_length()])
+        args = [self.params(), output, prims.Struct((prims.Scratch() if shares else numpy.int64(0), numbers))]
+        grid = ceil_div(rows * team, warps)
         return main._replace(entry="combine", grid=grid, block=_COMBINE_THREADS, args=args, shared_bytes=0)
 
     # The backward pass
 
     @property
     def pitch(self) -> int:
-        """Of the planes of `RowStats`, whose rows start at multiples of 16 bytes."""
+        """Of the planes of `RowStats`, in which each sequence starts at a multiple of 16 bytes."""
+        if self.op.cu_seqlens_q:
+            return round_up(self.op.queries.dims[0], 4) + 4 * (self.sizes.batch + 1)
         return round_up(self.sizes.queries, 4)
-
-    @property
-    def plane_bytes(self) -> int:
-        return 4 * self.sizes.batch * self.heads * self.pitch
-
-    @property
-    def stats_bytes(self) -> int:
-        """The planes, and then where each group's coarse rows end."""
-        return STAT_PLANES * self.plane_bytes + 4 * self.sizes.batch * self.sizes.kv_heads
-
-    def row_stats(self) -> prims.Struct:
-        """The value of `RowStats`."""
-        coarse_ends = prims.Scratch(STAT_PLANES * self.plane_bytes)
-        return prims.Struct((prims.Scratch(), coarse_ends, longs([self.plane_bytes // 4, self.pitch])))
-
-    def preprocess(self, target: prims.Target) -> prims.Launch:
-        runs = codegen.Runs(3, _PREPROCESS_VECTOR if self.is_aligned else 1)
-        lanes = min(8, power_of_two(ceil_div(self.sizes.value_size, runs.length)))
-        parameters: dict[str, codegen.Parameter] = {
-            "DiffDst": self.problem.input("diff_dst", runs=runs),
-            "Dst": self.problem.input("dst", runs=runs),
-            "Workspace": self.problem.input("workspace"),
-            "planes": prims.Scratch(),
-            "coarse_ends": prims.Scratch(STAT_PLANES * self.plane_bytes),
-            "sizes": longs([*self.sizes[:4], self.pitch, self.sizes.value_size]),
-        }
-        constants = {"kScalesFirst": self.scales_first, "kCoarseLse": self.op.COARSE_LSE}
-        constants |= {"kLanesPerRow": lanes, "kPerLoad": runs.length}
-        grid = self.sizes.batch * self.sizes.kv_heads + ceil_div(self.plane_bytes // 4 * lanes, _PREPROCESS_THREADS)
-        file, early = "attention/backward_preprocess.cu", target.starts_early
-        return codegen.launch(file, "preprocess", grid, _PREPROCESS_THREADS, parameters, constants, early_start=early)
 
     def passes(self, max_columns: int) -> list[Pass]:
         """By keys, both gradients are accumulated at once if a kernel can hold that many columns."""
@@ -243,6 +262,7 @@ class Attention:
             return 0
         desc = self.descs["mask"].expand_rank(4)
         may_pair = self.sizes.queries > 64 and self.is_aligned and desc.dtype.bits <= 32
+        may_pair &= self.op.reach[0] is None  # a window may start at an odd key
         if may_pair and holds_vectors(desc, codegen.Runs(3, 2)):
             return 2
         return int(self.sizes.keys == 1 or (desc.dims[3] > 1 and desc.strides[3] == 1))
@@ -251,8 +271,31 @@ class Attention:
         return dropout_arguments() if self.attr.dropout else ABSENT
 
 
+def ragged_examples() -> Iterator[tuple[prims.Sdpa, prims.Attr]]:
+    """Packed training with every modifier, and decoding from pages: in 16 bits, in fp8 and with MLA."""
+    desc, attr = prims.MemoryDesc, prims.Attr()
+    offsets, per_head = desc((5,), "s32"), desc((8,), "f32")
+    packed: dict[str, Any] = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": "bottom_right"}
+    modifiers: dict[str, Any] = {"window_size": (255, 0), "softcap": 50, "sinks": per_head}
+    for prop in ("forward_training", "backward"):
+        for size, fields in ((128, {}), (64, modifiers), (256, modifiers), (128, {"alibi_slopes": per_head})):
+            queries, keys = desc((2048, 8, size), "bf16"), desc((2048, 2, size), "bf16")
+            yield prims.Sdpa(queries, keys, keys, prop=prop, **packed, **fields), attr
+
+    paged: dict[str, Any] = {"seqlens_k": desc((4,), "s32"), "page_table": desc((4, 64), "s32")}
+    queries, keys = desc((4, 8, 1, 128), "bf16"), desc((256, 2, 16, 128), "bf16", "acbd")
+    yield prims.Sdpa(queries, keys, keys, **paged), attr
+    codes, scales = keys.with_dtype("f8_e4m3"), dict.fromkeys(("keys", "values"), prims.Scale())
+    yield prims.Sdpa(queries, codes, codes, **paged), prims.Attr(scales=scales)
+    latent = desc((256, 1, 16, 576), "bf16")
+    yield (
+        prims.Sdpa(desc((4, 16, 1, 576), "bf16"), latent, latent.submemory((256, 1, 16, 512), (0,) * 4), **paged),
+        attr,
+    )
+
+
 @symbolic.pure
-def _fewest_splits(tiles: int, steps: int, step: int, block_slots: int, max_splits: int) -> tuple[int, int]:
+def _fewest_splits(tiles: int, steps: int, step: int, block_slots: int, max_splits: int) -> int:
     """The fewest that fill the GPU nearly as well as any."""
     worth_starting = steps // max(1, MODEL.constants().startup_keys // step)
     max_splits = max(1, min(max_splits, worth_starting, ceil_div(2 * block_slots, tiles)))
@@ -263,4 +306,4 @@ def _fewest_splits(tiles: int, steps: int, step: int, block_slots: int, max_spli
 
     ranked = MODEL.rank_together(candidates, lambda costs: [estimate_us(each, costs) for each in candidates])
     chosen = min(split for us, split in ranked if us <= _NEARLY_AS_FAST * ranked[0][0])
-    return ceil_div(steps, chosen.steps), chosen.steps
+    return ceil_div(steps, chosen.steps)

@@ -19,8 +19,10 @@ from ..common.instanced import Instanced
 from ..common.integers import ceil_div, divisors, ints
 from ..common.mma_atoms import Atom
 from ..gemm.mma import self_test as trials
+from . import schedule
 from .arguments import ATTRS
-from .flash import MAX_NARROW_HEAD, Attention, Pass, Slices
+from .backward import Backward
+from .flash import MAX_NARROW_HEAD, Attention, Pass, Slices, ragged_examples
 
 _MAX_ACC = 192  # registers of a lane that accumulate, out of 256
 _MAX_ACC_WITH_PREFETCH = 128  # if the next step's loads wait in registers too
@@ -86,6 +88,7 @@ class Sdpa(Instanced):
             tensor = prims.MemoryDesc((1, 2, 512, size), dtype)
             for prop in ("forward_training", "backward"):
                 yield prims.Sdpa(tensor, tensor, tensor, prop=prop), prims.Attr()
+        yield from ragged_examples()
 
     def self_test(self, pd: prims.PrimitiveDesc) -> Trial | None:
         assert isinstance(pd.op, prims.Sdpa)
@@ -116,7 +119,7 @@ class Planner(NamedTuple):
         """For each height of tile, the longest step that fits. The order does not depend on the number of keys."""
         if not self.attention.op.is_forward:
             return self._resident([(4, 1), (8, 1)]) or self._streamed() + self._resident([(2, 1), (1, 1)])[:1]
-        batch, kv_heads, group, queries, *_ = self.attention.sizes
+        batch, kv_heads, group, queries, *_ = self.attention.planned
 
         def is_too_tall(tile: AttentionTile) -> bool:
             is_sparse = (
@@ -128,13 +131,13 @@ class Planner(NamedTuple):
         return sorted(tall + self._resident([(1, 1)]), key=is_too_tall)
 
     def plan(self, tile: AttentionTile) -> prims.Plan:
-        attention = self.attention
-        if attention.op.is_forward:
+        name = f"{self.cores.family}_{tile.name}"
+        if self.attention.op.is_forward:
             launches, scratch_bytes = self._forward(tile)
-        else:
-            launches = [attention.preprocess(self.target), *[self._gradients(p, tile) for p in self._passes(tile)]]
-            scratch_bytes = attention.stats_bytes
-        return prims.Plan(launches, attention.descs, scratch_bytes, f"{self.cores.family}_{tile.name}")
+            return prims.Plan(launches, self.attention.descs, scratch_bytes, name)
+        passes = self._passes(tile)
+        backward = Backward(self.attention, dict.fromkeys(passes, (tile.rows, tile.step)))
+        return backward.plan([self._gradients(backward, which, tile) for which in passes], name, self.target)
 
     def _resident(self, heights: Sequence[tuple[int, int]]) -> list[AttentionTile]:
         """Tiles that hold whole heads in shared memory."""
@@ -233,27 +236,41 @@ class Planner(NamedTuple):
         batch, kv_heads, group, queries, *_ = attention.sizes
         tiles, slices = ceil_div(group * queries, tile.rows), self._slices(tile, None)
         occupancy = min(self._blocks_per_sm(tile), _MAX_WARPS_PER_SM // tile.warps)
-        may_split = tile.strips == 1
-        block_slots = target.sm_count * occupancy if may_split else 0
-        splits, steps_per_split = attention.split_kv(batch * kv_heads * tiles, slices, tile.step, block_slots)
+        op, table = attention.op, None
+        if (
+            op.cu_seqlens_q
+            or op.cu_seqlens_k
+            or (op.is_ragged and batch > 1 and tiles > 1 and not attention.attr.deterministic)
+        ):
+            table = schedule.Table(op, 0, False, tile.rows, tile.step, packing=group)
+        may_split = tile.strips == 1 and not table
+        splits = attention.split_kv(kv_heads * tiles, slices, tile.step, target.sm_count * occupancy * may_split)
 
-        types, output, scratch_bytes = attention.output(self._vector, slices, splits)
-        work = [*divisors(tiles, splits, kv_heads, group), steps_per_split]
-        constants = types | {"kMaySplit": may_split}
-        tensors = {name.title(): name for name in FACTORS}
-        main = self._launch(None, tile, batch * kv_heads * splits * tiles, tensors, constants, [output], work)
+        types, output = attention.output(self._vector, splits, prims.Scratch() if splits > 1 else None)
+        listed = table.schedule(slices.number) if table else schedule.NO_SCHEDULE
+        work = prims.Struct((listed, ints(divisors(tiles, splits, kv_heads, group))))
+        constants = {**types, "kMaySplit": may_split, "kIsSorted": table is not None}
+        blocks = kv_heads * (table.capacity if table else batch * splits * tiles)
+        main = self._launch(None, tile, blocks, {name.title(): name for name in FACTORS}, constants, [output, work])
         main = main._replace(defines={"PRIMS_COMBINES": may_split})
-        return [main, attention.combine(main, slices, output)] if splits > 1 else [main], scratch_bytes
+        if table:
+            return [schedule.fill(attention.arguments, [table], target), main], table.end
+        if splits == 1:
+            return [main], 0
+        scratch_bytes = batch * splits * attention.partial_bytes(slices)
+        return [main, attention.combine(main, slices, output, splits, target)], scratch_bytes
 
-    def _gradients(self, which: Pass, tile: AttentionTile) -> prims.Launch:
+    def _gradients(self, backward: Backward, which: Pass, tile: AttentionTile) -> prims.Launch:
         attention = self.attention
         batch, kv_heads, group, queries, keys, *_ = attention.sizes
         heads, length = (kv_heads, keys) if which.by_keys else (attention.heads, queries)
         tiles = ceil_div(length, tile.rows)
         types, gradients = attention.gradients(which, self._vector)
         tensors = dict(zip(("OwnFirst", "OwnSecond", "OtherFirst", "OtherSecond"), which.tensors, strict=True))
-        arguments, work = [attention.row_stats(), gradients], divisors(tiles, heads, group)
-        return self._launch(which, tile, batch * heads * tiles, tensors, types, arguments, work)
+        listed = backward.schedule(which, self._slices(tile, which).number)
+        arguments = [backward.row_stats(), gradients, prims.Struct((listed, ints(divisors(tiles, heads, group))))]
+        blocks = heads * (backward.tables[which].capacity if backward.tables else batch * tiles)
+        return self._launch(which, tile, blocks, tensors, types, arguments)
 
     def _launch(
         self,
@@ -263,7 +280,6 @@ class Planner(NamedTuple):
         tensors: Mapping[str, str],
         constants: Mapping[str, codegen.Constant],
         arguments: Sequence[Value],
-        work: Sequence[int],
     ) -> prims.Launch:
         """`tensors` gives the argument behind each of the kernel's input types."""
         attention, slices, shared_bytes = self.attention, self._slices(tile, which), self._kernel_bytes(tile, which)
@@ -284,34 +300,35 @@ class Planner(NamedTuple):
         declarations["kTileK"] = tile.k_tile_bytes // self.cores.dtype.itemsize
         entry, file = ("sdpa_backward", "attention/mma_backward.cu") if which else ("sdpa", "attention/mma_forward.cu")
         source = codegen.source("\n".join([*lines, f'#include "{file}"\n']), declarations)
-        values = [*inputs, attention.params(), *arguments, ints(work)]
+        values = [*inputs, attention.params(), *arguments]
         blocks, threads = blocks_per_slice * slices.number, tile.warps * self.target.lanes
         return prims.Launch(source, entry, blocks, threads, values, shared_bytes, early_start=self.target.starts_early)
 
     def _reader(self, name: str) -> tuple[str, codegen.Piece]:
         """A type of "attention/mma_loaders.cuh", and the accessor that it wraps."""
-        attention, desc = self.attention, self.attention.descs[name]
+        attention, desc = self.attention, self.attention.views[name]
         forms = [forms[name] for forms in (attention.attr.scales, attention.attr.zero_points) if name in forms]
         runs = attention.runs(name, 16 // self.cores.dtype.itemsize)
         if attention.is_plain(name) and holds_vectors(desc, runs):
-            return "Copied", attention.problem.input(name, runs=runs)
+            return "Copied", attention.arguments.input(name, runs)
         if (
             forms
             and attention.is_aligned
             and self.cores.dtype.bits == 16
-            and _dequantizes_in_vectors(name, desc, forms)
+            and _dequantizes_in_vectors(name, attention.descs[name], forms)
         ):
-            piece = attention.problem.input(name)
+            piece = attention.arguments.input(name)
             assert isinstance(piece.value, prims.Struct)
             values = codegen.tensor(prims.Arg(name, align=_CODES * desc.dtype.bits // 8), desc).value
             return "Dequantized", piece._replace(value=prims.Struct((values, *piece.value.members[1:])))
-        return "Converted", attention.problem.input(name, runs=runs)
+        return "Converted", attention.arguments.input(name, runs)
 
 
 def _dequantizes_in_vectors(name: str, desc: prims.MemoryDesc, forms: Sequence[Quantization]) -> bool:
     """Whether it holds aligned vectors of codes that share their scales and zero points."""
+    last = desc.ndim - 1
     is_code = desc.dtype.bits <= 8 and desc.dtype != dtypes.boolean
-    has_vectors = desc.is_plain and holds_vectors(desc.with_dtype(dtypes.u8), codegen.Runs(3, _CODES))
+    has_vectors = desc.is_plain and holds_vectors(desc.with_dtype(dtypes.u8), codegen.Runs(last, _CODES))
     starts_a_byte = desc.offset * desc.dtype.bits % 8 == 0
-    shares = all(form.varying_axes(name, desc).get(3, _CODES) % _CODES == 0 for form in forms)
+    shares = all(form.varying_axes(name, desc).get(last, _CODES) % _CODES == 0 for form in forms)
     return is_code and has_vectors and starts_a_byte and shares

@@ -30,9 +30,10 @@ struct RowStats {
     const int* coarse_ends;
     i64 plane_size, pitch;
 
-    PRIMS_INLINE f32& at(const Params& params, Stat stat, const Row& query) const {
-        const i64 head = i64(query.batch) * params.heads() + query.head;
-        return planes[stat * plane_size + head * pitch + minimum(query.position, params.queries - 1)];
+    PRIMS_INLINE f32& at(const Params& params, const Assignment& work, Stat stat, const Row& query) const {
+        const i64 head = (kPacksQueries ? 0 : i64(query.batch) * params.heads()) + query.head;
+        const int position = work.first_stat + minimum(query.position, work.sequence.queries - 1);
+        return planes[stat * plane_size + head * pitch + position];
     }
 
     // No query of this group has a coarse LSE from that position on.
@@ -46,6 +47,16 @@ template <class Layout>
 struct StatsSweep {
     OnlineSoftmax<Layout> softmax;
     Array<f32, Layout::kRows> p_dot_dp = {};
+
+    // A sink is the first score of its rows, and has a dP of 0.
+    PRIMS_INLINE StatsSweep(const Params& params, const Rows<Layout>& rows) {
+#pragma unroll
+        for (int row = 0; row < (kHasSinks ? Layout::kRows : 0); ++row) {
+            const f32 sink = params.per_head.sink<f32>(rows[row].head);
+            softmax.row_max[row] = kScalesFirst ? sink : sink / params.gain;
+            softmax.row_sum[row] = Layout::first_column() == 0 && sink != minus_infinity();
+        }
+    }
 
     // After `softmax.update`, which gives `scales` and `p`.
     template <int N>
@@ -64,18 +75,20 @@ struct QueryStats {
 
     PRIMS_INLINE f32 operator()(Stat stat, int i) const { return values[Layout::row(i)][stat]; }
 
-    PRIMS_INLINE void load(const Params& params, const RowStats& stats, const Rows<Layout>& rows) {
+    PRIMS_INLINE void load(const Params& params, const Assignment& work, const RowStats& stats,
+                           const Rows<Layout>& rows) {
 #pragma unroll
         for (int i = 0; i < Layout::kRows * kStatCount; ++i) {
             const int row = i / kStatCount, stat = i % kStatCount;
-            values[row][stat] = rows[row].position < params.queries ? stats.at(params, Stat(stat), rows[row]) : 0;
+            const bool exists = rows[row].position < work.sequence.queries;
+            values[row][stat] = exists ? stats.at(params, work, Stat(stat), rows[row]) : 0;
         }
     }
 
     // Only coarse rows change, so a row's gradient does not depend on its neighbours. All slices' blocks store the same
     // bits, perhaps before another has loaded its own, so a kRowMax of zero becomes -0, which still marks the row.
-    PRIMS_INLINE void replace_coarse(const Params& params, const RowStats& stats, const Rows<Layout>& rows,
-                                     StatsSweep<Layout> sweep) {
+    PRIMS_INLINE void replace_coarse(const Params& params, const Assignment& work, const RowStats& stats,
+                                     const Rows<Layout>& rows, StatsSweep<Layout> sweep) {
         sweep.softmax.finalize();
 #pragma unroll
         for (int row = 0; row < Layout::kRows; ++row) {
@@ -83,41 +96,48 @@ struct QueryStats {
             const f32 p_dot_dp = across_row<Layout>(sweep.p_dot_dp[row], reduce::Add());
             if (bit_cast<u32>(values[row][kRowMax]) == 0) continue;
             const bool saw_no_key = row_sum == 0;
-            values[row][kLse] = saw_no_key ? -minus_infinity() : math::log(row_sum) * (kScalesFirst ? 1 : 1.44269504f);
+            values[row][kLse] = saw_no_key ? -minus_infinity() : math::log(row_sum) * (kScalesFirst ? 1 : kLog2e);
             values[row][kDelta] = saw_no_key ? 0 : p_dot_dp / row_sum * dropout_scale(params);
             values[row][kRowMax] = saw_no_key || sweep.softmax.row_max[row] == 0 ? -0.f : sweep.softmax.row_max[row];
 #pragma unroll
             for (int stat = 0; stat < kStatCount; ++stat)
-                if (Layout::first_column() == 0) stats.at(params, Stat(stat), rows[row]) = values[row][stat];
+                if (Layout::first_column() == 0) stats.at(params, work, Stat(stat), rows[row]) = values[row][stat];
         }
     }
 };
 
-// Turns a strip of Q @ K.T into P. `stat(which, i)` is element i's. An ordinary row's kRowMax is 0, so a strip of such
-// rows skips that subtraction.
+// Turns a strip of Q @ K.T into P, and returns P times the soft cap's derivative. `stat(which, i)` is element i's. An
+// ordinary row's kRowMax is 0, so a strip of such rows skips that subtraction.
 template <class Layout, int N, class GetStat>
-PRIMS_INLINE void to_probabilities(const Params& params, const ScoreFragment<Layout, kByKeys, N>& fragment,
-                                   Array<f32, N>& scores, const GetStat& stat, bool has_coarse_rows) {
+PRIMS_INLINE Array<f32, N> to_probabilities(const Params& params, const ScoreFragment<Layout, kByKeys, N>& fragment,
+                                            Array<f32, N>& scores, const GetStat& stat, bool has_coarse_rows) {
+    fragment.cap(scores);
+    Array<f32, N> weights = scores;
     fragment.prepare(scores);
-    if (has_coarse_rows) {
+    if (!kHasSoftcap && has_coarse_rows) {
 #pragma unroll
         for (int i = 0; i < N; ++i) scores[i] -= stat(kRowMax, i);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
+        // Without a bias a prepared score is still its tanh, or else hidden, so no copy of that needs registers.
+        const f32 capped = ::fmaxf(kScalesFirst ? weights[i] : scores[i], -1.f);
+        if (kHasSoftcap) scores[i] -= stat(kRowMax, i);
         scores[i] = fast_exp2(kScalesFirst ? (scores[i] - stat(kLse, i)) * params.scale_log2
                                            : math::fma(scores[i], params.scale_log2, -stat(kLse, i)));
+        weights[i] = kHasSoftcap ? scores[i] * math::fma(-capped, capped, 1.f) : scores[i];
     }
+    return weights;
 }
 
 // Turns dP into dS.
 template <class Layout, int N, class GetStat>
 PRIMS_INLINE void to_score_gradients(const Params& params, const ScoreFragment<Layout, kByKeys, N>& fragment,
-                                     Array<f32, N>& dp, const Array<f32, N>& probabilities, const GetStat& stat) {
+                                     Array<f32, N>& dp, const Array<f32, N>& weights, const GetStat& stat) {
     const f32 keep_scale = dropout_scale(params);
     dp = fragment.apply_dropout(dp);
 #pragma unroll
-    for (int i = 0; i < N; ++i) dp[i] = probabilities[i] * (dp[i] * keep_scale - stat(kDelta, i));
+    for (int i = 0; i < N; ++i) dp[i] = weights[i] * (dp[i] * keep_scale - stat(kDelta, i));
 }
 
 struct Gradients {
@@ -127,10 +147,11 @@ struct Gradients {
 
 template <class Layout, class Epilogue, int N>
 PRIMS_INLINE void store_gradient(const Epilogue& epilogue, const Array<f32, N>& acc, const Rows<Layout>& rows,
-                                 f32 scale, int slice, int end, int columns) {
+                                 f32 scale, int slice, const Sequence& sequence, int columns) {
     Array<f32, Layout::kRows> scales;
-    scales[0] = scales[Layout::kRows - 1] = scale;
-    if constexpr (kIsGiven<Epilogue>) store_strip<Layout>(epilogue, acc, rows, scales, slice, end, columns);
+    scales[0] = scales[Layout::kRows - 1] = sequence.poisoned(scale);
+    if constexpr (kIsGiven<Epilogue>)
+        store_strip<Layout>(epilogue, acc, rows, scales, slice, owned_rows<kByKeys>(sequence), columns);
 }
 
 }  // namespace prims::attention

@@ -2,8 +2,8 @@
 // output. It takes the other side's rows one at a time, and shares each dot product among its lanes.
 //
 // Generated, beyond what the headers list: Real; Queries, Keys, Values, Mask and MaybeDropout (the last two perhaps
-// Absent); kColumns, a lane's share of a span; kInfAsZero; kHasSoftcap. PRIMS_BACKWARD chooses the pass, and with it the
-// other types that are named below.
+// Absent); kColumns, a lane's share of a span; kInfAsZero; kHasSoftcap. PRIMS_BACKWARD chooses the pass, and with it
+// the other types that are named below.
 #include "attention/coarse_lse.cuh"
 #include "attention/dropout.cuh"
 #include "attention/per_head.cuh"
@@ -16,7 +16,6 @@ using At = Index<4>;
 using Acc = Array<Real, kColumns>;
 
 PRIMS_INLINE Real minus_infinity() { return -math::infinity<Real>(); }
-PRIMS_INLINE Real not_a_number() { return bit_cast<f32>(0x7fc00000u); }
 PRIMS_INLINE At with_column(At row, i64 column) { return row[3] = column, row; }
 
 // A query and a key. Unless the query sees it, neither is read.
@@ -52,12 +51,12 @@ struct Attention {
     template <bool kOfKeys>
     PRIMS_INLINE Sequence owner(const At& row) const {
         const bool offsets_are_valid = has_valid_offsets();
-        Extent extent = batch.extent(row[0], offsets_are_valid);
+        Sequence sequence = batch.sequence(row[0], offsets_are_valid);
         for (i64 index = 1; kOfKeys ? kPacksKeys : kPacksQueries; ++index) {
-            if (row[2] < (kOfKeys ? extent.key_start + extent.key_slots : extent.query_start + extent.queries)) break;
-            extent = batch.extent(index, offsets_are_valid);
+            if (row[2] < (kOfKeys ? sequence.key_row(sequence.key_slots) : sequence.query_row(sequence.queries))) break;
+            sequence = batch.sequence(index, offsets_are_valid);
         }
-        return batch.sequence(extent);
+        return sequence;
     }
 
     // Calls `visit(pair)` for the keys that a query sees. A warp stays together for its shuffles, so it makes as many
@@ -93,7 +92,7 @@ struct Attention {
         Real product = team_sum(pair.is_seen ? head_size : 0, [&](i64 column) {
             return queries.load<Real>(with_column(pair.query, column)) * keys.load<Real>(with_column(pair.key, column));
         });
-        if (!pair.is_seen) return {pair.has_page ? minus_infinity() : not_a_number(), 0};
+        if (!pair.is_seen) return {pair.has_page ? minus_infinity() : not_a_number<Real>(), 0};
         if (kHasSoftcap) product = math::tanh(product * scale / softcap);
         const Real bias = kHasAlibi ? -per_head.slope<Real>(pair.at[0], pair.at[1]) * pair.distance : 0;
         return {masked(mask, pair.at, product, bias), kHasSoftcap ? 1 - product * product : 1};
@@ -118,8 +117,8 @@ struct Attention {
         }
     }
 
-    // Writes an output, with `compute(sequence, at, is_real)` for each lane's columns from `at` on. A warp stays together
-    // for its shuffles, so a team with no row of its own goes through the motions on the first one.
+    // Writes an output, with `compute(sequence, at, is_real)` for each lane's columns from `at` on. A warp stays
+    // together for its shuffles, so a team with no row of its own goes through the motions on the first one.
     template <bool kOfKeys, class Rows, class Epilogue, class Compute>
     PRIMS_INLINE void for_each_span(const Rows& output, const Epilogue& epilogue, Compute compute) const {
         // A row without columns still has a workspace.
@@ -137,7 +136,7 @@ struct Attention {
 #pragma unroll
             for (int i = 0; i < kColumns; ++i) {
                 const At at = with_column(row, row[3] + i * team);
-                if (!output.is_padding(at)) finish(epilogue, at, sequence.is_bad ? not_a_number() : acc[i]);
+                if (!output.is_padding(at)) finish(epilogue, at, sequence.is_bad ? not_a_number<Real>() : acc[i]);
                 else if (at[0] < output.padded_dims[0] && at[3] < output.padded_dims[3]) epilogue.output.store(at, 0);
             }
         }
@@ -146,9 +145,10 @@ struct Attention {
 private:
     PRIMS_INLINE Pair pair(const Sequence& sequence, i64 head, i64 query, i64 key, bool is_seen) const {
         const Slot slot = is_seen ? batch.slot(sequence, key) : Slot{};
-        const i64 ahead = query + sequence.centre - key;
-        return {{sequence.batch, head, sequence.query_row(query)}, {slot.batch, head / group, slot.row},
-                {sequence.batch, head, query, key}, maximum(ahead, -ahead), is_seen && slot.batch >= 0, slot.batch >= 0};
+        const i64 ahead = query + sequence.centre - key, distance = maximum(ahead, -ahead);
+        const At own = {sequence.batch, head, sequence.query_row(query)}, at = {sequence.batch, head, query, key};
+        const bool has_page = slot.batch >= 0;
+        return {own, {slot.batch, head / group, slot.row}, at, distance, is_seen && has_page, has_page};
     }
 
     // The fma is explicit, so that no compiler contracts the scale into a later subtraction in just one of the kernels.
@@ -194,7 +194,7 @@ PRIMS_INLINE Acc attend(const Attention& a, const Sequence& sequence, const At& 
             a.add(acc, p * a.keep_scale(pair), a.values, pair.key, query[3], a.value_size);
     });
     for (int i = 0; i < kColumns; ++i) acc[i] = kInfAsZero && softmax.row_sum == 0 ? 0 : acc[i] / softmax.row_sum;
-    lse = sequence.is_bad ? not_a_number() : softmax.row_max + math::log(softmax.row_sum);
+    lse = sequence.is_bad ? not_a_number<Real>() : softmax.row_max + math::log(softmax.row_sum);
     return acc;
 }
 
@@ -327,10 +327,10 @@ extern "C" __global__ void diff_sinks(Attention a, Saved saved, SinkRows heads, 
     const i64 teams = blockDim.x / a.team;
     for (i64 first = blockIdx.x * teams; first < heads.padded_dims[0]; first += gridDim.x * teams) {
         const i64 own = first + threadIdx.x / a.team, head = minimum(own, a.heads - 1);
-        Real sum = offsets_are_valid ? 0 : not_a_number();
+        Real sum = offsets_are_valid ? 0 : not_a_number<Real>();
         for (i64 index = 0; index < a.batch.size; ++index) {
-            const Sequence sequence = a.batch.sequence(a.batch.extent(index, offsets_are_valid));
-            if (sequence.is_bad) sum = not_a_number();
+            const Sequence sequence = a.batch.sequence(index, offsets_are_valid);
+            if (sequence.is_bad) sum = not_a_number<Real>();
             for (i64 position = 0; sequence.keys > 0 && position < sequence.queries; ++position) {
                 const At query = {index, head, sequence.query_row(position)};
                 sum -= RowStats{0, saved.lse(query)}.probability(a.per_head.sink<Real>(head)) * saved.delta(a, query);

@@ -17,40 +17,52 @@ static_assert(kSharedBytes == (kStreams ? kSliceBytes + StreamedGemm::kBytes
                                         : kOwnBytes + kStages * (FirstTile::kBytes + SecondTile::kBytes)));
 static_assert(kStrips == 1 && (kStreams ? kComputesFirst != kComputesSecond : kSlices == 1));
 
-struct Work { Divisor tiles, heads, group; };
+struct Work {
+    Schedule schedule;  // if the batch is ragged
+    Divisor tiles, heads, group;
+};
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     sdpa_backward(OwnFirst own_first_reader, OwnSecond own_second_reader, OtherFirst other_first_reader,
                   OtherSecond other_second_reader, Params params, RowStats stats, Gradients gradients, Work work) {
+    if (kIsRagged) pdl_prologue();
+    Assignment tile;
     u32 number = blockIdx.x;
+    if (kIsRagged && !work.schedule.find(blockIdx.x, tile, number)) return;
     const int slice = take_slice(number);
-    const int rank = work.tiles.take(number), head = work.heads.take(number), batch = number;
-    const int position = (kByKeys ? rank : work.tiles.size - 1 - rank) * kBlockM;  // the longest first
-    const int own_end = kByKeys ? params.keys : params.queries, other_end = kByKeys ? params.queries : params.keys;
+    const int rank = kIsRagged ? 0 : work.tiles.take(number), head = work.heads.take(number);
+    if constexpr (!kIsRagged) {
+        const int longest_first = kByKeys ? rank : work.tiles.size - 1 - rank;
+        tile = Tiling{kByKeys, kBlockM, kBlockN, 1}.assign(params.batch.sequence(number), longest_first);
+    }
+    const Sequence& sequence = tile.sequence;
+    const int batch = sequence.batch, position = tile.tile * kBlockM;
     const RowRange own = {{batch, head, position}};
     const int first_row = own_first_row();
     Rows<Layout> rows = own_rows(first_row, own)[0];
 
     // By keys, the steps go through the group's heads for each range of queries.
-    const int start = kByKeys ? params.first_query(position) : 0;
-    const int end = kByKeys ? params.queries : params.end_of_keys(minimum(position + kBlockM, own_end) - 1);
-    const int steps = ceil_div(maximum(end - start, 0), kBlockN) * (kByKeys ? params.group : 1);
+    const int steps = tile.steps * (kByKeys ? params.group : 1);
     const auto range = [&](u32 step) {
         const int other_head = kByKeys ? head * params.group + work.group.take(step) : head / params.group;
-        return RowRange{{batch, other_head, start + int(step) * kBlockN}};
+        return RowRange{{batch, other_head, tile.first + int(step) * kBlockN}};
     };
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    if (!kIsRagged) let_next_kernel_start(), wait_for_previous_kernel();
 
     mma::AsyncCopies copies;
-    const Input<OwnFirst> own_first = {own_first_reader, own_end, params.head_size};
-    const Input<OwnSecond> own_second = {own_second_reader, own_end, params.value_size};
-    const Input<OtherFirst> other_first = {other_first_reader, other_end, params.head_size};
-    const Input<OtherSecond> other_second = {other_second_reader, other_end, params.value_size};
+    const Side<kByKeys> own_side = {params.batch, sequence};
+    const Side<!kByKeys> other_side = {params.batch, sequence};
+    const Input<OwnFirst, kByKeys> own_first = {own_first_reader, own_side, params.head_size};
+    const Input<OwnSecond, kByKeys> own_second = {own_second_reader, own_side, params.value_size};
+    const Input<OtherFirst, !kByKeys> other_first = {other_first_reader, other_side, params.head_size};
+    const Input<OtherSecond, !kByKeys> other_second = {other_second_reader, other_side, params.value_size};
     const OwnFirstTile own_first_tile = {dynamic_shared()};
     const OwnSecondTile own_second_tile = {dynamic_shared() + OwnFirstTile::kBytes};
-    if constexpr (!kStreams) own_first.fill(own_first_tile, own, 0, copies);
-    if constexpr (!kStreams && kComputesFirst) own_second.fill(own_second_tile, own, 0, copies);
+    if constexpr (!kStreams) {
+        const bool has_rows = !kIsRagged || steps > 0;
+        if (has_rows) own_first.fill(own_first_tile, own, 0, copies);
+        if (has_rows && kComputesFirst) own_second.fill(own_second_tile, own, 0, copies);
+    }
 
     // Calls `body(first tile, second tile, step)`. A streamed kernel has only the slice that its gradient needs.
     const auto for_each_step = [&](auto body) {
@@ -80,22 +92,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         else return WarpGemm<Atom>::gemm_ss(own_second_tile, first_row, second_tile);
     };
     const auto fragment_at = [&](int first) {
-        const bool on_edge = params.is_edge<kByKeys>(position + first_row, first, kBlockN);
-        return ScoreFragment<Layout, kByKeys, 16 * kBlockN / kLanes>(params, rows, first, on_edge);
+        const bool on_edge = is_edge<kByKeys>(sequence, position + first_row, first, kBlockN);
+        return ScoreFragment<Layout, kByKeys, 16 * kBlockN / kLanes>(params, sequence, rows, first, on_edge);
     };
 
     const int coarse_end = stats.coarse_end(params, batch, kByKeys ? head : head / params.group);
     QueryStats<Layout> query_stats;
-    if constexpr (!kByKeys) query_stats.load(params, stats, rows);
+    if constexpr (!kByKeys) query_stats.load(params, tile, stats, rows);
     if (!kByKeys && position < coarse_end) {
-        StatsSweep<Layout> sweep;
+        StatsSweep<Layout> sweep(params, rows);
         for_each_step([&](FirstTile keys, SecondTile values, int step) {
-            const auto fragment = fragment_at(step * kBlockN);
+            const auto fragment = fragment_at(tile.first + step * kBlockN);
             auto scores = scores_of(keys, step);
             const auto scales = sweep.softmax.update(params, fragment, scores[0]);
             sweep.add(scales, scores[0], dp_of(values, step)[0]);
         });
-        query_stats.replace_coarse(params, stats, rows, sweep);
+        query_stats.replace_coarse(params, tile, stats, rows, sweep);
     }
 
     Strips<kHeadSlice> first_acc = {};
@@ -106,24 +118,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
         for (int row = 0; row < (kByKeys ? Layout::kRows : 0); ++row) rows[row].head = others.first.head;
         const auto stat = [&](Stat which, int i) {
-            if constexpr (kByKeys) return stats.at(params, which, others(Layout::first_column() + Layout::column(i)));
-            else return query_stats(which, i);
+            if constexpr (!kByKeys) return query_stats(which, i);
+            else return stats.at(params, tile, which, others(Layout::first_column() + Layout::column(i)));
         };
 
         const auto fragment = fragment_at(first);
         auto probabilities = scores_of(first_tile, step)[0];
-        to_probabilities(params, fragment, probabilities, stat, (kByKeys ? first : position) < coarse_end);
+        const bool has_coarse_rows = (kByKeys ? first : position) < coarse_end;
+        const auto weights = to_probabilities(params, fragment, probabilities, stat, has_coarse_rows);
         if constexpr (kComputesSecond)
             WarpGemm<Atom>::gemm_rs(second_acc, {fragment.apply_dropout(probabilities)}, second_tile);
         if constexpr (kComputesFirst) {
             auto dp = dp_of(second_tile, step);
-            to_score_gradients(params, fragment, dp[0], probabilities, stat);
+            to_score_gradients(params, fragment, dp[0], weights, stat);
             WarpGemm<Atom>::gemm_rs(first_acc, dp, first_tile);
         }
     });
 
     rows = own_rows(first_row, own)[0];
     const f32 keep_scale = dropout_scale(params);
-    store_gradient<Layout>(gradients.first, first_acc[0], rows, params.scale, slice, own_end, params.head_size);
-    store_gradient<Layout>(gradients.second, second_acc[0], rows, keep_scale, slice, own_end, params.value_size);
+    store_gradient<Layout>(gradients.first, first_acc[0], rows, params.scale, slice, sequence, params.head_size);
+    store_gradient<Layout>(gradients.second, second_acc[0], rows, keep_scale, slice, sequence, params.value_size);
 }

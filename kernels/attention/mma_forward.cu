@@ -1,7 +1,8 @@
 // FlashAttention-2's forward pass on MMA atoms, with split-KV and GQA packing: a tile's rows are (query, head of the
 // group), so a group reads its keys once, and a single query still fills several rows.
 //
-// Generated, beyond what the headers list: the readers Queries, Keys and Values; kSharedBytes.
+// Generated, beyond what the headers list: the readers Queries, Keys and Values; kSharedBytes; kIsSorted,
+// whether a Schedule lists the tiles.
 #include "attention/mma_gemms.cuh"
 #include "attention/split_kv.cuh"
 
@@ -10,41 +11,49 @@ using namespace prims::attention;
 using QueryTile = Tile<kBlockM, kHeadDim>;
 using KeyTile = Tile<kBlockN, kHeadDim>;
 using ValueTile = Tile<kBlockN, kValueSlice>;
+using StepFragment = ScoreFragment<Layout, false, 16 * kBlockN / kLanes>;
 static_assert(kSharedBytes == (kStreams ? ValueTile::kBytes + StreamedGemm::kBytes
                                         : QueryTile::kBytes + kStages * (KeyTile::kBytes + ValueTile::kBytes)));
 static_assert(kStreams || kSlices == 1);
 
 struct Work {
+    Schedule schedule;
     Divisor tiles, splits, kv_heads;  // the modes of a block's index
     Divisor group;
-    int steps_per_split;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     sdpa(Queries queries, Keys keys, Values values, Params params, Output output, Work work) {
+    if (kIsRagged) pdl_prologue();
+    const Tiling tiling = {false, kBlockM, kBlockN, 1, work.group};
+    Assignment own;
     u32 number = blockIdx.x;
+    if (kIsSorted && !work.schedule.find(blockIdx.x, own, number)) return;
     const int slice = take_slice(number);
-    const int tile = work.tiles.size - 1 - work.tiles.take(number);  // the longest first
-    const int split = work.splits.take(number), kv_head = work.kv_heads.take(number), batch = number;
+    const int tile = kIsSorted ? own.tile : work.tiles.size - 1 - work.tiles.take(number);  // the longest first
+    const int split = kMaySplit ? work.splits.take(number) : 0, kv_head = work.kv_heads.take(number);
+    if (!kIsSorted) own = tiling.assign(params.batch.sequence(number), tile);
+    if (kMaySplit) tiling.keep_split(own, split, work.splits);
+
+    const Sequence& sequence = own.sequence;
+    const int batch = sequence.batch, first_key = own.first, steps = own.steps, first_row = own_first_row();
     const auto query_at = [&](int row) -> Row {
         u32 position = tile * kBlockM + row;
         const int member = work.group.take(position);
         return {batch, kv_head * params.group + member, int(position)};
     };
-    const auto end_for_rows = [&](int end) {
-        return params.end_of_keys(minimum(query_at(end - 1).position, params.queries - 1));
-    };
-    const int first_key = split * work.steps_per_split * kBlockN, first_row = own_first_row();
-    const int steps = minimum(ceil_div(maximum(end_for_rows(kBlockM) - first_key, 0), kBlockN), work.steps_per_split);
     const int first_query = query_at(first_row).position;
-    const int warp_end = first_query < params.queries ? end_for_rows(first_row + 16 * kStrips) : 0;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    const int last_query = minimum(query_at(first_row + 16 * kStrips - 1).position, sequence.queries - 1);
+    const int warp_end = first_query < sequence.queries ? sequence.end_of_keys(last_query) : 0;
+    const auto warp_sees = [&](int key) {
+        return key < warp_end && (!kHasWindow || key + kBlockN > sequence.first_key(first_query));
+    };
+    if (!kIsRagged) let_next_kernel_start(), wait_for_previous_kernel();
 
     mma::AsyncCopies copies;
-    const Input<Queries> q = {queries, params.queries, params.head_size};
-    const Input<Keys> k = {keys, params.keys, params.head_size};
-    const Input<Values> v = {values, params.keys, params.value_size};
+    const Input<Queries, false> q = {queries, {params.batch, sequence}, params.head_size};
+    const Input<Keys, true> k = {keys, {params.batch, sequence}, params.head_size};
+    const Input<Values, true> v = {values, {params.batch, sequence}, params.value_size};
     const QueryTile query_tile = {dynamic_shared()};
     if constexpr (!kStreams) q.fill(query_tile, query_at, 0, copies);
 
@@ -53,10 +62,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const auto range = [&](int step) { return RowRange{{batch, kv_head, first_key + step * kBlockN}}; };
     const auto accumulate = [&](Strips<kBlockN> scores, ValueTile value_tile, int key) {
         const auto rows = own_rows(first_row, query_at);
-        const bool on_edge = params.is_edge<false>(first_query, key, kBlockN);
+        const bool on_edge = is_edge<false>(sequence, first_query, key, kBlockN, 16 * kStrips);
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-            const ScoreFragment<Layout, false, 16 * kBlockN / kLanes> fragment(params, rows[strip], key, on_edge);
+            const StepFragment fragment(params, sequence, rows[strip], key, on_edge);
             OnlineSoftmax<Layout>::rescale(acc[strip], softmax[strip].update(params, fragment, scores[strip]));
         }
         WarpGemm<Atom>::gemm_rs(acc, scores, value_tile);
@@ -69,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             const int key = first_key + step * kBlockN;
             v.fill(value_tile, range(step), slice * kSliceDim, copies);
             const auto scores = gemm(q, query_at, k, range(step), copies);
-            if (key < warp_end) accumulate(scores, value_tile, key);
+            if (warp_sees(key)) accumulate(scores, value_tile, key);
             mma::sync_shared();
         }
     } else {
@@ -77,22 +86,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         mainloop(query_tile.data + QueryTile::kBytes, k.loader<KeyTile>(), v.loader<ValueTile>(), copies, steps, where,
                  [&](KeyTile key_tile, ValueTile value_tile, int step) {
                      const int key = first_key + step * kBlockN;
-                     if (key >= warp_end) return;
+                     if (!warp_sees(key)) return;
                      accumulate(WarpGemm<Atom>::gemm_ss(query_tile, first_row, key_tile), value_tile, key);
                  });
     }
 
     // Recomputed, so that the loop need not keep them in registers.
     const auto rows = own_rows(own_first_row(), query_at);
+    const bool is_whole = is_sound(params, own, kBlockN);
+    const Split share = {split, output.splits, batch * output.splits};
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-        softmax[strip].finalize();
-        output.write(params, rows[strip], softmax[strip], acc[strip], slice, split);
+        softmax[strip].finalize(is_whole);
+        output.write(params, sequence, rows[strip], softmax[strip], acc[strip], slice, share);
     }
 }
 
 #if PRIMS_COMBINES
-extern "C" __global__ void combine(Params params, Output output) {
-    combine_splits<minimum(Layout::kVector, 2)>(params, output);
+extern "C" __global__ void combine(Params params, Output output, CombineWork work) {
+    combine_splits<minimum(Layout::kVector, 2)>(params, output, work);
 }
 #endif

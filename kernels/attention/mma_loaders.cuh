@@ -121,10 +121,28 @@ struct RowRange {
     PRIMS_INLINE Row operator()(int row) const { return {first.batch, first.head, first.position + row}; }
 };
 
+// A sequence's queries or keys, as rows of their tensor.
+template <bool kOfKeys>
+struct Side {
+    static constexpr bool kIsEven = !(kOfKeys && kIsPaged);  // its rows are evenly spaced
+
+    const Batch& batch;
+    const Sequence& sequence;
+
+    PRIMS_INLINE int end() const { return kOfKeys ? sequence.keys : sequence.queries; }
+
+    // In place of a page that does not exist, the first is read. `is_sound` then spoils the results.
+    PRIMS_INLINE Index<4> at(const Row& row, int column) const {
+        if constexpr (!kOfKeys) return {row.batch, row.head, sequence.query_row(row.position), column};
+        const Slot slot = batch.slot(sequence, kIsPaged ? minimum(row.position, end() - 1) : row.position);
+        return {kIsPaged ? maximum(slot.batch, 0) : row.batch, row.head, slot.row, column};
+    }
+};
+
 // Fills tiles from a tensor, in two calls with the block's work between them. With one stage, only the second writes.
-// `locate(row)` finds each row in the tensor, and the tile starts at its column `left`. Rows from position `end` on,
+// `locate(row)` finds each row in the sequence, and the tile starts at its column `left`. Rows past the side's end,
 // and columns from `columns` on, become zeros.
-template <class Reader, class Tile>
+template <class Reader, class Tile, class Side>
 class Loader {
     static constexpr int kPerRow = Tile::kColumns / Reader::kLength;
     static constexpr int kCount = ceil_div(Tile::kRows * kPerRow, kThreads);  // a thread's vectors
@@ -134,28 +152,31 @@ class Loader {
     static constexpr bool kIsHeld = !kIsAsync && kCount <= Reader::kMaxHeld && kPrefetches;  // between the calls
 
 public:
-    PRIMS_INLINE Loader(const Reader& reader, int end, int columns) : reader_(reader), end_(end), columns_(columns) {}
+    PRIMS_INLINE Loader(const Reader& reader, Side side, int columns)
+        : reader_(reader), side_(side), columns_(columns) {}
 
     template <class Locate, class Copies>
     PRIMS_INLINE void start(Tile tile, Locate locate, int left, Copies& copies) {
         const auto& source = reader_.source;
-        if constexpr (kIsAsync && is_same<Locate, RowRange> && kKeepsColumn && Tile::kRows * kPerRow % kThreads == 0) {
+        constexpr bool kIsEven = is_same<Locate, RowRange> && Side::kIsEven;
+        if constexpr (kIsAsync && kIsEven && kKeepsColumn && Tile::kRows * kPerRow % kThreads == 0) {
             // The usual case in the fewest instructions: a thread's chunks are evenly spaced.
             const int row = threadIdx.x / kPerRow, column = threadIdx.x % kPerRow * kChunk;
-            const auto [batch, head, position] = locate(row);
-            const Operand* from = source.data + source.offset({batch, head, position, left + column});
-            const int rows = left + column < columns_ ? end_ - position : 0;
+            const Operand* from = source.data + source.offset(side_.at(locate(row), left + column));
+            const int rows = left + column < columns_ ? side_.end() - locate(row).position : 0;
 #pragma unroll
             for (int down = 0; down < Tile::kRows; down += kThreads / kPerRow) {
                 copies.template start<16>(tile.at(row, column) + Tile::offset(down, 0), from, down < rows);
                 from += kThreads / kPerRow * source.strides[2];
             }
         } else {
-            for_each_vector(locate, left, [&](int i, int row, const Index<4>& at, bool exists) {
-                if constexpr (kIsAsync)
-                    copies.template start<16>(tile.at(row, at[3] - left), source.data + source.offset(at), exists);
-                else if constexpr (kIsHeld)
-                    held_[i] = fetch(at);
+            for_each_vector(locate, left, [&](int i, int row, const Row& own, int column, bool exists) {
+                if constexpr (kIsAsync) {
+                    const Operand* from = source.data + source.offset(side_.at(own, column));
+                    copies.template start<16>(tile.at(row, column - left), from, exists);
+                } else if constexpr (kIsHeld) {
+                    held_[i] = fetch(own, column);
+                }
             });
         }
     }
@@ -163,16 +184,17 @@ public:
     template <class Locate>
     PRIMS_INLINE void finish(Tile tile, Locate locate, int left) {
         if constexpr (kIsAsync) return;
-        for_each_vector(locate, left, [&](int i, int row, const Index<4>& at, bool exists) {
-            vector::store(tile.element(row, at[3] - left), Reader::convert(kIsHeld ? held_[i] : fetch(at), exists));
+        for_each_vector(locate, left, [&](int i, int row, const Row& own, int column, bool exists) {
+            const auto fetched = kIsHeld ? held_[i] : fetch(own, column);
+            vector::store(tile.element(row, column - left), Reader::convert(fetched, exists));
         });
     }
 
 private:
     // A vector that does not exist is fetched from one that does. With no branch, all of them are in flight together.
-    PRIMS_INLINE auto fetch(const Index<4>& at) const {
-        const int column = at[3] < columns_ ? at[3] : 0;
-        return reader_.fetch({at[0], at[1], minimum(int(at[2]), end_ - 1), column}, columns_ - column);
+    PRIMS_INLINE auto fetch(Row row, int column) const {
+        row.position = minimum(row.position, side_.end() - 1), column = column < columns_ ? column : 0;
+        return reader_.fetch(side_.at(row, column), columns_ - column);
     }
 
     template <class Locate, class Visit>
@@ -184,13 +206,14 @@ private:
             const int row = int(number / kPerRow) + (kKeepsColumn ? i * kThreads / kPerRow : 0);
             const int column = left + number % kPerRow * Reader::kLength;
             if (Tile::kRows * kPerRow % kThreads && row >= Tile::kRows) break;
-            const auto [batch, head, position] = locate(row);
-            visit(i, row, Index<4>{batch, head, position, column}, position < end_ && column < columns_);
+            const Row own = locate(row);
+            visit(i, row, own, column, own.position < side_.end() && column < columns_);
         }
     }
 
     const Reader& reader_;
-    int end_, columns_;
+    Side side_;
+    int columns_;
     Array<typename Reader::Fetched, kIsHeld ? kCount : 1> held_;
 };
 
@@ -204,9 +227,11 @@ struct Corner {
 
 // Calls `visit(first tile, second tile, step)` for `steps` steps, each loaded while the one before is being visited.
 // `where(step)` is a step's Corner. Copies that were started earlier have arrived by the first visit.
-template <class FirstReader, class First, class SecondReader, class Second, class Where, class Visit>
-PRIMS_INLINE void mainloop(u8* stages, Loader<FirstReader, First> first, Loader<SecondReader, Second> second,
-                           mma::AsyncCopies& copies, int steps, Where where, Visit visit) {
+template <class FirstReader, class First, class FirstSide, class SecondReader, class Second, class SecondSide,
+          class Where, class Visit>
+PRIMS_INLINE void mainloop(u8* stages, Loader<FirstReader, First, FirstSide> first,
+                           Loader<SecondReader, Second, SecondSide> second, mma::AsyncCopies& copies, int steps,
+                           Where where, Visit visit) {
 #pragma unroll 1
     for (int step = -1; step < steps; ++step) {
         constexpr int kStageBytes = First::kBytes + Second::kBytes;
@@ -229,19 +254,20 @@ PRIMS_INLINE void mainloop(u8* stages, Loader<FirstReader, First> first, Loader<
     }
 }
 
-// A tensor as a kernel reads it: `end` rows in each head, of `columns` columns.
-template <class Reader>
+// A tensor of `columns` columns, as a kernel reads one sequence of it.
+template <class Reader, bool kOfKeys>
 struct Input {
     const Reader& reader;
-    int end, columns;
+    Side<kOfKeys> side;
+    int columns;
 
     template <class Tile>
-    PRIMS_INLINE Loader<Reader, Tile> loader() const { return {reader, end, columns}; }
+    PRIMS_INLINE Loader<Reader, Tile, Side<kOfKeys>> loader() const { return {reader, side, columns}; }
 
     // Starts the load of a tile that is no part of a mainloop's stages.
     template <class Tile, class Locate>
     PRIMS_INLINE void fill(Tile tile, Locate locate, int left, mma::AsyncCopies& copies) const {
-        Loader<Reader, Tile> one = loader<Tile>();
+        auto one = loader<Tile>();
         one.start(tile, locate, left, copies);
         one.finish(tile, locate, left);
     }

@@ -26,6 +26,7 @@ struct OnlineSoftmax {
     // Turns Q @ K.T into probabilities. Returns the scale for whatever was accumulated from earlier tiles.
     template <class Fragment, int N>
     PRIMS_INLINE PerRow update(const Params& params, const Fragment& fragment, Array<f32, N>& scores) {
+        fragment.cap(scores);
         fragment.prepare(scores);
         const f32 scale_log2 = params.scale_log2;
         const auto larger = [](f32 a, f32 b) { return ::fmaxf(a, b); };  // a NaN reaches row_sum through its exp2
@@ -46,10 +47,14 @@ struct OnlineSoftmax {
             offset[row] = -base[row] * scale_log2;
             subtracts_first |= math::abs(offset[row]) > kFusedLimit;
         }
-        if (subtracts_first) {
+        if (subtracts_first) {  // only in the rows that need it, since a row's bits must not depend on its neighbour
+#pragma unroll
+            for (int row = 0; row < Layout::kRows; ++row) {
+                const bool is_far = kFusedLimit == 0 || math::abs(offset[row]) > kFusedLimit;
+                base[row] = is_far ? base[row] : 0, offset[row] = is_far ? 0 : offset[row];
+            }
 #pragma unroll
             for (int i = 0; i < N; ++i) scores[i] -= base[Layout::row(i)];
-            offset = {};
         }
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -67,9 +72,11 @@ struct OnlineSoftmax {
         for (int i = 0; i < N; ++i) acc[i] *= scales[Layout::row(i)];
     }
 
-    PRIMS_INLINE void finalize() {
+    // Unless `is_sound`, every result becomes NaN.
+    PRIMS_INLINE void finalize(bool is_sound = true) {
 #pragma unroll
-        for (int row = 0; row < Layout::kRows; ++row) row_sum[row] = across_row<Layout>(row_sum[row], reduce::Add());
+        for (int row = 0; row < Layout::kRows; ++row)
+            row_sum[row] = across_row<Layout>(is_sound ? row_sum[row] : not_a_number<f32>(), reduce::Add());
     }
 };
 

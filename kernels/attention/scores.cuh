@@ -1,4 +1,4 @@
-// FlashAttention's score fragment: scaling, masks, the causal diagonal and dropout, on scores in registers.
+// FlashAttention's score fragment: scaling, the soft cap, masks, the band and dropout, on scores in registers.
 //
 // A strip is 16 rows of S = Q @ K.T, held by one warp. Its rows are queries and its columns keys or, "by keys", the
 // other way round. A Layout maps a lane's accumulator elements to it:
@@ -14,12 +14,13 @@
 //     kSlices, kSliceDim    a result too wide for registers is cut into slices of that many columns. Each slice has a
 //                           block of its own, which computes the scores again
 //     kMaskVector           how many adjacent keys of the mask one access takes, or 0 if they are not adjacent
-//     kScalesFirst          scores are scaled before the softmax, not inside its exp2: a mask is added, or scale <= 0
+//     kScalesFirst          scores are scaled before the softmax, not inside its exp2: a bias is added, or scale <= 0
+//     kHasSoftcap
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "common/divisor.cuh"
-#include "common/reduce.cuh"
+#include "attention/per_head.cuh"
+#include "attention/schedule.cuh"
 #include "common/vector.cuh"
 
 namespace prims::attention {
@@ -36,6 +37,8 @@ PRIMS_INLINE int take_slice(u32& number) {
     return slice;
 }
 
+constexpr f32 kLog2e = 1.44269504f;
+
 PRIMS_INLINE f32 minus_infinity() { return -math::infinity<f32>(); }
 
 // Within 2 ulp. NVIDIA's flushes results below 2^-126, which no row sum that holds a 1 would notice.
@@ -48,34 +51,65 @@ PRIMS_INLINE f32 fast_exp2(f32 x) {
 #endif
 }
 
+// tanh of every element, to 2^-19 of its value for 16-bit Operands. The instruction has only 11 bits, and competes with
+// exp2 for its unit. Scores far below their cap, as most are, need only a polynomial.
+template <int N>
+PRIMS_INLINE void apply_tanh(Array<f32, N>& x) {
+    constexpr f32 kNear = 0.75f;
+    const auto near = [](f32 x) {
+        const f32 u = x * x, high = math::fma(math::fma(0.0131056346f, u, -0.0502777621f), u, 0.132682323f);
+        return x * math::fma(math::fma(high, u, -0.333296686f), u, 1.f);
+    };
+    const auto far = [](f32 x) { return math::fma(-2.f, math::reciprocal(fast_exp2(2 * kLog2e * x) + 1), 1.f); };
+    f32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) largest = ::fmaxf(largest, math::abs(x[i]));
+    if (sizeof(Operand) == 2 && largest <= kNear) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) x[i] = near(x[i]);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+            x[i] = sizeof(Operand) > 2 ? math::tanh(x[i]) : math::abs(x[i]) <= kNear ? near(x[i]) : far(x[i]);
+    }
+}
+
 // A query of a head or, by keys, a key as a query head sees it. Rows that do not exist have a position past the end.
 struct Row { int batch, head, position; };
 template <class Layout> using Rows = Array<Row, Layout::kRows>;
 
+// Where a sequence's rows of a result start in its tensor, and how many it has.
+struct Span { int start, count; };
+template <bool kByKeys>
+PRIMS_INLINE Span owned_rows(const Sequence& sequence) {
+    return kByKeys ? Span{sequence.key_row(0), sequence.key_slots} : Span{sequence.query_row(0), sequence.queries};
+}
+
+// A score is `gain` times a product or, under a soft cap, times the tanh of `cap_scale` times it. Unless kScalesFirst,
+// a prepared score still lacks its gain.
 struct Params {
     Mask mask;
     MaybeDropout dropout;
-    int batch, kv_heads, group, queries, keys, head_size, value_size;
-    int diagonal;  // query q sees the keys up to q + diagonal
-    f32 scale;
+    PerHead per_head;
+    Batch batch;
+    int kv_heads, group, head_size, value_size;
+    f32 scale, cap_scale, gain;
     f32 scale_log2;  // turns a prepared score into an exponent of 2
 
     PRIMS_INLINE int heads() const { return kv_heads * group; }
     PRIMS_INLINE i64 index_of(const Row& query) const {
-        return (i64(query.batch) * heads() + query.head) * queries + query.position;
+        return (i64(query.batch) * heads() + query.head) * batch.queries + query.position;
     }
-
-    // The end of the keys that a query sees, and the first query that sees a key.
-    PRIMS_INLINE int end_of_keys(int query) const { return minimum(keys, query + diagonal + 1); }
-    PRIMS_INLINE int first_query(int key) const { return maximum(0, key - diagonal); }
-
-    // Whether any of `count` columns from `first` on is hidden from a row of the strip that starts at `position`.
-    template <bool kByKeys>
-    PRIMS_INLINE bool is_edge(int position, int first, int count) const {
-        if constexpr (kByKeys) return first < first_query(position + 15) || first + count > queries;
-        else return first + count > end_of_keys(position);
-    }
+    PRIMS_INLINE f32 as_score(f32 prepared) const { return kScalesFirst ? prepared : prepared * gain; }
 };
+
+// Whether any of `count` columns from `first` on is hidden from one of `rows` rows from `position` on.
+template <bool kByKeys>
+PRIMS_INLINE bool is_edge(const Sequence& sequence, int position, int first, int count, int rows = 16) {
+    const int last = position + rows - 1, end = first + count;
+    if constexpr (kByKeys) return first < sequence.first_query(last) || end > sequence.end_of_queries(position);
+    else return (kHasWindow && first < sequence.first_key(last)) || end > sequence.end_of_keys(position);
+}
 
 // The keep bits of the 16 probabilities from index `first` on.
 PRIMS_INLINE u32 draw_sixteen(const DropoutMask& keep_mask, u64 first) {
@@ -91,14 +125,26 @@ PRIMS_INLINE u32 draw_sixteen(const DropoutMask& keep_mask, u64 first) {
 template <class Layout, bool kByKeys, int N>
 class ScoreFragment {
 public:
-    PRIMS_INLINE ScoreFragment(const Params& params, const Rows<Layout>& rows, int first, bool on_edge)
-        : params_(params), rows_(rows), first_(first + Layout::first_column()), on_edge_(on_edge) {
+    PRIMS_INLINE ScoreFragment(const Params& params, const Sequence& sequence, const Rows<Layout>& rows, int first,
+                               bool on_edge)
+        : params_(params), sequence_(sequence), rows_(rows), first_(first + Layout::first_column()), on_edge_(on_edge) {
         if constexpr (kHasMask) fetch(params.mask);
         if constexpr (kHasDropout) draw(first);
+#pragma unroll
+        for (int row = 0; row < Layout::kRows; ++row)
+            slopes_[row] = params.per_head.slope<f32>(rows[row].batch, rows[row].head);
     }
 
-    // Applies the mask and, on an edge, hides what lies beyond the diagonal or the end. A hidden score is replaced, so
-    // a NaN there does no harm.
+    // The first step from products to prepared scores.
+    PRIMS_INLINE void cap(Array<f32, N>& scores) const {
+        if constexpr (!kHasSoftcap) return;
+#pragma unroll
+        for (int i = 0; i < N; ++i) scores[i] *= params_.cap_scale;
+        apply_tanh(scores);
+    }
+
+    // The second. It applies ALiBi and the mask and, on an edge, hides what lies outside the band or beyond the end. A
+    // hidden score is replaced, so a NaN there does no harm.
     PRIMS_INLINE void prepare(Array<f32, N>& scores) const {
 #pragma unroll
         for (int i = 0; i < N; ++i) scores[i] = masked(scores[i], i);
@@ -106,8 +152,9 @@ public:
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             const int position = rows_[Layout::row(i)].position, column = Layout::column(i);
-            const bool is_seen = kByKeys ? column >= params_.first_query(position) - first_ && column < columns_left()
-                                         : column < params_.end_of_keys(position) - first_;
+            const int first = kByKeys ? sequence_.first_query(position) : sequence_.first_key(position);
+            const int end = kByKeys ? sequence_.end_of_queries(position) : sequence_.end_of_keys(position);
+            const bool is_seen = (!(kByKeys || kHasWindow) || column >= first - first_) && column < end - first_;
             scores[i] = is_seen ? scores[i] : minus_infinity();
         }
     }
@@ -124,14 +171,19 @@ private:
     using Element = typename conditional<kHasMask, Mask, Tensor<boolean, 0>>::Element;
     using MaskVector = Vector<Element, kVector>;
 
-    PRIMS_INLINE int columns_left() const { return (kByKeys ? params_.queries : params_.keys) - first_; }
+    PRIMS_INLINE int columns_left() const { return (kByKeys ? params_.batch.queries : params_.batch.keys) - first_; }
 
     // The fma is explicit, so that no compiler contracts the scale differently from one kernel to the next.
     PRIMS_INLINE f32 masked(f32 score, int i) const {
         const MaskVector& mask = mask_[kHasMask ? i / kVector : 0];
-        if constexpr (!is_same<Element, boolean>)
-            return math::fma(score, params_.scale, vector::unpack<f32>(mask)[i % kVector]);
-        if constexpr (kScalesFirst) score = math::fma(score, params_.scale, 0.f);
+        f32 bias = 0;
+        if constexpr (!is_same<Element, boolean>) bias = vector::unpack<f32>(mask)[i % kVector];
+        if constexpr (kHasAlibi) {
+            const int centre = rows_[Layout::row(i)].position + (kByKeys ? -sequence_.centre : sequence_.centre);
+            bias = math::fma(math::abs(f32(centre - first_) - Layout::column(i)), -slopes_[Layout::row(i)], bias);
+        }
+        if constexpr (kScalesFirst) score = math::fma(score, params_.gain, bias);
+        if constexpr (!is_same<Element, boolean>) return score;
         return !kHasMask || mask.words[0] & 0xff << 8 * (i % kVector) ? score : minus_infinity();
     }
 
@@ -142,7 +194,7 @@ private:
 #pragma unroll
         for (int row = 0; row < Layout::kRows; ++row) {
             const auto [batch, head, position] = rows_[row];
-            const int real = minimum(position, (kByKeys ? params_.keys : params_.queries) - 1);
+            const int real = minimum(position, (kByKeys ? params_.batch.keys : params_.batch.queries) - 1);
             starts[row] = mask.data + mask.offset({batch, head, kByKeys ? first_ : real, kByKeys ? real : first_});
         }
 #pragma unroll
@@ -162,13 +214,13 @@ private:
         Row query = row_lane % Layout::kRows ? rows_[Layout::kRows - 1] : rows_[0];
         const int key = kByKeys ? rows_[0].position - Layout::row_offset(0) : first + row_lane / Layout::kRows * 16;
         if (kByKeys) query.position = first + lane;
-        const u64 number = params_.index_of(query) * params_.keys + key;
+        const u64 number = params_.index_of(query) * params_.batch.keys + key;
         u32 own = 0, fetched[4];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             const int start = i / kPerMmaTile * 16, column = Layout::first_column() + Layout::column(i);
             if (i % kPerMmaTile == 0 && start % kRound == 0)
-                own = draw_sixteen(keep_mask, number + start * u64(kByKeys ? params_.keys : 1));
+                own = draw_sixteen(keep_mask, number + start * u64(kByKeys ? params_.batch.keys : 1));
             const int other = start % kRound / 16 * Layout::kRows + Layout::row(i);
             const int source = kByKeys ? column % kLanes : lane + (other - row_lane) * Layout::kLaneStride;
             u32& bits = fetched[kByKeys ? i % Layout::kVector : Layout::row(i)];
@@ -178,9 +230,11 @@ private:
     }
 
     const Params& params_;
+    Sequence sequence_;
     Rows<Layout> rows_;
     int first_;  // this lane's first column
     bool on_edge_;
+    Array<f32, Layout::kRows> slopes_;
     Array<MaskVector, kHasMask ? N / kVector : 1> mask_;
     Array<u32, (N + 31) / 32> kept_ = {};
 };
@@ -205,10 +259,10 @@ PRIMS_INLINE Array<u32, N / 2> pack(const Array<f32, N>& values) {
     return pairs;
 }
 
-// Stores a slice of a strip through an epilogue, each row times its scale. The tensor has `end` rows of `columns`.
+// Stores a slice of a strip through an epilogue, each row times its scale. The tensor has `columns` columns.
 template <class Layout, class Epilogue, int N>
 PRIMS_INLINE void store_strip(const Epilogue& epilogue, const Array<f32, N>& acc, const Rows<Layout>& rows,
-                              const Array<f32, Layout::kRows>& scales, int slice, int end, int columns) {
+                              const Array<f32, Layout::kRows>& scales, int slice, Span span, int columns) {
     constexpr int kVector = minimum(Layout::kVector, 2);
 #pragma unroll
     for (int i = 0; i < N; i += kVector) {
@@ -217,8 +271,8 @@ PRIMS_INLINE void store_strip(const Epilogue& epilogue, const Array<f32, N>& acc
         Array<f32, kVector> values;
 #pragma unroll
         for (int k = 0; k < kVector; ++k) values[k] = acc[i + k] * scales[Layout::row(i)];
-        if (position < end && column < columns)
-            finish_run(epilogue, Index<4>{batch, head, position, column}, values, columns - column);
+        if (position < span.count && column < columns)
+            finish_run(epilogue, Index<4>{batch, head, span.start + position, column}, values, columns - column);
     }
 }
 

@@ -1,12 +1,13 @@
-// Where a batch's sequences lie: dense, packed, padded or paged. Offsets, lengths and pages are checked as they are read.
+// Where a batch's sequences lie: dense, packed, padded or paged. Every index is checked as it is read.
 //
 // Kernels address every tensor as [batch, head, row, column]. A packed one has a single batch, whose stride is 0, and a
 // paged one has the page as its batch.
 //
 // Generated:
-//     Position                                            s32 or s64
-//     QueryOffsets, KeyOffsets, KeyLengths, PageTable     or Absent
-//     kHasWindow                                          whether a query's keys are bounded on the left
+//     Position       s32 or s64
+//     QueryOffsets, KeyOffsets, KeyLengths, PageTable, or Absent
+//     kHasWindow     whether a query's keys are bounded on the left
+//     kReadsEarly    a prefetch reads the indices before the previous kernel has ended, so they must stay out of L1
 #pragma once
 
 #include "common/divisor.cuh"
@@ -18,13 +19,16 @@ constexpr bool kPacksQueries = kIsGiven<QueryOffsets>, kPacksKeys = kIsGiven<Key
 constexpr bool kIsPacked = kPacksQueries || kPacksKeys, kIsPaged = kIsGiven<PageTable>;
 constexpr bool kIsRagged = kIsPacked || kIsPaged || kIsGiven<KeyLengths>;
 
+template <class Real> PRIMS_INLINE Real not_a_number() { return bit_cast<f32>(0x7fc00000u); }
+
 // The emulator ends the launch and names the value. A GPU goes on, and the affected results are NaN.
 #if PRIMS_EMULATOR
 extern "C" int snprintf(char*, size_t, const char*, ...) noexcept;
 PRIMS_EMULATOR_UNCHECKED inline bool is_within(i64 value, i64 least, i64 most, const char* name) {
     if (least <= value && value <= most) return true;
     char message[128];
-    snprintf(message, sizeof message, "read %lld in %s, which must lie between %lld and %lld", value, name, least, most);
+    snprintf(message, sizeof message, "read %lld in %s, which must lie between %lld and %lld", value, name, least,
+             most);
     emulator::fail(message);
     return false;
 }
@@ -45,7 +49,9 @@ struct Sequence : Extent {
     Position lower, centre, upper;  // query q stands at key q + centre, and sees those from q + lower to q + upper
 
     // The keys that a query sees, and the queries that see a key.
-    PRIMS_INLINE Position first_key(Position query) const { return kHasWindow ? maximum(query + lower, Position(0)) : 0; }
+    PRIMS_INLINE Position first_key(Position query) const {
+        return kHasWindow ? maximum(query + lower, Position(0)) : 0;
+    }
     PRIMS_INLINE Position end_of_keys(Position query) const { return minimum(keys, query + upper + 1); }
     PRIMS_INLINE Position first_query(Position key) const {
         return kIsRagged && key >= keys ? queries : maximum(key - upper, Position(0));
@@ -53,6 +59,8 @@ struct Sequence : Extent {
     PRIMS_INLINE Position end_of_queries(Position key) const {
         return kHasWindow ? minimum(queries, key - lower + 1) : queries;
     }
+
+    PRIMS_INLINE f32 poisoned(f32 x) const { return is_bad ? not_a_number<f32>() : x; }
 
     PRIMS_INLINE Position query_row(Position query) const { return kPacksQueries ? query_start + query : query; }
     PRIMS_INLINE Position key_row(Position key) const { return kPacksKeys ? key_start + key : key; }
@@ -104,10 +112,11 @@ struct Batch {
         return extent;
     }
 
-    PRIMS_INLINE Sequence sequence(const Extent& extent) const {
-        if constexpr (!kIsRagged) return {extent, lower, centre, upper};
-        const Position own = is_top_left ? 0 : extent.keys - extent.queries;
-        return {extent, maximum(own - left, -extent.queries), own, minimum(own + right, extent.keys)};
+    PRIMS_INLINE Sequence sequence(Position index, bool offsets_are_valid = true) const {
+        const Extent rows = extent(index, offsets_are_valid);
+        if constexpr (!kIsRagged) return {rows, lower, centre, upper};
+        const Position own = is_top_left ? 0 : rows.keys - rows.queries;
+        return {rows, maximum(own - left, -rows.queries), own, minimum(own + right, rows.keys)};
     }
 
     // Of a key that exists. Its batch is -1 if its page does not.
@@ -124,13 +133,16 @@ struct Batch {
         Position least = 0;
         for (u32 entry = page_size.divide(first) + lane_id(); entry <= page_size.divide(end - 1); entry += kLanes)
             least = minimum(least, page(sequence, entry));
-        return reduce::wave(least, [](Position a, Position b) { return minimum(a, b); }) == 0;
+        return ballot(least < 0) == 0;
     }
 
 private:
     static PRIMS_INLINE i64 read(Absent, const Index<2>&) { return 0; }
     template <class Given>
-    static PRIMS_INLINE i64 read(const Given& given, const typename Given::At& at) { return given.template load<i64>(at); }
+    static PRIMS_INLINE i64 read(const Given& given, const typename Given::At& at) {
+        using Element = conditional<kReadsEarly, const volatile typename Given::Element, typename Given::Element>;
+        return static_cast<Element*>(given.data)[given.offset(at)];
+    }
 
     PRIMS_INLINE Position page(const Sequence& sequence, u32 entry) const {
         const i64 page = read(page_table, {sequence.batch, entry});

@@ -39,6 +39,17 @@ PRIMS_INLINE T wave(T value, Combine combine, int size = kLanes) {
     return value;
 }
 
+// The sum of the values up to this lane's, included. Every lane must call it.
+template <class T>
+PRIMS_INLINE T prefix_sum(T value) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+        const T before = shuffle(value, maximum(lane_id() - distance, 0));
+        if (lane_id() >= distance) value += before;
+    }
+    return value;
+}
+
 // Over each `size` neighbouring threads, a power of two that divides the block's size. Every thread of the block must
 // call it, with the same size.
 template <class T, class Combine>

@@ -335,7 +335,8 @@ def _check_dims(op: Sdpa) -> None:
 
 def _check_per_head(op: Sdpa) -> None:
     batch, heads, *_ = op.score_dims
-    for name, allowed in zip(PER_HEAD, ([(heads,)], [(heads,), (batch, heads)]), strict=True):
+    shapes: list[tuple[int, ...]] = [(heads,), (batch, heads)]
+    for name, allowed in zip(PER_HEAD, (shapes[:1], shapes), strict=True):
         if (desc := getattr(op, name)) is None:
             continue
         if tensor(name, desc).dims not in allowed:

@@ -66,11 +66,11 @@ def sequences(op: "Sdpa", indices: Mapping[str, NDArray]) -> list[Sequence]:
 
 def take_rows(tensor: NDArray, rows: tuple[Indices, ...]) -> NDArray:
     """[heads, rows, columns] of a tensor that is packed, paged or dense."""
-    return tensor[rows[0], :, *rows[1:]].swapaxes(0, 1)
+    return tensor.swapaxes(0, 1)[_in_every_head(rows)]
 
 
 def put_rows(tensor: NDArray, rows: tuple[Indices, ...], values: NDArray) -> None:
-    tensor[rows[0], :, *rows[1:]] = values.swapaxes(0, 1)
+    tensor.swapaxes(0, 1)[_in_every_head(rows)] = values
 
 
 def by_rows(op: "Sdpa", workspace: NDArray) -> NDArray:
@@ -84,15 +84,15 @@ def typical_lengths(op: "Sdpa") -> tuple[Indices, Indices]:
     They fall geometrically from the longest allowed, at the rate that fills a packed tensor or the pages. A padded
     tensor is half full.
     """
-    batch, _, _, queries, keys, *_ = op.sizes
-    query_counts = _falling(batch, queries, op.queries.dims[0] if op.cu_seqlens_q else batch * queries)
+    batch, _, _, queries, keys, *_ = map(int, op.sizes)
+    query_counts = _falling(batch, queries, int(op.queries.dims[0]) if op.cu_seqlens_q else batch * queries)
     if op.page_table:
-        pages, _, size, _ = op.keys.dims
+        pages, _, size, _ = map(int, op.keys.dims)
         key_counts = numpy.minimum(_falling(batch, -(-keys // size), pages) * size, keys) if size else 0 * query_counts
         if op.seqlens_k:  # last pages are partly full
             key_counts = numpy.maximum(key_counts - numpy.arange(batch) * 7 % max(size, 1), 0)
     else:
-        total = op.keys.dims[0] if op.cu_seqlens_k else max(batch * keys // 2, keys)
+        total = int(op.keys.dims[0]) if op.cu_seqlens_k else max(batch * keys // 2, keys)
         key_counts = _falling(batch, keys, total)
     return query_counts, key_counts if op.seqlens_k or op.cu_seqlens_k else numpy.full(batch, keys)
 
@@ -123,6 +123,10 @@ def _indices(op: "Sdpa", lengths: Indices, rng: numpy.random.Generator) -> dict[
         found["page_table"] = numpy.full(op.page_table.dims, -1)
         found["page_table"][is_used] = numpy.resize(rng.permutation(pages), is_used.sum())
     return {name: values for name, values in found.items() if getattr(op, name)}
+
+
+def _in_every_head(rows: tuple[Indices, ...]) -> tuple:
+    return slice(None), *rows
 
 
 def _falling(count: int, longest: int, total: int) -> Indices:

@@ -35,7 +35,7 @@ def _padded(values: Sequence[int], length: int) -> list[int]:
 
 def _rules(layout: MapLayout, address: int) -> Iterator[tuple[bool, str]]:
     """Whether each rule holds, and the rule. One may assume those before it."""
-    itemsize, dims, strides, box, swizzle, window, rounds_to_tf32 = layout
+    itemsize, dims, strides, box, swizzle, window, rounds_to_tf32, _ = layout
     yield address % ADDRESS_ALIGNMENT == 0, f"the address must be a multiple of {ADDRESS_ALIGNMENT}"
     yield itemsize in ((4,) if rounds_to_tf32 else (1, 2, 4)), "an element has 1, 2 or 4 bytes, and tf32 has 4"
     yield (3 if window else 1) <= len(dims) <= 5, "a tensor has 1 to 5 axes, and at least 3 for im2col"

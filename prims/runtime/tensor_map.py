@@ -35,6 +35,7 @@ class MapLayout(NamedTuple):
     swizzle_bytes: int = 128
     window: Window | None = None
     rounds_to_tf32: bool = False  # f32 values, as they are loaded
+    backing_bytes: int | None = None  # the tensor's own extent, where its axes span more
 
 
 class MapEncoder:
@@ -85,15 +86,16 @@ class _DriverEncoder:
             with cuda_driver.context_of(device):
                 cuda_driver.check(self._call_driver(layout), f"encoding {layout}")
 
-        # For a tensor under 128 KiB, drivers up to 13.1 need bit 21 of the second word cleared, as CUTLASS does.
+        # For what is out of bounds, TMA reads from the base or, with bit 21 of the second word, from the 128 KiB
+        # after it. The driver sets that by the axes, and up to 13.1 wrongly for some, as CUTLASS notes.
         span = layout.dims[0] * layout.itemsize
         for size, stride in zip(layout.dims[1:], layout.byte_strides, strict=True):
             span += (size - 1) * stride
-        if span < 128 * 1024 and cuda_driver.version() <= 13010:
+        if (layout.backing_bytes or span) < 128 * 1024 and (layout.backing_bytes or cuda_driver.version() <= 13010):
             self._words[1] &= ~(1 << 21)
 
     def _call_driver(self, layout: MapLayout) -> int:
-        itemsize, dims, byte_strides, box, swizzle_bytes, window, rounds_to_tf32 = layout
+        itemsize, dims, byte_strides, box, swizzle_bytes, window, rounds_to_tf32, _ = layout
         rank = len(dims)
         self._dims[:rank], self._strides[: rank - 1] = dims, byte_strides
         element = _TF32 if rounds_to_tf32 else _ELEMENT_TYPES[itemsize]

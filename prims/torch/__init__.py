@@ -7,7 +7,7 @@ if importlib.util.find_spec("torch") is None:
         "prims.torch needs PyTorch. In the prims checkout, run `pip install '.[torch]'`", name="torch"
     )
 
-from prims.torch.attention import scaled_dot_product_attention
+from prims.torch.attention import scaled_dot_product_attention, sdpa
 from prims.torch.backend import explain
 from prims.torch.conversion import ConversionWarning, convert
 from prims.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
@@ -38,5 +38,6 @@ __all__ = [
     "sample",
     "scaled_dot_product_attention",
     "scatter",
+    "sdpa",
     "top_k",
 ]

@@ -1,8 +1,8 @@
-"""`scaled_dot_product_attention`."""
+"""`scaled_dot_product_attention`, and `sdpa` for the sequences and options that PyTorch's function lacks."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,9 @@ from prims.torch._routine import Routine
 from prims.torch._tensors import attributes, autocast, check_floats, check_tensor, materialized, sum_dtype
 
 _GRADIENTS = ("diff_queries", "diff_keys", "diff_values", "diff_mask")
+_OPTIONAL = ("sinks", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")
+_CONSTANTS = ("scale", "causal", "max_seqlen_q", "max_seqlen_k", "window_size", "softcap")
+_SEQUENCES_GRADIENTS = (*_GRADIENTS[:3], "diff_sinks")
 _SEED_LIMIT = 2**31 - 1
 
 
@@ -34,8 +37,7 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`. Dropout is seeded from the device's generator."""
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     check_floats(3, query=query, key=key, value=value)
-    if not 0 <= dropout_p <= 1:
-        raise InvalidArguments(f"dropout_p must be between 0 and 1, but is {dropout_p}")
+    _check_dropout(dropout_p)
     batch, heads, kv_heads = _leading_dims(query, key, value, enable_gqa)
     rank = max(query.ndim, key.ndim, value.ndim)
     if attn_mask is not None:
@@ -46,6 +48,49 @@ def scaled_dot_product_attention(
     factors = [_in_four_dims(x, batch, count) for x, count in ((query, heads), (key, kv_heads), (value, kv_heads))]
     dst = _forward(*factors, attn_mask, seed, dropout_p, bool(is_causal), scale)[0]
     return dst if rank == 4 else dst.reshape((*batch, *dst.shape[1:])[-rank:])
+
+
+def sdpa(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    scale: float | None = None,
+    causal: str | None = None,
+    dropout_p: float = 0.0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqlens_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    """`prims.ops.sdpa`, with gradients for the queries, keys, values and sinks. A paged cache has none."""
+    queries, keys, values = autocast(queries, keys, values)
+    check_floats(3, queries=queries, keys=keys, values=values)
+    _check_dropout(dropout_p)
+    optional = sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table
+    for name, tensor in zip(_OPTIONAL, optional, strict=True):
+        if tensor is not None:
+            check_tensor(name, tensor)
+    if torch.is_grad_enabled() and alibi_slopes is not None and alibi_slopes.requires_grad:
+        raise InvalidArguments("alibi_slopes requires a gradient, but has none here: detach it")
+    if queries.ndim != (4 if cu_seqlens_q is None else 3) or values.ndim < 3:
+        shapes = queries.shape, keys.shape, values.shape
+        raise _mismatch(shapes, "they must be [B, H, S, E], or with their cu_seqlens [total, H, E]")
+    seed = _draw_seed(queries, keys, values, sinks) if dropout_p else None
+    window = tuple(window_size) if isinstance(window_size, list) else window_size
+    constants = dropout_p, scale, causal, max_seqlen_q, max_seqlen_k, window, softcap
+    return _sequences(queries, keys, values, *optional, seed, *constants)[0]
+
+
+def _check_dropout(dropout_p: float) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise InvalidArguments(f"dropout_p must be between 0 and 1, but is {dropout_p}")
 
 
 def _draw_seed(query: Tensor, *others: Tensor | None) -> Tensor:
@@ -216,11 +261,14 @@ def _score_gradient(diff_dst: Tensor, dtype: torch.dtype, *inputs: Any, **option
     return gradient.addcmul_(probabilities, gradient.sum(3, keepdim=True), value=-1)
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.constants = inputs[5:]
+def _saver(tensor_count: int) -> Callable[..., None]:
+    def save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output, *inputs[:tensor_count])
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+        ctx.constants = inputs[tensor_count:]
+
+    return save
 
 
 def _differentiate(ctx: Any, diff_dst: Tensor | None, _: None) -> tuple:
@@ -230,5 +278,92 @@ def _differentiate(ctx: Any, diff_dst: Tensor | None, _: None) -> tuple:
     return _backward(diff_dst, *ctx.saved_tensors, *ctx.constants, for_mask)[: 3 + for_mask]
 
 
-_forward.set_gradient(_save, _differentiate)
+_forward.set_gradient(_saver(5), _differentiate)
 _forward.set_inference(Routine(_new_dst, _attend, ["dst"], attributes))
+
+
+def _new_like(model: Tensor, size: int) -> Tensor:
+    return _new_heads(model, size) if model.ndim == 4 else model.new_empty((*model.shape[:2], size))
+
+
+def _new_sequences_dst(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seqlens_k: Tensor | None,
+    page_table: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    scale: float | None,
+    causal: str | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    window_size: Sequence[int] | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """dst and the workspace."""
+    rows = queries.shape[:3] if cu_seqlens_q is None else (queries.shape[1], queries.shape[0])
+    return _new_like(queries, values.shape[-1]), queries.new_empty(rows, dtype=sum_dtype(queries))
+
+
+def _new_sequences_gradients(
+    diff_dst: Tensor,
+    dst: Tensor,
+    workspace: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seqlens_k: Tensor | None,
+    page_table: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    scale: float | None,
+    causal: str | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    window_size: Sequence[int] | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Those of the queries, the keys, the values and the sinks. The last is empty without any."""
+    diff_queries, diff_keys, diff_values = [_new_like(factor, factor.shape[-1]) for factor in (queries, keys, values)]
+    return diff_queries, diff_keys, diff_values, queries.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
+
+
+def _sequences_keywords(*args: Any, **options: Any) -> dict[str, Any]:
+    """Of the arguments after the values."""
+    tensors, (seed, dropout_p, *constants) = args[: len(_OPTIONAL)], args[len(_OPTIONAL) :]
+    return dict(zip((*_OPTIONAL, *_CONSTANTS), (*tensors, *constants), strict=True)) | _dropout(
+        seed, dropout_p, **options
+    )
+
+
+@operator("sdpa_sequences", _new_sequences_dst, ["dst", "workspace"])
+def _sequences(out: tuple[Tensor, Tensor], *args: Any, **options: Any) -> None:
+    results = {"dst": out[0], "workspace": out[1]}
+    ops.sdpa(*args[:3], training=True, out=results, **_sequences_keywords(*args[3:], **options))
+
+
+@operator("sdpa_sequences_backward", _new_sequences_gradients, _SEQUENCES_GRADIENTS)
+def _sequences_backward(
+    gradients: Sequence[Tensor], diff_dst: Tensor, dst: Tensor, workspace: Tensor, *args: Any, **options: Any
+) -> None:
+    keywords = _sequences_keywords(*args[3:], **options)
+    out = dict(zip(_SEQUENCES_GRADIENTS[: 3 + (keywords["sinks"] is not None)], gradients, strict=False))
+    ops.sdpa_backward(materialized(diff_dst), *args[:3], dst=dst, workspace=workspace, out=out, **keywords)
+
+
+def _differentiate_sequences(ctx: Any, diff_dst: Tensor | None, _: None) -> tuple:
+    if diff_dst is None:
+        return ()
+    return _sequences_backward(diff_dst, *ctx.saved_tensors, *ctx.constants)[: 3 + ctx.needs_input_grad[3]]
+
+
+_sequences.set_gradient(_saver(4 + len(_OPTIONAL)), _differentiate_sequences)

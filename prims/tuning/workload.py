@@ -20,6 +20,8 @@ from prims.kinds.gemm.moe import Moe
 from prims.kinds.indexing.indexed import Indexed
 from prims.kinds.indexing.scatter import Scatter
 from prims.kinds.operation import Operation
+from prims.kinds.sdpa import Sdpa
+from prims.kinds.sequences import typical_lengths
 from prims.kinds.signature import signature
 from prims.memory import HOST, DType, Memory, MemoryDesc, dtypes
 from prims.memory.libraries import default_library
@@ -75,6 +77,8 @@ class Workload:
             original = MemoryDesc(original.dims, original.dtype)
         if desc != original:
             return reordered(self.sets(name, original), desc, self._engine)
+        if isinstance(self._op, Sdpa) and name == "values" and self._op.is_latent:
+            return [memory.reinterpret(desc) for memory in self.sets("keys", self._op.keys)]
         if (valid := self._op.index_range(name)) is not None:
             return [self._indices(name, desc, max(valid.stop, 1)) for _ in range(self.set_count)]
         if (value := self._op.typical_value(name)) is not None:
@@ -126,6 +130,8 @@ def bytes_moved(op: Operation, attr: Attr) -> int:
         if isinstance(op, Convolution) and name == "src" and elements:  # a stride beyond the filter skips pixels
             for size, outputs, taps in zip(op.src.dims[2:], op.dst.dims[2:], op.filter, strict=True):
                 elements = elements * min(size, outputs * taps) // size
+        if isinstance(op, Sdpa) and name in ("keys", "values") and elements:
+            elements = 0 if name == "values" and op.is_latent else min(elements, _seen_keys(op) * desc.dims[-1])
         if isinstance(op, Indexed) and name in ("src", "dst"):  # only the chosen slices are touched
             elements = min(elements, op.slices.size)
         if (share := _share_read(op, name)) < 1:
@@ -141,6 +147,12 @@ def _share_read(op: Operation, name: str) -> float:
     if isinstance(op, GroupedMatmul) and name.startswith("weights") and op.groups and not op.groups_k:
         return 1 - (1 - 1 / op.groups) ** op.total
     return 1
+
+
+def _seen_keys(op: Sdpa) -> int:
+    """In all heads, of the sequences on which it is timed."""
+    lengths = zip(*[counts.tolist() for counts in typical_lengths(op)], strict=True)
+    return op.sizes.kv_heads * sum(keys - max(op.band(queries, keys).lower, 0) for queries, keys in lengths)
 
 
 @functools.lru_cache(maxsize=32)

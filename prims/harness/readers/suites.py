@@ -30,6 +30,7 @@ BUILT_IN = (
     *("gemm", "gemm_llm", "gemm_scaled", "gemm_batched", "gemm_int8", "gemm_block_scaled", "gemm_quantized"),
     *("bandwidth", "backward", "permutations", "fused", "fused_more", "grouped", "moe"),
     "tokens",
+    *("attention_packed", "attention_windows", "attention_packed_backward", "attention_paged", "attention_compressed"),
 )
 
 MAX_CASES = 100_000  # of one suite, which is held whole

@@ -66,7 +66,7 @@ def test_refusals_say_why():
 @pytest.mark.parametrize(("heads", "tiles"), [(1, 1), (5, 7), (128, 32), (768, 2), (97, 13), (3, 400), (1000, 1)])
 def test_the_scheduler_deals_every_tile_once_and_evenly(heads, tiles):
     """It follows `TileScheduler::next`. A tile costs what it would under a causal mask."""
-    (*_, last_heads, _, _, paired_heads, paired_turns, turns), blocks = hopper._tile_scheduler(heads, tiles, H100)
+    (*_, last_heads, _, _, paired_heads, paired_turns, turns), blocks = hopper.common.tile_scheduler(heads, tiles, H100)
     dealt, loads = [], [0] * blocks
     for block, turn in itertools.product(range(blocks), range(turns)):
         if turn < paired_turns:

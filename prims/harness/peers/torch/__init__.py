@@ -66,7 +66,6 @@ def formulas(op: Any, attr: Attr, descs: Descs) -> list[Formula]:
     takes_blend = op.kind == "gemm" or op.blend == (1, 0) or (is_filter and op.beta == 0)
     require(takes_blend and not attr.dropout, "none takes these attributes")
     require(not attr.zero_points, "none takes zero points")
-    require(
-        op.kind in ("matmul", "grouped_matmul", "convolution") or not attr.scales, "none takes scales on a {}", op.kind
-    )
+    takes_scales = op.kind in ("matmul", "grouped_matmul", "convolution", "sdpa")
+    require(takes_scales or not attr.scales, "none takes scales on a {}", op.kind)
     return list(_KINDS[op.kind](op, attr, descs))

@@ -47,7 +47,7 @@ class _Graph:
     """The first call picks the fastest of the plans that cuDNN's heuristics offer."""
 
     def __init__(self, op: Any, attr: Attr, descs: Descs, heuristic: Any) -> None:
-        cudnn, self._dst, self._handle = _cudnn(), descs["dst"], _handle(torch.cuda.current_device())
+        cudnn, self._dst, self._handle = _cudnn(), descs["dst"], handle_for(torch.cuda.current_device())
         f32, s32 = cudnn.data_type.FLOAT, cudnn.data_type.INT32
         self._graph = graph = cudnn.pygraph(intermediate_data_type=f32, compute_data_type=f32, handle=self._handle)
         self._inputs: list[tuple[Any, MemoryDesc, Function]] = []
@@ -159,6 +159,6 @@ def _cudnn() -> Any:
 
 
 @functools.cache
-def _handle(device: int) -> Any:
+def handle_for(device: int) -> Any:
     """For `device`, which is the current one."""
     return _cudnn().create_handle()

@@ -177,8 +177,8 @@ def _coarse_cases(dtype: str) -> Iterator[Problem]:
 def _unused_cases(dtype: str) -> Iterator[Problem]:
     """Whatever belongs to no sequence holds NaN."""
 
-    def tensors(*dims: int) -> list[MemoryDesc]:
-        return [MemoryDesc((*dims, 8), dtype)] * 2
+    def tensors(*dims: int) -> tuple[MemoryDesc, MemoryDesc]:
+        return (desc := MemoryDesc((*dims, 8), dtype)), desc
 
     queries, offsets, lengths = MemoryDesc((90, 2, 8), dtype), MemoryDesc((6,), "s32"), MemoryDesc((5,), "s32")
     packed: dict[str, Any] = {"cu_seqlens_q": offsets, "max_seqlen_q": 40, "causal": "bottom_right"}
@@ -195,12 +195,13 @@ def _unused_cases(dtype: str) -> Iterator[Problem]:
 def with_nan_unused(op: Sdpa, seed: int = 0) -> Problem:
     """A ragged problem with random inputs, which are NaN in the rows and pages that no sequence reads."""
     rng, inputs = numpy.random.default_rng(seed), drawn_indices(op, is_typical=False)
-    found = sequences(op, inputs)
+    found = sequences(op if op.page_table else op.replace(window_size=None), inputs)
     for row in op.table():
         if row.is_output or row.name in inputs:
             continue
         dims, is_key = op.tensors()[row.name].dims, row.name in ("keys", "values")
         values: Any = rng.standard_normal(dims) + (6 if row.name == "workspace" else 0)
+        values = abs(values) / 16 if row.name == "alibi_slopes" else values
         if row.name in ("queries", "keys", "values", "dst", "diff_dst"):
             values, random = numpy.full(dims, numpy.nan), values
             for sequence in found:

@@ -1,8 +1,10 @@
 // What FlashAttention-3's kernels share: TMA tiles, wgmma, the tile scheduler, TMA stores and warp specialization.
 //
-// A block has kConsumers consumer warpgroups with 64 rows each, and one producer thread.
+// A block has kConsumers consumer warpgroups with 64 rows each, and one producer thread or warp. In a latent kernel,
+// which is for MLA, the warpgroups have the same rows and a slice each.
 //
-// Generated: kConsumers, kThreads, kSharedBytes; kStagedPanels, a warp's staging tiles, or 0 for direct stores.
+// Generated: kConsumers, kConverters, kThreads, kSharedBytes, kIsLatent; kStagedPanels, a warp's staging tiles, or 0
+// for direct stores.
 #pragma once
 
 #include "attention/scores.cuh"
@@ -14,8 +16,47 @@ namespace prims::attention {
 using namespace hopper;
 using Layout = QuadLayout;
 
-constexpr int kBlockM = 64 * kConsumers, kConsumerWarps = 4 * kConsumers;
+constexpr int kBlockM = kIsLatent ? 64 : 64 * kConsumers, kConsumerWarps = 4 * kConsumers;
 constexpr int kPanelColumns = 64, kPanelPitch = 128;  // the swizzle's width, in elements and in bytes
+
+// The tensor map of queries or keys. `corner` addresses a box of kRows rows, of which the first `rows` exist.
+template <bool kClips>
+struct RowMap {
+    TensorMap map;  // (column, row, head, batch)
+
+    template <int kRows>
+    PRIMS_INLINE Coordinates<4> corner(int column, int row, int, int head, int batch) const {
+        return {column, row, head, batch};
+    }
+};
+
+// TMA clips only at the end of an axis, so here a box starts `rows` before the end of one that is 2^30 rows long. The
+// next axis takes those 2^30 rows off again, by wrapping around 2^64, and the third adds the row where the box must end.
+// A load gets zeros for the other rows, and a store leaves them alone. That leaves one axis for heads and batches.
+template <>
+struct RowMap<true> {
+    static constexpr int kFar = 1 << 30;
+
+    TensorMap map;
+    int head_stride, batch_stride;  // along the last axis
+
+    template <int kRows>
+    PRIMS_INLINE Coordinates<5> corner(int column, int row, int rows, int head, int batch) const {
+        rows = maximum(minimum(rows, kRows), 0);
+        return {column, kFar - rows, kFar, row + rows, head * head_stride + batch * batch_stride};
+    }
+};
+
+// A sequence may end before its tensor's rows do.
+template <bool kOfKeys> using SideMap = RowMap<(kOfKeys ? kIsRagged : kPacksQueries)>;
+
+// The box of a sequence's queries or keys from `position` on, of which it has `end`.
+template <bool kOfKeys, int kRows>
+PRIMS_INLINE auto sequence_box(const SideMap<kOfKeys>& map, const Sequence& sequence, int column, int position, int end,
+                               int head) {
+    const int row = kOfKeys ? sequence.key_row(position) : sequence.query_row(position);
+    return map.template corner<kRows>(column, row, end - position, head, sequence.batch);
+}
 
 // kRows x kColumns values in shared memory, as swizzled panels of 64 columns, each a TMA box.
 template <int kRows_, int kColumns_>
@@ -117,8 +158,7 @@ struct TileScheduler {
                 rank = slot % 2 ? tiles.size - 1 - slot / 2 : slot / 2;
                 if (head >= paired_heads) continue;
             } else {
-                const u32 round = turn - paired_turns;
-                u32 number = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+                u32 number = dealt_in_round(turn - paired_turns);
                 head = paired_heads + last_heads.take(number);
                 rank = number;
                 if (number >= tiles.size) continue;
@@ -136,9 +176,9 @@ public:
 
     PRIMS_INLINE StripStore(u32 buffers, int warp) : buffers_(buffers + warp * kStagedPanels * kPanelBytes) {}
 
-    template <int N>
-    PRIMS_INLINE void write(const TensorMap& map, const Row& first, int slice, const Array<f32, N>& acc,
-                            const Array<f32, 2>& scales) {
+    template <bool kByKeys, int N>
+    PRIMS_INLINE void write(const SideMap<kByKeys>& map, const Sequence& sequence, const Row& first, int slice,
+                            const Array<f32, N>& acc, const Array<f32, 2>& scales) {
         const u32 lane = threadIdx.x % 32;
 #pragma unroll
         for (int column = 0; column < 2 * N; column += kPanelColumns) {
@@ -157,8 +197,9 @@ public:
             fence_async_proxy();
             sync_warp();
             if (lane == 0) {
-                const Coordinates<4> at = {slice * kSliceDim + column, first.position, first.head, first.batch};
-                tma_store(map, at, buffer);
+                const int left = slice * kSliceDim + column, end = owned_rows<kByKeys>(sequence).count;
+                const auto corner = sequence_box<kByKeys, 16>(map, sequence, left, first.position, end, first.head);
+                tma_store(map.map, corner, buffer);
                 tma_store_commit();
             }
         }
@@ -173,21 +214,29 @@ private:
     u32 buffers_, next_ = 0;
 };
 
-// Warp specialization: runs `produce()` in one thread and `consume(warp)` in the consumers, after barrier setup.
-// With kHasSpareRegisters, two consumers leave the producer more than the least.
-template <bool kHasSpareRegisters = false, class Produce, class Consume>
-PRIMS_INLINE void specialize_warps(Produce produce, Consume consume) {
-    constexpr bool kReallocatesRegisters = kConsumers > 1;
-    constexpr int kProducerRegisters = kConsumers > 2 ? 32 : kHasSpareRegisters ? 40 : 24;
-    constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
-    static_assert(kThreads == kConsumers * kGroupThreads + (kReallocatesRegisters ? kGroupThreads : 32));
-    const int warp = warp_index();
+// Comes after barrier setup. What follows it may overlap the previous kernel, until `specialize_warps`.
+PRIMS_INLINE void publish_barriers() {
     let_next_kernel_start();
     sync_block();
+}
+
+// Warp specialization: the consumers run `consume(warp)`, any converter warpgroups `convert(group)`, and one thread, or
+// with kProducesByWarp a warp, `produce()`. With kHasSpareRegisters, two consumers leave it more than the least.
+template <bool kHasSpareRegisters, bool kProducesByWarp, class Produce, class Consume, class Convert>
+PRIMS_INLINE void specialize_warps(Produce produce, Consume consume, Convert convert) {
+    constexpr int kHelpers = 1 + kConverters, kProducerWarp = kConsumerWarps + 4 * kConverters;
+    constexpr bool kReallocatesRegisters = kConsumers + kConverters > 1;
+    constexpr int kProducerRegisters = kConsumers > 2 ? 32 : kIsLatent ? 72 : kHasSpareRegisters ? 40 : 24;
+    constexpr int kHelperRegisters = kConverters > 1 ? 88 : kConverters ? 48 : kProducerRegisters;
+    constexpr int kPool = 65536 / kThreads / 8 * 8 * (kConsumers + kHelpers);  // of one thread in each warpgroup
+    constexpr int kConsumerRegisters = (kPool - kHelpers * kHelperRegisters) / kConsumers / 8 * 8;
+    static_assert(kThreads == 32 * kProducerWarp + (kReallocatesRegisters ? kGroupThreads : 32));
+    const int warp = warp_index();
     wait_for_previous_kernel();
     if (warp >= kConsumerWarps) {
-        if constexpr (kReallocatesRegisters) shrink_registers<kProducerRegisters>();
-        if (warp == kConsumerWarps && elect_one()) produce();
+        if constexpr (kReallocatesRegisters) shrink_registers<kHelperRegisters>();
+        if (kConverters && warp < kProducerWarp) convert(warp / 4 - kConsumers);
+        else if (warp == kProducerWarp && (kProducesByWarp || elect_one())) produce();
     } else {
         if constexpr (kReallocatesRegisters) grow_registers<kConsumerRegisters>();
         consume(warp);

@@ -10,17 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from prims.dispatch.impl import require
-from prims.harness.peers.torch.formula import EAGER, Descs, Formula, Tensors
-from prims.kinds.attr import Attr
+from prims.harness.peers.torch.formula import EAGER, Formula, Tensors
 from prims.kinds.sdpa import FACTORS, Sdpa
 from prims.memory import dtypes
 
 
-def formulas(op: Sdpa, attr: Attr, descs: Descs) -> Iterator[Formula]:
+def formulas(op: Sdpa) -> Iterator[Formula]:
     """PyTorch's own choice, and then each GPU back end that suits the problem."""
-    require(not attr.post_ops, "none takes post-ops on an sdpa")
-    is_plain = not (op.is_ragged or op.window_size or op.softcap or op.sinks or op.alibi_slopes)
-    require(is_plain, "none takes lengths, pages, windows, soft cap, sinks or ALiBi")
     types = {desc.dtype for name, desc in op.tensors().items() if name not in ("mask", "workspace")}
     is_wide = all(dtype.is_float and dtype.bits >= 16 for dtype in types)
     require(len(types) == 1 and is_wide, "PyTorch has no sdpa in {}", " and ".join(sorted(map(str, types))))

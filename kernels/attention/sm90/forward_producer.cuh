@@ -1,0 +1,222 @@
+// How keys and values reach the forward kernel's consumers: by TMA, a page at a time if they are paged, and through
+// converter warpgroups if they are fp8.
+//
+// Generated, beyond what the headers list:
+//     kQueryStages, kKeyStages
+//     Code, KeyScale, ValueScale   with kConverters: the cache's type, and its scales (or Absent), constant in a head
+//     kCodeStages                  of the pipelines that TMA fills for the converters
+#pragma once
+
+#include "attention/sm90/forward_work.cuh"
+
+namespace prims::attention {
+
+using QueryTile = Tile<kBlockM, kHeadDim>;
+using KeyTile = Tile<kBlockN, kHeadDim>;
+using ValueTile = Tile<kBlockN, kValueSlice>;
+
+// What TMA delivers. To it, two codes are one element.
+using LoadedKeys = Tile<kBlockN, kConverters ? kHeadDim / 2 : kHeadDim>;
+using LoadedValues = Tile<kBlockN, kConverters ? kValueDim / 2 : kIsLatent ? kSlices * kSliceDim : kValueSlice>;
+
+struct Maps {
+    TensorMap queries;  // (column, head in its group, query, group, batch)
+    SideMap<true> keys, values;
+    conditional<(kStagedPanels > 0), SideMap<false>, Absent> dst;
+    KeyScale key_scale;
+    ValueScale value_scale;
+    const void *key_address, *value_address;
+
+    // In MLA they are the first columns of the keys, so one copy serves both GEMMs.
+    PRIMS_INLINE bool values_are_keys() const { return kIsLatent && key_address == value_address; }
+};
+
+// A latent kernel has one ring, on which `values` follows `keys`. If they are not the same memory, they take turns.
+struct Pipelines {
+    using Queries = TmaPipeline<kQueryStages, QueryTile::kBytes, 1>;
+    using Keys = TmaPipeline<kKeyStages, KeyTile::kBytes, 1>;
+    using Values = TmaPipeline<kKeyStages, kIsLatent ? KeyTile::kBytes : ValueTile::kBytes, 1>;
+    using KeyCodes = TmaPipeline<kCodeStages, LoadedKeys::kBytes, 1>;
+    using ValueCodes = TmaPipeline<kCodeStages, LoadedValues::kBytes, 1>;
+    static constexpr int kKeysAt = Queries::kBytes, kValuesAt = kKeysAt + (kIsLatent ? 0 : Keys::kBytes);
+    static constexpr int kCodesAt = kValuesAt + Values::kBytes;
+    static constexpr int kStoreAt = kCodesAt + KeyCodes::kBytes + ValueCodes::kBytes;
+    static constexpr int kBarriersAt = kStoreAt + StripStore::kBytes;
+    static constexpr int kCodeBarriersAt = kBarriersAt + 2 * Keys::kBarrierBytes + Queries::kBarrierBytes;
+    static_assert(kCodeBarriersAt + 2 * KeyCodes::kBarrierBytes == kSharedBytes);
+    static_assert(!kIsLatent || (kKeyStages % 2 == 0 && LoadedValues::kBytes <= KeyTile::kBytes));
+
+    Queries queries;
+    Keys keys;
+    Values values;
+    KeyCodes key_codes;
+    ValueCodes value_codes;
+    bool take_turns;
+
+    PRIMS_INLINE Pipelines(u32 base, const Maps& maps)
+        : queries(base, base + kBarriersAt + 2 * Keys::kBarrierBytes),
+          keys(base + kKeysAt, base + kBarriersAt),
+          values(base + kValuesAt, base + kBarriersAt + (kIsLatent ? 0 : Keys::kBarrierBytes)),
+          key_codes(base + kCodesAt, base + kCodeBarriersAt),
+          value_codes(base + kCodesAt + KeyCodes::kBytes, base + kCodeBarriersAt + KeyCodes::kBarrierBytes),
+          take_turns(kIsLatent && !maps.values_are_keys()) {
+        if (take_turns) values.advance();
+    }
+
+    // By one warp.
+    PRIMS_INLINE void init() const {
+        queries.init(kConsumerWarps);
+        keys.init(kConsumerWarps, kConverters ? 4 : 1);
+        if (!kIsLatent) values.init(kConsumerWarps, kConverters ? 4 : 1);
+        if (kConverters) key_codes.init(4), value_codes.init(4);
+    }
+
+    template <class Pipeline>
+    PRIMS_INLINE void advance(Pipeline& pipeline) const {
+        pipeline.advance();
+        if (take_turns) pipeline.advance();
+    }
+};
+
+// Where a box of keys starts, and how many of its rows exist.
+struct Box { int batch, row, rows; };
+
+// A ragged batch's producer is a warp, whose lanes have a box each. So 32 page lookups are in flight at once, and they
+// are made a round ahead.
+template <Delivery kHow>
+struct Producer {
+    static constexpr int kBoxes = kBlockN / kPageRows, kStepsPerRound = kIsPaged ? 32 / kBoxes : 1;
+    static_assert(kBlockN % kPageRows == 0 && kPageRows % 8 == 0 && kBoxes <= 32);
+
+    const Maps& maps;
+    const Params& params;
+    const Work& work;
+    Pipelines pipes;
+
+    PRIMS_INLINE void run() {
+        Cursor<> cursor(params, work);
+        for (WorkTile tile; cursor.next(params, work, tile);) {
+            const int steps = kHow == kToCache ? 1 : tile.steps;
+            Box box, upcoming = find_box(tile, 0);
+            if (kHow != kToCache) load_queries(tile);
+#pragma unroll 1
+            for (int step = 0; step < steps; ++step) {
+                if (!kIsPaged) box = find_box(tile, step);
+                else if (step % kStepsPerRound == 0) box = upcoming, upcoming = find_box(tile, step + kStepsPerRound);
+                load_step(tile, box, lane() / kBoxes == step % kStepsPerRound);
+            }
+            if (kHow == kToCache) return;
+        }
+    }
+
+private:
+    static PRIMS_INLINE int lane() { return kIsRagged ? lane_id() : 0; }
+
+    PRIMS_INLINE Box find_box(const WorkTile& tile, int step) const {
+        const Sequence& sequence = tile.sequence;
+        const int key = tile.first + step * kBlockN + lane() * kPageRows;
+        if (kIsPaged && (key >= sequence.keys || step + lane() / kBoxes >= tile.steps)) return {};
+        const Slot slot = params.batch.slot(sequence, key);
+        return {slot.batch, slot.row, kIsPaged && slot.batch < 0 ? 0 : sequence.keys - key};
+    }
+
+    PRIMS_INLINE void load_queries(const WorkTile& tile) {
+        const int batch = kPacksQueries ? 0 : tile.sequence.batch;
+        const Coordinates<5> corner = {0, tile.member, tile.sequence.query_row(tile.query), tile.kv_head, batch};
+        if (lane() == 0) QueryTile{pipes.queries.data()}.load(maps.queries, corner, pipes.queries.acquire());
+        pipes.queries.advance();
+    }
+
+    PRIMS_INLINE void load_step(const WorkTile& tile, const Box& box, bool has_box) {
+        const auto load = [&](auto& pipeline, auto loaded, const SideMap<true>& map, int column) {
+            Barrier full = {};
+            if (kHow != kToCache && lane() == 0) full = pipeline.acquire(loaded.kBytes);
+            if (kIsPaged) sync_warp(), full.address = shuffle(full.address, 0);
+            loaded.address = pipeline.data() + lane() % kBoxes * kPageRows * kPanelPitch;
+            const auto corner = map.corner<kPageRows>(column, box.row, box.rows, tile.kv_head, box.batch);
+            if (has_box) loaded.template load<kHow>(map.map, corner, full);
+            pipes.advance(pipeline);
+        };
+        if constexpr (kConverters > 0) {
+            load(pipes.key_codes, LoadedKeys{}, maps.keys, 0);
+            load(pipes.value_codes, LoadedValues{}, maps.values, 0);
+        } else {
+            load(pipes.keys, LoadedKeys{}, maps.keys, 0);
+            if (!maps.values_are_keys()) load(pipes.values, LoadedValues{}, maps.values, tile.slice * kSliceDim);
+        }
+    }
+};
+
+// A warpgroup that turns tiles of codes into tiles of Operands. With two, one has the keys and the other the values.
+struct Converter {
+    const Maps& maps;
+    const Params& params;
+    const Work& work;
+    Pipelines pipes;
+    u8* shared;
+    int group;
+
+    PRIMS_INLINE void run() {
+        Cursor<> cursor(params, work);
+        for (WorkTile tile; cursor.next(params, work, tile);) {
+            const Index<4> head = {tile.sequence.batch, tile.kv_head};
+            const f32 key_scale = load_or(maps.key_scale, head, 1.f);
+            const f32 value_scale = load_or(maps.value_scale, head, 1.f);
+#pragma unroll 1
+            for (int step = 0; step < tile.steps; ++step) {
+                if (group == 0) convert<KeyTile>(pipes.key_codes, pipes.keys, key_scale);
+                if (group == kConverters - 1) convert<ValueTile>(pipes.value_codes, pipes.values, value_scale);
+            }
+        }
+    }
+
+private:
+    // Eight threads write a row of a panel, so no store has a bank conflict. A thread's rows are 16 apart, which leaves
+    // its swizzle the same for all of them.
+    template <class To, class Codes, class Operands>
+    PRIMS_INLINE void convert(Codes& codes, Operands& operands, f32 scale) {
+        constexpr int kRuns = kBlockN / 16;
+        const u32 row = threadIdx.x % kGroupThreads / 8, chunk = threadIdx.x % 8;
+        const u32 base = __cvta_generic_to_shared(shared);
+        const u8* from = shared + (codes.data() - base) + row * kPanelPitch + chunk % 2 * 8;
+        const u32 to = operands.data() + row * kPanelPitch + 16 * (chunk ^ row % 8);
+        codes.wait();
+        const Barrier full = operands.wait_until_free();
+#pragma unroll
+        for (int panel = 0; panel < To::kPanels; ++panel) {
+            const u8* column = from + panel / 2 * To::kPanelBytes + 16 * ((panel % 2 * 4 + chunk / 2) ^ row % 8);
+            Array<Vector<Code, 8>, kRuns> loaded;
+#pragma unroll
+            for (int run = 0; run < kRuns; ++run)
+                loaded[run] = vector::load<8>(reinterpret_cast<const Code*>(column + run * 16 * kPanelPitch));
+#pragma unroll
+            for (int run = 0; run < kRuns; ++run)
+                store_shared(to + panel * To::kPanelBytes + run * 16 * kPanelPitch, dequantized(loaded[run], scale));
+        }
+        fence_async_proxy();
+        sync_warp();
+        if (lane_id() == 0) full.arrive();
+        codes.release(codes.stage());
+        codes.advance(), operands.advance();
+    }
+
+    // Through f16, which holds every code and to which one instruction converts a pair.
+    static PRIMS_INLINE Array<u32, 4> dequantized(const Vector<Code, 8>& codes, f32 scale) {
+        Array<f32, 8> values;
+#pragma unroll
+        for (int i = 0; i < 8; i += 2) {
+#if PRIMS_CUDA
+            Vector<f16, 2> pair;
+            const u16 two = codes.words[i / 4] >> i % 4 * 8;
+            if constexpr (is_same<Code, f8_e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair.words[0]) : "h"(two));
+            else pair.words[0] = __byte_perm(codes.words[i / 4], 0, i % 4 ? 0x3424 : 0x1404);
+#else
+            const Code pair[] = {codes[i], codes[i + 1]};
+#endif
+            values[i] = prims::convert<f32>(pair[0]) * scale, values[i + 1] = prims::convert<f32>(pair[1]) * scale;
+        }
+        return pack<Operand>(values);
+    }
+};
+
+}  // namespace prims::attention

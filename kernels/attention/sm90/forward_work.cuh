@@ -1,0 +1,117 @@
+// The forward kernel's work tiles, and the order in which a block takes them.
+//
+// Generated, beyond what the headers list:
+//     kBlockN     the keys in a step
+//     kPageRows   the keys in a TMA box: all of a step, or as many as lie together in a page
+//     kMaySplit   the decode form: split-KV, and GQA packing, whose rows are (query, head of the group)
+//     kOrder      an Order
+#pragma once
+
+#include "attention/sm90/common.cuh"
+#include "attention/sm90/stream_k.cuh"
+
+namespace prims::attention {
+
+enum Order {
+    kRegular,    // a TileScheduler: every sequence has the same tiles and splits
+    kInCluster,  // the same, but a block has one tile, whose splits are a cluster's blocks
+    kSorted,     // a Schedule
+    kStreamK,
+};
+
+// A tile of queries, and the keys that this block takes for it. It has a step even if all its keys are hidden.
+struct WorkTile : Assignment {
+    int kv_head, member, query, slice;
+    Split split;
+};
+
+struct Work {
+    TileScheduler scheduler;
+    Schedule schedule;
+    StreamK stream_k;
+    Divisor splits, packs, kv_heads;  // the modes of a head's number, after its slice and before its sequence
+    u32 pack_bits;                    // GQA packing: 2^pack_bits heads in a tile
+
+    PRIMS_INLINE int shift() const { return kMaySplit ? pack_bits : 0; }
+    PRIMS_INLINE Tiling tiling() const {
+        return {false, kBlockM >> shift(), kBlockN, kIsPaged ? kPageRows : 1};
+    }
+
+    PRIMS_INLINE Row row(const Params& params, const WorkTile& tile, int row) const {
+        const int member = tile.member + (row & ((1 << shift()) - 1)), head = tile.kv_head * params.group;
+        if (kMaySplit && member >= params.group) return {tile.sequence.batch, head, tile.sequence.queries};
+        return {tile.sequence.batch, head + member, tile.query + (row >> shift())};
+    }
+
+    PRIMS_INLINE Rows<Layout> rows(const Params& params, const WorkTile& tile, int warp) const {
+        return {row(params, tile, 16 * warp + Layout::row_offset(0)),
+                row(params, tile, 16 * warp + Layout::row_offset(1))};
+    }
+
+    // Takes the tile's modes from `number`, which is left with what comes after them.
+    PRIMS_INLINE void place(WorkTile& tile, u32& number) const {
+        tile.slice = kIsLatent ? 0 : take_slice(number);
+        if (kOrder != kStreamK) tile.split.index = kMaySplit ? splits.take(number) : 0;
+        tile.member = packs.take(number) << shift();
+        tile.kv_head = kv_heads.take(number);
+    }
+};
+
+// `next` gives the block's tiles in turn, and false after its last. In a ragged batch a whole warp makes each call.
+template <int kWhich = kOrder>
+class Cursor {
+public:
+    PRIMS_INLINE Cursor(const Params&, const Work&) {}
+
+    PRIMS_INLINE bool next(const Params& params, const Work& work, WorkTile& tile) {
+        u32 number = blockIdx.x;
+        Assignment& assignment = tile;
+        if constexpr (kWhich == kSorted) {
+            if (!work.schedule.find(dealt_in_round(turn_++), assignment, number)) return false;
+            work.place(tile, number);
+            tile.split = {0, 1, 0};
+        } else {
+            int rank = 0;
+            if (kWhich == kInCluster ? turn_++ > 0 : !work.scheduler.next(turn_, number, rank)) return false;
+            work.place(tile, number);
+            if (kWhich == kInCluster) rank = work.scheduler.tiles.take(number);
+            assignment = work.tiling().assign(params.batch.sequence(number), work.scheduler.tiles.size - 1 - rank);
+            if (kMaySplit) work.tiling().keep_split(assignment, tile.split.index, work.splits);
+            tile.split.count = work.splits.size, tile.split.first_slot = number * work.splits.size;
+        }
+        tile.query = tile.tile * work.tiling().rows;
+        tile.steps = maximum(tile.steps, 1);
+        return true;
+    }
+
+private:
+    u32 turn_ = 0;
+};
+
+template <>
+class Cursor<kStreamK> {
+public:
+    PRIMS_INLINE Cursor(const Params& params, const Work& work)
+        : share_(params.batch, work.tiling(), work.stream_k, work.stream_k.units.divide(blockIdx.x)) {}
+
+    // Only the rows after the last sequence, and a sequence that is too long, have more tiles than there are units for.
+    PRIMS_INLINE bool next(const Params& params, const Work& work, WorkTile& tile) {
+        const int length = work.tiling().rows;
+        if (kPacksQueries && has_begun_ && (tile.query += work.scheduler.tiles.size * length) < tile.sequence.queries)
+            return true;
+        has_begun_ = true;
+        do {
+            if (!share_.next(params.batch, work.tiling(), work.stream_k, tile, tile.split)) return false;
+            u32 share = blockIdx.x, unit = work.stream_k.units.take(share);
+            work.place(tile, unit);
+            tile.query = unit * length;
+        } while (tile.query >= tile.sequence.queries);
+        return true;
+    }
+
+private:
+    ShareCursor share_;
+    bool has_begun_ = false;
+};
+
+}  // namespace prims::attention
