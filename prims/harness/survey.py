@@ -57,4 +57,5 @@ def _problems(impl: Impl, target: Target, seed: int) -> Iterator[testing.Problem
     with contextlib.suppress(InvalidArguments):  # a plugin's kind need have no generator
         yield from testing.problems(impl.kind, _DRAWS, seed=seed)
     layers = itertools.islice(draws(impl.name, seed), _LAYERS) if impl.name in SUBJECTS else ()
-    yield from itertools.starmap(testing.Problem, itertools.chain(impl.examples(target), layers))
+    others = (problem for other in _implementations(impl.kind, target) for problem in other.examples(target))
+    yield from itertools.starmap(testing.Problem, itertools.chain(impl.examples(target), layers, others))
