@@ -1,22 +1,20 @@
 """`Compiled`: one of AOTAutograd's graphs, with a program for each set of sizes that it has been called with."""
 
-import functools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from prims.dispatch.cache import primitive_cache
-from prims.runtime.engine import Engine
 from prims.torch._tensors import allows_tf32
 from prims.torch.backend.layouts import SYMBOLIC, is_strided
-from prims.torch.backend.partition import Partitioner, Program
+from prims.torch.backend.partition import Partitioner, Pass, Program
 
 SIGNATURES = 256  # that one graph keeps
 _VARIANTS = 16  # of one signature
@@ -35,36 +33,22 @@ class Compiled:
     as it is after `model.to(...)`, and no guard covers the strides of a saved tensor.
     """
 
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        engine: Engine,
-        device: torch.device,
-        *,
-        frozen: Sequence[int] = (),
-        saved: Collection[int] = (),
-        is_backward: bool = False,
-    ) -> None:
-        self._boxed_call = True  # AOTAutograd then passes one list, which we may empty
-        self._partitioner = functools.partial(
-            Partitioner, module, engine=engine, device=device, frozen=frozen, saved=saved
-        )
-        fakes = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    def __init__(self, graph: Pass) -> None:
+        self.graph, self._boxed_call = graph, True  # AOTAutograd then passes one list, which we may empty
+        fakes = [node.meta.get("val") for node in graph.module.graph.find_nodes(op="placeholder")]
         tensors = [i for i, fake in enumerate(fakes) if isinstance(fake, Tensor) and is_strided(fake)]
-        self.is_backward, self._tensors, self._frozen = is_backward, _picker(tensors), _picker(frozen)
+        self._tensors, self._frozen = _picker(tensors), _picker(graph.frozen)
         readers = (
             (operator.pos, [i for i, fake in enumerate(fakes) if isinstance(fake, SYMBOLIC)]),
             (Tensor.size, [i for i in tensors if free_symbols(fakes[i])]),
-            (id, frozen),  # Dynamo shares one graph among the modules of a class
+            (id, graph.frozen),  # Dynamo shares one graph among the modules of a class
         )
         self._readers = [(read, _picker(positions)) for read, positions in readers if positions]
         self._variants: dict[Hashable, list[_Variant]] = {}
         self._lock = threading.RLock()
 
     def __call__(self, args: list[Any]) -> Any:
-        results = self.program(args).module.forward(args)
-        args.clear()
-        return results
+        return self.program(args).module.forward(args)
 
     def program(self, args: Sequence[Any]) -> Program:
         key = [tuple(map(read, pick(args))) for read, pick in self._readers]
@@ -91,7 +75,7 @@ class Compiled:
             del self._variants[next(iter(self._variants))]
         for tensor in self._frozen(args):  # or a later tensor could take its id
             weakref.finalize(tensor, _forget, weakref.ref(self), signature)
-        return self._partitioner(args).run(), layouts
+        return Partitioner(self.graph, args).run(), layouts
 
 
 def _forget(compiled: weakref.ref[Compiled], signature: Hashable) -> None:

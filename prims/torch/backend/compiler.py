@@ -18,6 +18,7 @@ from prims.torch.backend.constants import FILLS
 from prims.torch.backend.layouts import tensors_of
 from prims.torch.backend.lowering import LOWERINGS
 from prims.torch.backend.pairing import pair
+from prims.torch.backend.partition import Pass
 from prims.torch.backend.replacements import keep_whole
 
 aten = torch.ops.aten
@@ -81,7 +82,7 @@ class Compiler:
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Compiled:
         name = "cpu" if self._device.type == "cpu" else f"gpu:{self._device.index}"
-        return self._compiled(module, Engine(self._engine or name), self._device, **options)
+        return self._compiled(Pass(module, Engine(self._engine or name), self._device, **options))
 
 
 def _weights(module: fx.GraphModule) -> list[int]:

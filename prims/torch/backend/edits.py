@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from prims.torch.backend.layouts import FLOATS, tensors_of
+from prims.torch._tensors import FLOATS
+from prims.torch.backend.layouts import tensors_of
 
 aten = torch.ops.aten
 
@@ -19,6 +20,18 @@ def insert(beside: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = beside.graph.call_function(target, args, kwargs)
     node.meta = {**beside.meta, "val": target(*map_arg(args, lambda each: each.meta["val"]), **kwargs)}
     return node
+
+
+def parent_of(node: Node) -> Any:
+    """What it is a view of, or None."""
+    if node.target is operator.getitem:
+        return node.args[0] if parent_of(node.args[0]) is not None else None  # type: ignore[arg-type]
+    is_view = getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default)
+    return node.args[0] if is_view else None
+
+
+def base_of(node: Node) -> Node:
+    return before(node, lambda each: parent_of(each) is not None)
 
 
 def set_result(node: Node, position: int, fake: torch.Tensor) -> None:

@@ -46,7 +46,7 @@ def trace_passes(
     class Recorded(Compiled):
         def program(self, args: Sequence[Any]) -> Program:
             found = super().program(args)
-            programs[id(found)] = "backward" if self.is_backward else "forward", found
+            programs[id(found)] = "backward" if self.graph.is_backward else "forward", found
             return found
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:

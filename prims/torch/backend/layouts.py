@@ -7,9 +7,9 @@ import torch
 from torch.fx import Node
 
 from prims.memory import MemoryDesc, as_dtype
+from prims.torch._tensors import FLOATS
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DTYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -19,6 +19,10 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     offset: int = 0
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
     @property
     def desc(self) -> MemoryDesc:
@@ -56,6 +60,11 @@ class Sizes:
     def layout(self, fake: torch.Tensor) -> Layout:
         shape, strides = (tuple(map(self.number, sizes)) for sizes in (fake.shape, fake.stride()))
         return Layout(shape, strides, fake.dtype, fake.device, self.number(fake.storage_offset()))
+
+
+def unexpanded(strides: Sequence[int]) -> tuple[slice, ...]:
+    """The index that keeps one element along each axis that is broadcast."""
+    return tuple([slice(None) if stride else slice(1) for stride in strides])
 
 
 def is_strided(fake: torch.Tensor) -> bool:

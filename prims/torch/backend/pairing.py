@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+from prims.torch._tensors import FLOATS
 from prims.torch.backend.constants import Constants
 from prims.torch.backend.edits import (
     before,
@@ -26,7 +27,7 @@ from prims.torch.backend.edits import (
     sole_user,
     statistics_dtype,
 )
-from prims.torch.backend.layouts import FLOATS, Sizes, tensors_of
+from prims.torch.backend.layouts import Sizes, tensors_of
 from prims.torch.backend.lowering import normalizations, pointwise, reductions, stencils, views
 from prims.torch.backend.pairing_attention import ATTENTIONS, pair_attention
 

@@ -23,6 +23,7 @@ from prims.torch.backend.edits import (
     sole_user,
     statistics_dtype,
 )
+from prims.torch.backend.layouts import unexpanded
 from prims.torch.backend.lowering import attention
 from prims.torch.backend.lowering.views import RESHAPES
 
@@ -79,7 +80,7 @@ def _simplest_mask(constants: Constants, mask: Node, q: Node, k: Node) -> tuple[
     """No mask in place of a constant one that hides nothing, or just the future. The flag says which."""
     with unset_fake_temporarily(), _disable_current_modes():
         values = constants.value(mask)
-        values = values[tuple([slice(None) if stride else slice(1) for stride in values.stride()])]
+        values = values[unexpanded(values.stride())]
         values = torch.where(values, 0.0, -torch.inf) if values.dtype == torch.bool else values
         if not values.any():
             return None, False

@@ -14,7 +14,9 @@ from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import prims.torch  # noqa: E402
+from prims.torch.backend import partition  # noqa: E402
 from prims.torch.backend.explanation import trace_passes  # noqa: E402
+from prims.torch.backend.segment import Segment  # noqa: E402
 
 
 def compiled(model, **keywords):
@@ -284,6 +286,23 @@ def test_interpolation_samples_where_pytorch_does(device, size, options, is_ours
     assert_close(*[(y := run(x), torch.autograd.grad(y.sin().sum(), x)) for run in (compiled(function), traced)])
     kinds = [node.op.kind for each in programs(function, x) for part in each.segments for node in part.graph.nodes]
     assert kinds.count("resampling") == 2 * is_ours
+
+
+def test_a_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypatch):
+    monkeypatch.setattr(partition, "_LEAST_GRADIENT_BYTES", 0)
+    layers = [nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()) for _ in range(4)]
+    model, x, saved, alive = nn.Sequential(*layers).to(device, torch.float64), randn(device, 1, 8, 4, 4), [], []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(weakref.ref(t.untyped_storage())) or t.detach(), lambda t: t
+    ):
+        loss = compiled(lambda x: model(x).sum())(x)
+    load = Segment._load
+    monkeypatch.setattr(
+        Segment, "_load", lambda *args: alive.append(sum(s() is not None for s in saved)) or load(*args)
+    )
+    loss.backward()
+    assert len(alive) == 4 and alive == sorted(set(alive), reverse=True)
+    assert_close([p.grad for p in model.parameters()], torch.autograd.grad(model(x).sum(), [*model.parameters()]))
 
 
 def test_explain_changes_nothing(device):

@@ -5,6 +5,7 @@ from typing import Any
 
 from prims import ops
 from prims.graph.tensors import Traced
+from prims.torch.backend.layouts import unexpanded
 from prims.torch.backend.lowering.pointwise import seeded
 from prims.torch.backend.lowering.table import Context, paired
 
@@ -17,9 +18,7 @@ def _dropout(seed: Optional, number: int, probability: float) -> dict[str, Any]:
 
 def _unexpanded(mask: Optional) -> Optional:
     """The kernels read a mask that is the same for all heads or queries once."""
-    if mask is None:
-        return None
-    return mask[tuple([slice(None) if stride else slice(1) for stride in mask.desc.strides])]
+    return None if mask is None else mask[unexpanded(mask.desc.strides)]
 
 
 @paired
