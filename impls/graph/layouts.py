@@ -3,10 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 import prims
-from prims.graph import Node, Permute, Reshape, Rewriter, Slice, Value, View
+from prims.graph import Node, Permute, Reshape, Rewriter, Slice, Value, View, view_through
 from prims.kinds.operation import Product
 from prims.memory.tags import channels_last
 
+from ..common.hardware import VECTOR_BYTES
+from ..common.integers import round_up
+from .matching import paths_from
+
+_LINE_BYTES, _LONG_ROW, _WORTH_A_GAP = 128, 8, 2**20  # a long row has so many cache lines, and the last is in elements
 _FILTERS = ("convolution", "deconvolution")
 _TRANSPOSING = ("binary", "concat", "eltwise", "prelu", "reorder", "sum")
 _ACTIVATIONS = ("src", "diff_dst")
@@ -28,7 +33,7 @@ class Layouts:
         """What its readers would rather have than `natural`, which may be that itself."""
         if value in self._channels_last:
             return natural.with_format(channels_last(natural.ndim))
-        return self._reshapable(value, natural) or natural
+        return self._pitched(value, self._reshapable(value, natural) or natural)
 
     def shares_a_reorder(self, value: Value, desc: prims.MemoryDesc) -> bool:
         """Whether one copy with channels last would save several convolutions from each making its own."""
@@ -36,6 +41,19 @@ class Layouts:
             return False
         readers = (node for node in self._graph.consumers(value) if value in filtered(node).values())
         return next(readers, None) is not None and next(readers, None) is not None
+
+    def _pitched(self, value: Value, desc: prims.MemoryDesc) -> prims.MemoryDesc:
+        """With a gap after each row, if a matmul would otherwise copy it to align them: the logits' gradient, say."""
+        line = _LINE_BYTES * 8 // desc.dtype.bits
+        paths = [path for path in paths_from(self._graph, value) if path[-1].op.kind == "matmul"]
+        if not paths or desc.ndim < 2 or desc != prims.MemoryDesc(desc.dims, desc.dtype):
+            return desc
+        *rows, length = desc.dims
+        if length * desc.dtype.bits % (8 * VECTOR_BYTES) == 0 or length < _LONG_ROW * line or desc.size < _WORTH_A_GAP:
+            return desc
+        pitched = prims.MemoryDesc((*rows, round_up(length, line)), desc.dtype).submemory(desc.dims, [0] * desc.ndim)
+        views = [[node.op for node in path[:-1]] for path in paths_from(self._graph, value)]
+        return pitched if all(view_through(each, pitched) for each in views) else desc  # type: ignore[arg-type]
 
     def _reshapable(self, value: Value, desc: prims.MemoryDesc, depth: int = 2) -> prims.MemoryDesc | None:
         """A layout under which a later reshape is a view, if under `desc` it is not."""

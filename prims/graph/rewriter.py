@@ -95,7 +95,7 @@ class Rewriter:
         """Puts `new`, which are in order, in the place of `old`. Declines if `old` cannot merge.
 
         `new` must give each output of `old` that is read elsewhere, as the same `Value`. It may read whatever `old`
-        or a node before them gives. A node of `new` with no origins takes those of all the nodes that go.
+        or a node before them gives. An operation of `new` with no origins takes those of all the nodes that go.
         """
         group = set(old)
         require(not any(node.impl for node in old), "one of the calls has an impl= of its own")
@@ -118,7 +118,7 @@ class Rewriter:
             self._ranks[node] = (*last, index)
         dropped = [node for node in self._drop_unused([*feeders, *new]) if not self.is_constant(node.result)]
         origins = tuple(sorted({origin for node in (*old, *dropped) for origin in node.origins}))
-        for node in [node for node in new if node in self and not node.origins]:
+        for node in [node for node in new if node in self and not node.origins and not isinstance(node.op, View)]:
             rank = self._ranks[node]
             self._unlink(node)
             self._link(dataclasses.replace(node, origins=origins), rank)

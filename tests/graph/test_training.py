@@ -163,6 +163,18 @@ def test_its_values(function, engine):
     assert report, report.message
 
 
+def test_the_gradient_of_odd_logits_has_rows_that_no_matmul_must_copy():
+    def head(dy, logits, labels, x, w):
+        gradient = ops.cross_entropy_backward(dy, logits, labels)
+        return gradient @ w, gradient.T @ x
+
+    descs = {"dy": "1024:f32", "logits": "1024x1030:bf16", "labels": "1024:s64", "x": "1024x64:bf16"}
+    graph = graph_of(head, **descs, w="1030x64:bf16")
+    products = [step.pd for step in prims.PrimitiveDesc(graph, H100).plan.steps][1:]
+    assert [next(iter(pd.plan.launches())).entry for pd in products] == ["matmul"] * 2
+    assert prims.testing.check(prims.PrimitiveDesc(graph, "cpu"))
+
+
 def test_a_weight_that_is_updated_in_place_is_not_batched_with_its_reader():
     def step(a, b):
         narrow = [a.astype("f16"), b.astype("f16")]
