@@ -11,7 +11,7 @@ from prims import DType
 from prims.memory import dtypes
 from prims.memory.rounding import limits
 
-from ..compose.builder import PlanBuilder
+from ..compose.builder import PlanBuilder, Policy
 from ..compose.nesting import Decomposition, Nesting
 
 
@@ -53,6 +53,9 @@ def _widened(builder: PlanBuilder, op: prims.Matmul | prims.GroupedMatmul) -> No
         is_plain = not op.scales_on_load(name, attr) and name not in attr.zero_points
         prims.require(name in exact or is_plain, "bf16 would round {} with its scale or zero point", name)
 
+    # Under PDL, a wave of blocks that fit in pairs would start while the reorder holds an SM, and two would share one.
+    if builder.target.starts_early:
+        builder.policy = Policy(skip=("mma:quantized/*_b2*",))
     tokens = builder.rows("tokens", op.src.dims, dtypes.bf16)
     widen = outer.stage(prims.Reorder, {"src": outer.whole("src"), "dst": tokens})
     others = {name: outer.whole(name) for name in op.tensors() if name != "src"}

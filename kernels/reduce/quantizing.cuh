@@ -53,7 +53,8 @@ PRIMS_INLINE void store_result(const Tile& tile, const Output& to, const PerElem
         if (!exists) return;
         const auto& output = to.epilogue.output;
         const At at = tile.vector_at(v);
+        Element* const bytes = reinterpret_cast<Element*>(output.data);
         if constexpr (kBits<Element> == 8) store_converted(output, at, run);
-        else store_whole(reinterpret_cast<Element*>(output.data) + (output.offset(at) >> 1), vector::pack<Element>(run));
+        else store_whole(bytes + (output.offset(at) >> 1), vector::pack<Element>(run));
     });
 }

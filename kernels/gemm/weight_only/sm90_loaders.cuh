@@ -136,9 +136,13 @@ struct WeightLoader : StageLoader {
     static constexpr bool kKeepsNibbles =
         kWidth == 4 && !is_same<Weight, f4_e2m1> && is_same<Token, f16> && kZeroIsExact;
 
+    // 4-bit floats are one shift nearer to their fields in the high byte of a half. A multiplication takes them
+    // there, since shifts and masks share one pipe, which is the busier.
+    static constexpr bool kInHighBytes = is_same<Weight, f4_e2m1>;
+
     // Where a weight of `read_pairs` lies in its half.
     static PRIMS_INLINE constexpr int first_bit(int row, int half) {
-        return kLayout == mma::kKMajor ? 4 * half * kKeepsNibbles : row * kWidth;
+        return kLayout == mma::kKMajor ? 4 * half * kKeepsNibbles : 8 * kInHighBytes + row * kWidth;
     }
 
     // A thread's weights for 32 of K, in the order of wgmma's registers and two to a word, one in each half. `column`
@@ -148,7 +152,10 @@ struct WeightLoader : StageLoader {
         if constexpr (kLayout != mma::kKMajor) {
             const auto words = read_transposed(shared, k, column, lane);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) codes[i] = words[i / 2] >> (kWidth == 4 ? column % 4 * 4 : 0);
+            for (int i = 0; i < 8; ++i) {
+                const u32 first = kWidth == 4 ? column % 4 * 4 : 0;
+                codes[i] = kInHighBytes ? words[i / 2] * (256 >> first) : words[i / 2] >> first;
+            }
         } else if constexpr (kWidth == 4) {  // lane t of a quad needs the weights 2t and 2t + 1 of every eight
 #pragma unroll
             for (int row = 0; row < 2; ++row) {
@@ -162,7 +169,7 @@ struct WeightLoader : StageLoader {
         } else {
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                const u32 own = k_major(shared, k + i / 4 * 16, column, i % 2) + i / 2 % 2 * 8 + lane / 2 % 2 * 4;
+                const u32 own = k_major(shared + lane / 2 % 2 * 4, k + i / 4 * 16, column, i % 2) + i / 2 % 2 * 8;
                 codes[i] = __byte_perm(load_shared<u32, 1>(own)[0], 0, 0x100 + lane % 2 * 0x202);
             }
         }
@@ -181,7 +188,7 @@ struct WeightLoader : StageLoader {
         } else {
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                const u32 own = k_major(shared, k, column, i % 2) + i / 2 * 8 + lane / 2 % 2 * 4;
+                const u32 own = k_major(shared + lane / 2 % 2 * 4, k, column, i % 2) + i / 2 * 8;
                 const u32 word = load_shared<u32, 1>(own)[0];
                 codes[i] = __byte_perm(word, word >> 4, 0x5140 + lane % 2 * 0x2222);
             }
@@ -200,7 +207,8 @@ private:
             return load_matrices<true>(shared + (strip * kBoxK + row) * 16 + k / kBoxK * kBoxBytes + k % kBoxK * 16);
     }
 
-    // The address of the 16 bytes that begin at `k`, in one of the thread's rows.
+    // The address of the 16 bytes that begin at `k`, in one of the thread's rows. A lane's offset within them goes
+    // in `shared`, where it is added once: after the exclusive or, it would be added for every load.
     static PRIMS_INLINE u32 k_major(u32 shared, int k, u32 column, int row) {
         return ((shared + swizzled(column * kPitch)) ^ k * kWidth / 8) + row * kSecondRow * kPitch;
     }

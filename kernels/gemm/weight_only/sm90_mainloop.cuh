@@ -49,9 +49,10 @@ struct DequantizingLoader {
         fence_registers<kN / 2>(acc[0]);
 
         Codes codes;
+        StageScales stage_scales;
         u32 weights = pipeline.operand<kSideM>();
         pipeline.wait();
-        read(columns, codes, weights, 0, column, self.lane);
+        read(columns, codes, stage_scales, weights, 0, column, self.lane);
         Pipeline previous = pipeline;
 #pragma unroll 1
         for (u32 stage = 0; stage < stages; ++stage) {
@@ -69,7 +70,7 @@ struct DequantizingLoader {
                     ahead.wait();
                 }
                 const Columns multiplied = columns;
-                read(columns, codes, weights, next, column, self.lane);
+                read(columns, codes, stage_scales, weights, next, column, self.lane);
 
                 if constexpr (kPromote) multiply<kN>(group, chunk, tokens, k, k % kSpan > 0);
                 else multiply<kN>(acc[0], chunk, tokens, k, true);
@@ -82,6 +83,8 @@ struct DequantizingLoader {
         if constexpr (!kPromote) {
             wgmma_wait<0>();
             fence_registers<kN / 2>(acc[0]);
+            if constexpr (StageScales::kLeftover > 0)
+                for (f32& sum : acc[0].items) sum *= 1 << StageScales::kLeftover;
         }
         previous.release();
     }
@@ -95,12 +98,14 @@ private:
     using Codes = decltype(Column::read(0, 0, 0, 0));
 
     // The codes of the chunk at `k` of a stage, and any scales and zero points that change there.
-    static PRIMS_INLINE void read(Columns& columns, Codes& codes, u32 shared, int k, u32 column, u32 lane) {
+    static PRIMS_INLINE void read(Columns& columns, Codes& codes, StageScales& stage_scales, u32 shared, int k,
+                                  u32 column, u32 lane) {
+        share_scales(columns, stage_scales, shared + WeightLoader::kScalesAt, k, column, lane);
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             const u32 own = column + row * kSecondRow;
             const u32 scales = shared + WeightLoader::kScalesAt, zeros = shared + WeightLoader::kZerosAt;
-            if constexpr (kScaleGroup > 0) {
+            if constexpr (kScaleGroup > 0 && !StageScales::kIsUsed) {
 #pragma unroll
                 for (int step = 0; step < kChunkScales; ++step)
                     if (k % kScaleGroup == 0)
@@ -110,6 +115,18 @@ private:
                 if (k % kZeroGroup == 0) columns[row].set_zero(convert<s32>(WeightLoader::Zeros::read(zeros, k, own)));
         }
         codes = Column::read(shared, k, column, lane);
+    }
+
+    static PRIMS_INLINE void share_scales(Columns& columns, StageScales& scales, u32 shared, int k, u32 column,
+                                          u32 lane) {
+        if constexpr (StageScales::kIsUsed) {
+            if (k == 0) scales.read(shared, column, lane);
+#pragma unroll
+            for (int step = 0; step < kChunkScales; ++step) {
+                const u32 pair = scales.share(k + step * kStep, lane);
+                for (Column& each : columns.items) each.set_scale_of_pair(pair, step);
+            }
+        }
     }
 
     static PRIMS_INLINE Chunk dequantize(const Columns& columns, const Codes& codes) {
@@ -138,13 +155,18 @@ private:
     static PRIMS_INLINE void promote(AccFragment& total, Group& group, const Columns& columns, u32 tokens, int k,
                                      Consumer self) {
         Array<Array<f32, 2>, kTileN / 8> token_scales;
-        if constexpr (kTokenGroup > 0) {
-            const u32 row = tokens + TokenLoader::kScalesAt + k / kTokenGroup * TokenLoader::Scales::kPitch;
+        const auto read_token_scales = [&](int first, int end) {
+            const u32 row = tokens + TokenLoader::kScalesAt + k / maximum(kTokenGroup, 1) * TokenLoader::Scales::kPitch;
 #pragma unroll
-            for (int i = 0; i < kTileN / 8; ++i) token_scales[i] = load_shared<f32, 2>(row + 4 * (8 * i + self.n()));
-        }
+            for (int i = first; i < end; ++i) token_scales[i] = load_shared<f32, 2>(row + 4 * (8 * i + self.n()));
+        };
+        // K-major bytes take more registers for their addresses, which leaves no room for all the widest tile's scales.
+        constexpr int kAll = kTokenGroup > 0 ? kTileN / 8 : 0;
+        constexpr int kEarly = kLayout == mma::kKMajor && kBits<Weight> == 8 ? minimum(kAll, 8) : kAll;
+        read_token_scales(0, kEarly);
         wgmma_wait<0>();
         fence_registers(group);
+        read_token_scales(kEarly, kAll);
         const auto add = [&](int i, f32 sum) {
             total[i] += sum * (kTokenGroup > 0 ? token_scales[i / 4][i % 2] : 1.0f) * columns[i / 2 % 2].scale();
         };

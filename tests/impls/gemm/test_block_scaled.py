@@ -114,3 +114,15 @@ def test_every_code_of_a_weight_and_of_a_scale(impl):
     result = testing.run(pd, src=numpy.eye(32), weights=weights, weights_scale=scales)["dst"]
     numpy.testing.assert_array_equal(result[:, 2:], (weights * scales)[:, 2:])
     numpy.testing.assert_allclose(result[:, :2], (weights * scales)[:, :2], atol=2.0**-126)
+
+
+@pytest.mark.parametrize("src", ["bf16", pytest.param("f16", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("impl", ["hopper:quantized", "mma:quantized"])
+def test_every_code_of_an_e4m3_scale(impl, src):
+    op, attr = problem(src, "nvfp4", m=32, k=32, n=256)
+    weights = (numpy.add.outer(range(32), range(256)) % 16).astype("u1").view(as_dtype("f4_e2m1").numpy).astype("f8")
+    scales = numpy.arange(256, dtype="u1").view(as_dtype("f8_e4m3").numpy).astype("f8")
+    scales = numpy.stack([scales, -scales])
+    pd = prims.PrimitiveDesc(op, ENGINES[impl], attr, impl=impl)
+    result = testing.run(pd, src=numpy.eye(32), weights=weights, weights_scale=scales)["dst"]
+    numpy.testing.assert_array_equal(result, weights * scales.repeat(16, 0))
