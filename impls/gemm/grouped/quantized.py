@@ -26,7 +26,9 @@ class HopperQuantized(HopperImpl):
         gemm, (count, size) = QuantizedGemm(op, attr, target), typical(op)
         rows = round_up(size + size // 4, 16)
         work = sm90_cost.Work(rows, count * op.dst.dims[1], op.sum_length, op.weights.dtype.bits, gemm.row)
-        return (gemm.plan(choice) for choice in sm90_cost.rank(work, target) if not choice.tile.splits_k)
+        whole = [choice for choice in sm90_cost.rank(work, target) if not choice.tile.splits_k]
+        # A tile narrows to a group's rows in steps of 64.
+        return (gemm.plan(choice) for choice in whole if choice.tile.n < 64 or choice.tile.n % 64 == 0)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         return _examples()

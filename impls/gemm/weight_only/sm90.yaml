@@ -1,12 +1,16 @@
 # hopper:quantized: its tiles, whose fields are those of `GemmTile`, and the constants of sm90_cost.py's estimate.
 # `m` counts columns of the weights, and `n` tokens. A server meets every M, so the tables are kept short.
+# The sizes between the powers of two fill the last wave, where a narrow layer has only one or two.
 # On an H100, multicast gains nothing at 128 tokens and loses below, and two blocks on an SM gain nothing.
 
 # Where the scales multiply the weights, or wait for the epilogue.
 rounded_tiles:
   - {m: 128, n: 256, multicast: n}
   - {m: 128, n: 192, multicast: n}
+  - {m: 128, n: 160, multicast: n}
   - {m: 128, n: 128}
+  - {m: 128, n: 96}
+  - {m: 128, n: 80}
   - {m: 128, n: 64}
   - {m: 128, n: 32}
   - {m: 128, n: 128, cluster_split_k: true}
@@ -17,6 +21,8 @@ rounded_tiles:
 # For 8-bit activations with scales along K, which multiply a second set of accumulators.
 promoted_tiles:
   - {m: 128, n: 128}
+  - {m: 128, n: 96}
+  - {m: 128, n: 80}
   - {m: 128, n: 64}
   - {m: 128, n: 32}
   - {m: 128, n: 128, cluster_split_k: true}

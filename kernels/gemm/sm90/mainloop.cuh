@@ -56,6 +56,7 @@ template <int kN> struct Width { static constexpr int kValue = kN; };
 // Calls `run(Width<n>{})`. The width of a wgmma is part of the instruction, so each has a mainloop of its own.
 template <int kLeast = kRowStep, int kMost = kTileN, class Run>
 PRIMS_INLINE void with_width(int n, Run run) {
+    static_assert(kTileN % kRowStep == 0);
     constexpr int kMiddle = (kLeast + kMost) / 2 / kRowStep * kRowStep;
     if constexpr (kLeast == kMost) run(Width<kMost>{});
     else if (n <= kMiddle) with_width<kLeast, kMiddle>(n, run);
