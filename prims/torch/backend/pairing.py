@@ -71,6 +71,16 @@ def _is_eligible(node: Node, device: torch.device) -> bool:
     )
 
 
+def _mask_before(backward: Node, pool: Node) -> None:
+    """A maximum is one of its inputs. So a ReLU's mask can go on the small gradient, and its result is not saved."""
+    x, mask, pooled = pool.args[1], sole_user(backward), items_of(pool, 0)
+    if mask and pooled and mask.target == aten.threshold_backward.default and mask.args == (backward, x, 0):
+        masked = insert(backward.prev, mask.target, backward.args[1], pooled[0], 0)
+        masked.meta = {**mask.meta, "val": masked.meta["val"]}
+        backward.update_arg(1, masked)
+        mask.replace_all_uses_with(backward)
+
+
 class _Pairing:
     def __init__(self, module: GraphModule) -> None:
         self._module, self._graph, self.constants = module, module.graph, Constants(Sizes((), ()))
@@ -118,6 +128,7 @@ class _Pairing:
         for reader in readers:
             gradient, _, *window, taps = reader.args
             reader.target, reader.args = stencils.max_pool_backward, (rank, gradient, taps, *window)
+            _mask_before(reader, node)
 
     def dropout(self, node: Node) -> None:
         x, probability, is_training = node.args

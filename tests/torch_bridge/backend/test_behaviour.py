@@ -200,6 +200,18 @@ def test_attentions_dropout_drops_alike_in_both_passes(device, is_checkpointed):
     assert_close(torch.autograd.grad(probabilities, v, v.detach())[0], probabilities.mT)
 
 
+def test_a_relu_before_a_max_pool_is_not_saved(device):
+    def pooled(x):
+        return torch.nn.functional.max_pool2d(x.relu(), 3, 2, 1)
+
+    x, sizes = randn(device, 2, 3, 9, 8, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        y = compiled(pooled)(x - 1)
+    assert max(sizes) == y.numel()
+    gradient = torch.randn_like(y)
+    torch.testing.assert_close(torch.autograd.grad(y, x, gradient), torch.autograd.grad(pooled(x - 1), x, gradient))
+
+
 def test_a_checkpoint_saves_only_its_input(device):
     model, x = network(device).eval(), randn(device, 2, 3, 8, 8, requires_grad=True)
     sizes = []
