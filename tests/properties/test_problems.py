@@ -10,6 +10,7 @@ from prims import MemoryDesc as Desc
 from prims import testing
 from prims.kinds.cases import from_case, to_case
 from prims.kinds.catalog import BUILT_IN, kind_class
+from prims.kinds.sequences import INDICES
 from prims.runtime.target import TARGETS
 
 CPU = prims.Engine("cpu")
@@ -50,7 +51,7 @@ def in_f64(fields):
     """The same problem on row-major f64 tensors, less those that follow from the others."""
     found = {}
     for name, value in fields.items():
-        if isinstance(value, str) and ":" in value and name not in ("indices", "labels", "positions"):
+        if isinstance(value, str) and ":" in value and name not in ("indices", "labels", "positions", *INDICES):
             desc = Desc.parse(value)
             value = str(Desc(desc.dims, "bool" if name == "mask" and not desc.dtype.is_float else "f64"))
         if not name.startswith("diff_") and name not in ("workspace", "loss"):
@@ -85,6 +86,7 @@ def test_the_backward_pass_is_the_adjoint_of_the_forward_one(kind, seed):
     }
     x |= {"mask": x["mask"] > -0.5} if "mask" in x and not forward.mask.dtype.is_float else {}
     x |= {name: rng.integers(valid.stop, size=x[name].shape) for name in x if (valid := forward.index_range(name))}
+    x |= {name: related for name in x if (related := forward.draw_indices(name, rng, False)) is not None}
     y = run(forward, **x)
     assume(all(numpy.isfinite(y[name]).all() for name in y if name != "workspace"))  # a maximum of nothing is -inf
     dy = {name: rng.normal(size=y[name].shape) for name in y if f"diff_{name}" in backward.tensors()}

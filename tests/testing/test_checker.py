@@ -293,6 +293,22 @@ def test_a_sampled_convolution_shows_a_wrong_edge(prop):
     fails(report, re.escape(f"{op.result}{[size - 1 for size in pd.desc(op.result).dims]}"))
 
 
+def assembled(pieces, pd):
+    """Each output's estimate. Where it comes in several pieces, they must cover it once."""
+    whole = {}
+    for name in {piece.name for piece in pieces}:
+        own = [piece for piece in pieces if piece.name == name]
+        if len(own) == 1:
+            whole[name] = own[0].estimate
+            continue
+        whole[name], count = numpy.zeros((2, *pd.desc(name).dims)), numpy.zeros(pd.desc(name).dims)
+        for piece in own:
+            at = numpy.ix_(*[numpy.asarray(indices, int) for indices in piece.picks])
+            (whole[name][0][at], whole[name][1][at]), count[at] = piece.estimate, count[at] + 1
+        assert (count == 1).all(), pd.case_line()
+    return whole
+
+
 @pytest.mark.parametrize("kind", BUILT_IN)
 def test_a_part_has_the_values_of_the_whole(kind):
     rng = numpy.random.default_rng(0)
@@ -300,7 +316,7 @@ def test_a_part_has_the_values_of_the_whole(kind):
         pd = prims.PrimitiveDesc(op, "cpu", attr)
         rule, dims = rule_for(pd.op, attr), pd.desc(op.result).dims
         expectations = Expectations(rule, testing.make_inputs(pd))
-        whole = {expected.name: expected.estimate for expected in expectations.at(everything(dims))}
+        whole = assembled(expectations.at(everything(dims)), pd)
         ends = [sorted(rng.integers(size, size=2)) for size in dims]
         box = [range(low, high + 1) for low, high in ends]
         rule.cost = lambda _: 2  # so that samples are as thin as they get

@@ -94,6 +94,7 @@ class SdpaRule(Rule):
             expected
             for rule in [*rules, *[_Sinks(op, self.attr, found)] * bool(op.diff_sinks)]
             for expected in Expectations(rule, inputs).at(picks)
+            if expected.estimate.value.size
         ]
 
 
