@@ -203,7 +203,10 @@ class _Writer:
         else:
             arguments = [f"convert<{codegen.type_name(math)}>(v{operand}[i])" for operand in step.operands]
             for index, constant in enumerate(step.constants):
-                arguments.append(self._member(f"c{value}_{index}", math, codegen.scalar(constant, math)))
+                if step.op.startswith("relu") and constant == 0 and step.math == dtypes.f32:
+                    arguments.append("0.0f")  # as a launch argument, a leak would double the instructions
+                else:
+                    arguments.append(self._member(f"c{value}_{index}", math, codegen.scalar(constant, math)))
             text = f"{self._function(value, step)}({', '.join(arguments)})"
         is_rounded = value in op.rounded and not self._store_rounds(value, step)
         is_shared = value in op.exact or len(self._users[value]) + (value in op.results) > 1

@@ -153,12 +153,13 @@ class Problem:
 
     def _post_op(self, writer: EpilogueWriter, post_op: post_ops.PostOp, output: str, runs: Runs | None) -> None:
         desc = self.descs[output]
+        is_narrow = desc.dtype.is_float and desc.dtype.bits == 16 and self.op.real_dtype() == dtypes.f32
         if isinstance(post_op, post_ops.Eltwise):
+            alg = post_op.alg.removesuffix(USE_DST)
+            if alg == "relu" and post_op.alpha == 0 and is_narrow:  # one instruction, where a leak takes three
+                return writer.step("math::max(x, 0.0f)", "common/eltwise.cuh")
             constants = f"{writer.constant(post_op.alpha)}, {writer.constant(post_op.beta)}"
-            alg, is_narrow = post_op.alg.removesuffix(USE_DST), desc.dtype.is_float and desc.dtype.bits == 16
-            space = (
-                "eltwise_coarse" if alg in COARSE and is_narrow and self.op.real_dtype() == dtypes.f32 else "eltwise"
-            )
+            space = "eltwise_coarse" if alg in COARSE and is_narrow else "eltwise"
             writer.step(f"{space}::{alg}(x, {constants})", f"common/{space}.cuh")
         elif isinstance(post_op, post_ops.Sum):
             if post_op.scale != 0:
