@@ -18,7 +18,6 @@ from ..flash import Attention, Pass, Slices
 PANEL = 64  # columns
 _STRIP_PANEL_BYTES = 16 * 2 * PANEL
 BARRIER_BYTES = 16  # of a stage
-_FAR, _WRAP = 2**30, 2**33  # of a `RowMap` that clips: `_FAR` times `_WRAP` elements are 2^64 bytes
 _MAX_UNIT = 64  # elements, of its last axis
 _MAX_SLICE = 5 * PANEL  # columns, which take 160 of a thread's 240 registers
 _MAX_ACC = 196  # registers for a wide head's accumulators and scores
@@ -171,8 +170,8 @@ def row_map(name: str, desc: prims.MemoryDesc, rows: int, is_clipped: bool) -> V
     stride, strides = stride if length > 1 else PANEL, (head_stride * (heads > 1), batch_stride * (batch > 1))
     unit = widest_dividing(_MAX_UNIT, *strides)
     last = ((heads - 1) * strides[0] + (batch - 1) * strides[1]) // unit
-    prims.require(last < 2**31 - 1 and stride < _WRAP, "{} is {}, too large to address by head", name, desc)
-    axes = [column, (_FAR, stride), (_FAR + 1, _WRAP - stride), (length + 1, stride), (last + 1, unit)]
+    prims.require(last < 2**31 - 1, "{} is {}, too large to address by head", name, desc)
+    axes = [column, *tma_operand.clipping_axes(length, stride), (last + 1, unit)]
     backing_bytes = 2 * (last * unit + (length - 1) * stride + column[0])
     return prims.Struct([tensor_map(name, axes, (rows,), backing_bytes), ints([each // unit for each in strides])])
 

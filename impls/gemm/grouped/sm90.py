@@ -154,6 +154,7 @@ def _k_loader(operand: TmaOperand, mma: MmaConfig) -> Loader:
 
     def loader(extent: int, multicast: bool) -> codegen.Piece:
         layout = map_layout([operand.mn, operand.k, operand.k], (strip_width(extent), mma.tile_k), mma.itemsize)
+        layout = layout._replace(backing_bytes=((operand.k[0] - 1) * operand.k[1] + operand.mn[0]) * mma.itemsize)
         value = prims.Struct((prims.TensorMap(operand.place, layout), ints([1])))
         return codegen.Piece(f"GroupKLoader<{extent}, {multicast:d}>", value)
 

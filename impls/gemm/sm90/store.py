@@ -12,7 +12,7 @@ from prims.codegen import ABSENT, holds_vectors
 from prims.kinds.algorithms import USE_DST
 
 from .tiles import GemmTile, Store, can_pack
-from .tma_operand import Axis, is_mappable, map_layout
+from .tma_operand import Axis, clipping_axes, is_mappable, map_layout
 
 _SCATTER_BYTES = 16 * 2**31  # a row's offset is a 32-bit count of vectors
 _MAX_AUX_LOADS = 2  # of post-ops
@@ -45,12 +45,11 @@ class Output(NamedTuple):
     is_transposed: bool = False  # the kernel then exchanges rows and columns
     aux: Auxiliary | None = None
     work: int = 0  # the `INSTRUCTIONS` of a packed store's epilogue
+    clips_rows: bool = False  # a panel ends with its group
 
     @property
     def slots(self) -> int:
         return max(len(self.aux.loads), 1 + len(self.aux.stores)) if self.aux else 1
-
-    clips_rows: bool = False  # a panel ends with its group, as `Result::box` in "gemm/sm90/matmul.cu" explains
 
     def has_vectors(self, length: int) -> bool:
         return self.vector_multiple % length == 0 and holds_vectors(self.desc, codegen.Runs(self.vector_axis, length))
@@ -151,13 +150,12 @@ def destination(output: Output, tile: GemmTile, store: Store, panel: int) -> cod
     if store.uses_tma and output.axes:
         box = (64, panel) if tile.swapped != output.is_transposed else (panel, 64)
         places = [output.place, *output.aux.stores, *output.aux.loads] if output.aux else [output.place]
-        axes = output.axes
+        axes, backing_bytes = output.axes, None
         if output.clips_rows:
-            rows, pitch = axes[1]
-            pitch = pitch if rows > 1 else 8
-            axes = [axes[0], (box[1], pitch), (rows + 1, pitch)]
-            places = [place._replace(offset=place.offset - 2 * box[1] * pitch) for place in places]
-        layout = map_layout(axes, box, 2)
+            (columns, _), (rows, pitch) = axes[:2]
+            backing_bytes = 2 * ((rows - 1) * pitch + columns)
+            axes = [axes[0], *clipping_axes(rows, pitch if rows > 1 else 8)]
+        layout = map_layout(axes, box, 2)._replace(backing_bytes=backing_bytes)
         return codegen.Piece("Maps", prims.Struct([prims.TensorMap(place, layout) for place in places]))
     if store.is_packed:
         return codegen.tensor(output.place, output.desc, codegen.Runs(output.vector_axis, 8), is_output=True)

@@ -12,6 +12,7 @@ from ...common.integers import ceil_div, ints
 from .mma_types import ROW_BYTES, MmaConfig
 
 INDEX_LIMIT = 2**31 - 1024  # coordinates are 32-bit, and a tile may hang over an edge
+_FAR, _WRAP = 2**30, 2**33  # their product, in 16-bit elements, is 2^64 bytes
 
 Axis = tuple[int, int]
 """A size and a stride, in elements."""
@@ -117,6 +118,16 @@ def is_mappable(axes: Sequence[Axis], itemsize: int) -> bool:
         if size > 1 and not (0 < stride * itemsize < 2**40 and stride * itemsize % ADDRESS_ALIGNMENT == 0):
             return False
     return (axes[0][0] == 1 or axes[0][1] == 1) and max(axes)[0] < INDEX_LIMIT
+
+
+def clipping_axes(rows: int, stride: int) -> list[Axis]:
+    """Three axes for 16-bit rows, such that the box at (2^30 - n, 2^30, end) has only the n rows before `end`.
+
+    TMA clips at the end of the first, and the second takes its 2^30 rows off again by wrapping around. A map that
+    began before its tensor would need no such axis, but TMA reads at a map's base for whatever is out of bounds.
+    """
+    prims.require(stride < _WRAP, "rows are {} elements apart, too far for a tensor map that clips them", stride)
+    return [(_FAR, stride), (_FAR + 1, _WRAP - stride), (rows + 1, stride)]
 
 
 def map_layout(axes: Sequence[Axis], box: Sequence[int], itemsize: int) -> MapLayout:

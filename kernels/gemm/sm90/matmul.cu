@@ -11,12 +11,12 @@ struct Result {
     u32 batch_rows;
     Batch<kBatchRank> batches;
 
-    // A panel must not reach into the next group. So that map has the rows twice, with one stride, and begins a panel
-    // before dst: (column, row within a panel, the row at which that ends). TMA clips what lies past the panel's end.
+    // A panel must not reach into the next group, so that map has the rows as `clipping_axes` in tma_operand.py has them.
     PRIMS_INLINE auto box(const WorkTile& at) const {
         if constexpr (kGroupsRows) {
-            const int end = at.row + (kSwapped ? kPanel : 64), clipped = minimum(end, at.end);
-            return Coordinates<3>{at.column, end - clipped, clipped};
+            constexpr int kFar = 1 << 30;
+            const int row = at.row, end = minimum(row + (kSwapped ? kPanel : 64), at.end);
+            return Coordinates<4>{at.column, kFar - (end - row), kFar, end};
         } else if constexpr (kFolded) {
             return Coordinates<2>{at.column, at.row};
         } else {
