@@ -120,28 +120,30 @@ lists:
 
 # The order in which fusions rewrite a graph, each as the module of prims.impls that holds it and its class.
 fusions:
-  - graph.simplify.Simplify
-  - graph.simplify.Stacks
-  - graph.simplify.BatchAxes
-  - graph.formulas.Activations
-  - graph.formulas.Normalizations
-  - graph.rotary.Rotary
-  - graph.attention.Attention
-  - graph.products.GatedMlp
-  - graph.batch_norm.BatchNormFolding
-  - graph.casts.Widening
-  - graph.dropout.Dropout
-  - graph.gradients.NormalizationGradients
-  - graph.epilogue.Epilogue
-  - graph.casts.Results
-  - graph.products.Siblings
+  - graph.fusions.simplify.Simplify
+  - graph.fusions.simplify.Stacks
+  - graph.fusions.simplify.BatchAxes
+  - graph.fusions.copies.Rolls
+  - graph.fusions.formulas.Activations
+  - graph.fusions.formulas.Normalizations
+  - graph.fusions.rotary.Rotary
+  - graph.fusions.attention.Attention
+  - graph.fusions.products.GatedMlp
+  - graph.fusions.batch_norm.BatchNormFolding
+  - graph.fusions.casts.Widening
+  - graph.fusions.dropout.Dropout
+  - graph.fusions.gradients.NormalizationGradients
+  - graph.fusions.epilogue.Epilogue
+  - graph.fusions.casts.Results
+  - graph.fusions.products.Siblings
+  - graph.fusions.copies.Windows
   - fused.slices.SliceHoisting
   - fused.fusion.Elementwise
-  - graph.bundles.SqueezeExcite
-  - graph.bundles.Tails
-  - graph.bundles.AlikeProducts
-  - graph.bundles.ColumnSums
-  - graph.bundles.Foreach
+  - graph.fusions.bundles.SqueezeExcite
+  - graph.fusions.bundles.Tails
+  - graph.fusions.bundles.AlikeProducts
+  - graph.fusions.bundles.ColumnSums
+  - graph.fusions.bundles.Foreach
 
 # The module of prims.impls that holds each. "reference:NAME" is in reference.NAME unless it is listed.
 modules:

@@ -11,6 +11,8 @@ import prims
 from prims.dispatch import registry
 from prims.graph import Literal, Node, Permute, Reshape, Rewriter, Value, View, evaluate
 
+ELEMENTWISE = ("binary", "eltwise", "prelu", "reorder", "sum")
+JOINABLE = (*ELEMENTWISE, "layer_normalization", "reduction", "softmax")  # the kinds that one generated kernel takes
 _DEPTH = 6  # of the nodes that one expression may have above its leaves, so that matching takes constant time
 
 

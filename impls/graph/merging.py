@@ -10,8 +10,8 @@ from prims.kinds.composite import Composite, Stage, are_same_bytes
 from prims.kinds.signature import signature
 
 from .buffers import Buffer, Place
-from .bundles import MAX_MEMBERS
 from .dispatcher import Dispatcher, Problem
+from .fusions.bundles import MAX_MEMBERS
 from .scheduler import Placed, misaligned
 
 

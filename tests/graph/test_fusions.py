@@ -281,6 +281,38 @@ def test_attention_on_shifted_windows_adds_its_masks_first():
     assert kinds(function, normal(8, 6, 3, 3, 8), normal(3, 6, 6), normal(4, 1, 6, 6)) == ["binary", "reorder", "sdpa"]
 
 
+def windows(x):
+    return x.reshape(2, 2, 3, 3, 2, 16).transpose(0, 1, 3, 2, 4, 5).reshape(-1, 16)
+
+
+def rolled(x):
+    x = ops.concat([x[:, 1:], x[:, :1]], 1)
+    return ops.concat([x[:, :, :3:-1], x[:, :, :4]], 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, w: windows(ops.layer_normalization(x)) @ w, ["fused", "matmul"]),
+        (lambda x, w: ops.softmax(windows(x @ w) + x.reshape(-1, 16)), ["matmul", "fused"]),
+        (lambda x, w: windows(rolled(x)) @ w, ["gather", "matmul"]),
+        (lambda x, w: rolled(windows(x @ w).reshape(x.shape)), ["matmul", "gather"]),
+        (lambda x, w: (y := rolled(x), windows(y) @ w), ["gather", "reorder", "matmul"]),
+        (lambda x, w: rolled(x[..., ::-1]), ["concat", "concat"]),
+    ],
+)
+def test_windows_take_one_copy_at_most(function, expected):
+    assert kinds(function, normal(2, 6, 6, 16), normal(16, 16)) == expected
+
+
+def test_each_batch_of_rolled_windows_has_its_own_indices():
+    def function(x):
+        return ops.softmax(rolled(x))
+
+    for batch in range(2, 7):
+        assert kinds(function, normal(batch, 6, 6, 16)) == ["gather", "softmax"]
+
+
 def test_a_concat_that_begins_a_later_one_is_a_view_of_it():
     def function(x):
         features = [ops.softmax(x)]

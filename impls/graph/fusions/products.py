@@ -6,7 +6,7 @@ from typing import Any
 import prims
 from prims.graph import Fusion, Node, Reshape, Rewriter, Slice, Update, Value
 
-from .matching import Nodes, is_plain, is_wide_float, operand_orders, paths_from, source, unviewed
+from ..matching import Nodes, is_plain, is_wide_float, operand_orders, paths_from, source, unviewed
 
 _GATES = {("swish", 1.0), ("gelu_erf", 0.0), ("gelu_tanh", 0.0)}  # each with its alpha
 _SLICE_BYTES = 16  # a slice that starts on these suits every vectorized load and tensor map

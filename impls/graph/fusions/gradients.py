@@ -7,9 +7,8 @@ import prims
 from prims.graph import Fusion, Node, Rewriter, Value
 from prims.memory import dtypes
 
-from .matching import Nodes, is_wide_float, readers_of
+from ..matching import ELEMENTWISE, Nodes, is_wide_float, readers_of
 
-_ELEMENTWISE = ("binary", "eltwise", "reorder", "sum")
 _MAX_LENGTH, _LENGTH_MULTIPLE = 4096, 8  # of the rows that a persistent kernel holds as vectors
 
 
@@ -32,11 +31,11 @@ class NormalizationGradients(Fusion):
 
 def _has_second_result(graph: Rewriter, value: Value) -> bool:
     """Whether an elementwise operation reads a value of the chain that follows it, which is needed elsewhere too."""
-    while len(readers := readers_of(graph, value)) == 1 and readers[0].op.kind in _ELEMENTWISE:
+    while len(readers := readers_of(graph, value)) == 1 and readers[0].op.kind in ELEMENTWISE:
         if graph.is_output(value):
             return True
         value = readers[0].result
-    return any(each.op.kind in _ELEMENTWISE and each.result.desc.size == value.desc.size for each in readers)
+    return any(each.op.kind in ELEMENTWISE and each.result.desc.size == value.desc.size for each in readers)
 
 
 def _spelled_out(node: Node, op: prims.LayerNormalization) -> Nodes:

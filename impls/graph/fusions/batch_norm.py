@@ -10,7 +10,7 @@ import prims
 from prims.graph import Fusion, Literal, Node, Rewriter, Value, View
 from prims.memory.rounding import limits
 
-from .matching import Nodes, is_plain, is_wide_float, source, uncast, values_of
+from ..matching import Nodes, is_plain, is_wide_float, source, uncast, values_of
 
 _PRODUCTS = ("convolution", "deconvolution", "inner_product", "matmul")
 _VECTORS = {"scale": 1.0, "shift": 0.0, "mean": 0.0, "variance": 1.0, "bias": 0.0}  # each with what stands for none

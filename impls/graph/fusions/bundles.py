@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import prims
 from prims.graph import Fusion, Node, Rewriter, Value, View
 
-from .matching import paths_from, unviewed
+from ..matching import paths_from, unviewed
 
 _POINTWISE = ("binary", "eltwise", "fused", "reorder", "sum")
 _DENSE = ("convolution", "inner_product", "matmul")

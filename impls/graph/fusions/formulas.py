@@ -8,7 +8,7 @@ import math
 import prims
 from prims.graph import Fusion, Node, Rewriter, Value
 
-from .matching import are_close, factors, is_plain, is_wide_float, offset, operand_orders, polynomial, source, uncast
+from ..matching import are_close, factors, is_plain, is_wide_float, offset, operand_orders, polynomial, source, uncast
 
 _TANH_GAIN = math.sqrt(2 / math.pi)
 _GELUS = {  # by the function in 0.5 * x * (1 + f(p(x))): the algorithm, and the coefficients of p

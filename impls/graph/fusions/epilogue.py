@@ -10,10 +10,8 @@ from prims.graph import Broadcast, Fusion, Node, Permute, Reshape, Rewriter, Val
 from prims.kinds.attr import MAX_POST_OPS
 from prims.kinds.operation import Product
 
-from .matching import Nodes, is_wide_float, readers_of, scalar
+from ..matching import ELEMENTWISE, JOINABLE, Nodes, is_wide_float, readers_of, scalar
 
-_ELEMENTWISE = ("binary", "eltwise", "prelu", "reorder", "sum")
-_JOINABLE = (*_ELEMENTWISE, "layer_normalization", "reduction", "softmax")
 _SWAPPED = {"add": "add", "mul": "mul", "max": "max", "min": "min", "eq": "eq", "ne": "ne"}
 _SWAPPED |= {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _STEPS = ("eq", "ne", "lt", "gt", "le", "ge", "round", "floor")  # a last place of the input can change the whole result
@@ -58,10 +56,10 @@ def _extended(graph: Rewriter, anchor: Node) -> Node | None:
     while (node := graph.sole_consumer(x)) and isinstance(node.op, Reshape | Permute):
         views, x = [*views, node], node.result
     if node is None:
-        follower = next((each for each in graph.consumers(x) if each.op.kind in _ELEMENTWISE), None)
+        follower = next((each for each in graph.consumers(x) if each.op.kind in ELEMENTWISE), None)
         prims.require(follower is None, "{} stays out, since something else needs the result too", follower)
         return None
-    if node.op.kind not in _ELEMENTWISE or graph.is_constant(x) != graph.is_constant(node.result):
+    if node.op.kind not in ELEMENTWISE or graph.is_constant(x) != graph.is_constant(node.result):
         return None
     _require_fusable(anchor, node, x)
     if isinstance(op, Product) and x.dtype.bits == 16 < node.result.dtype.bits:
@@ -115,9 +113,9 @@ def _widens_for(graph: Rewriter, node: Node) -> Node | None:
     """The node that needs a kernel of its own after a chain that stays wide, if that kernel could take the chain."""
     while node.result.dtype.bits > 16:
         readers = readers_of(graph, node.result)
-        if len(readers) != 1 or graph.is_output(node.result) or readers[0].op.kind not in _ELEMENTWISE:
-            joinable = (each for each in readers if each.op.kind in _JOINABLE)
-            return next((each for each in joinable if each.op.kind in _ELEMENTWISE or each.op.is_forward), None)  # type: ignore[union-attr]
+        if len(readers) != 1 or graph.is_output(node.result) or readers[0].op.kind not in ELEMENTWISE:
+            joinable = (each for each in readers if each.op.kind in JOINABLE)
+            return next((each for each in joinable if each.op.kind in ELEMENTWISE or each.op.is_forward), None)  # type: ignore[union-attr]
         node = readers[0]
     return None
 

@@ -7,9 +7,7 @@ import prims
 from prims.graph import Broadcast, Fusion, Node, Rewriter
 from prims.kinds import dropout
 
-from .matching import Nodes, is_wide_float, readers_of, unviewed
-
-_NEIGHBOURS = ("binary", "eltwise", "layer_normalization", "reduction", "reorder", "softmax", "sum")
+from ..matching import JOINABLE, Nodes, is_wide_float, readers_of, unviewed
 
 
 class Dropout(Fusion):
@@ -23,7 +21,7 @@ class Dropout(Fusion):
             return
         x, probability = node.inputs["src"], graph.number(node.inputs[dropout.PROBABILITY])
         neighbours = [graph.producer(unviewed(graph, x)), *readers_of(graph, result)]
-        if not any(each and each.op.kind in _NEIGHBOURS and not each.attr.dropout for each in neighbours):
+        if not any(each and each.op.kind in JOINABLE and not each.attr.dropout for each in neighbours):
             return
         prims.require(probability is not None, "its probability is not a number")
         prims.require(is_wide_float(x.dtype) and is_wide_float(result.dtype), "it is not on floats of 16 bits or more")

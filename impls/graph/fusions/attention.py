@@ -10,7 +10,7 @@ import prims
 from prims import symbolic
 from prims.graph import Broadcast, Fusion, Node, Permute, Reshape, Rewriter, Slice, Value, span
 
-from .matching import Nodes, factors, is_plain, is_tuned, is_wide_float, operand_orders, source, uncast
+from ..matching import Nodes, factors, is_plain, is_tuned, is_wide_float, operand_orders, source, uncast
 
 _MAX_MASKS = 2  # that are added, such as a position bias and a window
 

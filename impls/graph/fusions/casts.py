@@ -3,7 +3,7 @@
 import prims
 from prims.graph import Fusion, Node, Permute, Reshape, Rewriter, Value, View
 
-from .matching import Nodes, is_wide_float, source
+from ..matching import Nodes, is_wide_float, source
 
 _NORMALIZATIONS = ("batch_normalization", "group_normalization", "layer_normalization")
 _WITHOUT_EPILOGUE = ("pooling", "reduction", "resampling")

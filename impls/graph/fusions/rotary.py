@@ -9,7 +9,7 @@ import itertools
 import prims
 from prims.graph import Fusion, Node, Permute, Rewriter, Slice, Value
 
-from .matching import Nodes, factors, is_wide_float, operand_orders, source, uncast
+from ..matching import Nodes, factors, is_wide_float, operand_orders, source, uncast
 
 _Half = tuple[Value, bool]  # a tensor, and whether it is the high half of its last axis
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import prims
 from prims.graph import Fusion, Node, Reshape, Rewriter, Update, Value
 
-from .matching import Nodes, is_plain
+from ..matching import Nodes, is_plain
 
 
 class Simplify(Fusion):

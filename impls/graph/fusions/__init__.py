@@ -1,0 +1,1 @@
+"""The built-in fusions. `impls/lists.yaml` gives their order."""
