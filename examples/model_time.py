@@ -6,6 +6,7 @@ compared before anything is timed.
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -85,6 +86,17 @@ def times(match: Match, engine: prims.Engine, with_compile: bool) -> dict[str, f
     return dict(zip(["prims", *functions], time_precisely([ours, *peers], engine), strict=True))
 
 
+def new_batch(weights: Weights, engine: prims.Engine, batches: range, size: int = resnet50.SIZE) -> float:
+    """The median of the seconds that ResNet-50 takes to trace and plan a batch that it has not seen."""
+    classify, marks = resnet50.classifier(weights, engine), []
+    for batch in batches:
+        images = Memory.empty(MemoryDesc((batch, 3, size, size), default_dtype(engine), "nhwc"), engine)
+        began = time.perf_counter()
+        classify.primitive_desc(images)
+        marks.append(time.perf_counter() - began)
+    return statistics.median(marks)
+
+
 def first_results(weights: Weights, engine: prims.Engine) -> list[float]:
     """The seconds that resnet50.py runs for, from starting Python: with an empty kernel cache, and then again."""
     with tempfile.TemporaryDirectory() as folder:
@@ -110,6 +122,7 @@ def main() -> None:
     print(
         "ResNet-50's first result: {:.1f} s with an empty cache, then {:.1f} s".format(*first_results(resnet, engine))
     )
+    print(f"ResNet-50 at a new batch: {new_batch(resnet, engine, range(2, 32)):.3f} s to trace and plan")
 
     matches = {f"ResNet-50, batch {batch}": resnet_match(resnet, batch, engine) for batch in (1, 64)}
     matches |= {f"GPT-2, token {slots}": gpt2_match(config, decoder, slots, engine) for slots in (128, 1024)}
