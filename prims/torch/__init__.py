@@ -7,18 +7,23 @@ if importlib.util.find_spec("torch") is None:
         "prims.torch needs PyTorch. In the prims checkout, run `pip install '.[torch]'`", name="torch"
     )
 
+from prims.torch import flops
 from prims.torch.attention import scaled_dot_product_attention, sdpa
 from prims.torch.backend import explain
-from prims.torch.conversion import ConversionWarning, convert
+from prims.torch.conversion import convert
 from prims.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from prims.torch.grouped import grouped_mm, moe
 from prims.torch.indexing import gather, rope, scatter
 from prims.torch.inner_product import linear
 from prims.torch.logits import cross_entropy, sample, top_k
-from prims.torch.normalizations import group_norm, layer_norm
+from prims.torch.normalizations import batch_norm, group_norm, layer_norm, rms_norm
+from prims.torch.rebinding import ConversionWarning
+
+flops.register()
 
 __all__ = [
     "ConversionWarning",
+    "batch_norm",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -34,6 +39,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "moe",
+    "rms_norm",
     "rope",
     "sample",
     "scaled_dot_product_attention",

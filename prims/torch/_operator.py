@@ -72,8 +72,9 @@ class Operator:
         self._definition.register_autograd(padded_backward, setup_context=save)
 
     def set_inference(self, routine: Routine) -> None:
-        """A routine for plain calls that gives only the first output, since only a backward pass reads the others."""
-        self.inference, self._infer = routine, lambda *args: (routine.run(*args),)
+        """A routine for plain calls that gives only the first outputs, since only a backward pass reads the others."""
+        self.inference = routine
+        self._infer = routine.run if routine.output_count > 1 else lambda *args: (routine.run(*args),)
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -53,7 +53,7 @@ class Routine:
         self.allocate, self.compute, self.attributes = allocate, compute, attributes
         parameters = inspect.signature(allocate).parameters.values()
         inputs = [parameter.name for parameter in parameters if parameter.annotation in (Tensor, Tensor | None)]
-        self.tensor_count, self._output_count, self._names = len(inputs), len(outputs), (None, *inputs, *outputs)
+        self.tensor_count, self.output_count, self._names = len(inputs), len(outputs), (None, *inputs, *outputs)
 
     def run(self, *args: Any) -> Any:
         inputs, attr, key = (None, *args[: self.tensor_count]), self.attributes(args[0]), None
@@ -75,7 +75,7 @@ class Routine:
         self.compute(results, *args, attr=attr, _calls=calls)
         # A tensor that stands for a constant hashes by its identity, whatever value it has by then.
         if key and len(calls) == 1 and not any(isinstance(constant, Tensor) for constant in args[self.tensor_count :]):
-            outputs = [results] if self._output_count == 1 else results
+            outputs = [results] if self.output_count == 1 else results
             if shortcut := self._shortcut(*calls[0], args[: self.tensor_count], outputs):
                 primitive_cache.put(key, shortcut)
         return results

@@ -1,29 +1,29 @@
 """`convert`, which moves a model's layers onto prims."""
 
+import functools
+import importlib
+import re
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from prims.errors import InvalidArguments
+from prims.torch import modules
 from prims.torch._tensors import FLOATS
-from prims.torch.modules import REPLACEMENTS
+from prims.torch.rebinding import ConversionWarning, rebound
 
-_LAYERS: tuple[type[nn.Module], ...] = tuple(REPLACEMENTS)
-_CONVERTED = tuple(REPLACEMENTS.values())
-
-
-class ConversionWarning(UserWarning):
-    """`convert` left some layers as they were. `skipped` has the reason for each, by its name in the model."""
-
-    skipped: Mapping[str, str]
+_LAYERS: tuple[type[nn.Module], ...] = tuple(modules.REPLACEMENTS)
+_LAYER_NAME = re.compile(r"(Norm(\dd)?|Cell|Bilinear)$")  # of the classes that one would expect to be converted
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """Makes the convolutions, linear layers, and layer and group norms of `model` run on prims, and returns it.
+    """Makes the convolutions, linear layers, norms, attention and RNNs of `model` run on prims, and returns it.
 
-    Only their classes change, so parameters, hooks, `state_dict` keys and an existing optimizer all stay valid. One
+    Only classes change, so parameters, hooks, `state_dict` keys and an existing optimizer all stay valid. One
     `ConversionWarning` names the layers that cannot be served, and these are left as they are.
     """
     if not isinstance(model, nn.Module):
@@ -31,13 +31,15 @@ def convert(model: nn.Module) -> nn.Module:
     skipped: dict[str, str] = {}
     covered: set[nn.Module] = set()
     for name, module in model.named_modules():
-        if module in covered or isinstance(module, _CONVERTED):
+        if module in covered or isinstance(module, modules.Marked):
             continue
         if reason := _obstacle(module):
             skipped[name] = reason
-            covered.update(module.modules())
-        elif type(module) in REPLACEMENTS:
-            module.__class__ = REPLACEMENTS[type(module)]
+            covered.update(module.modules() if isinstance(module, (*_LAYERS, torch.jit.ScriptModule)) else ())
+        elif converted := _converted(type(module)):
+            module.__class__ = converted
+            if (kernel := _other_attention(module)) is not None:
+                skipped[name] = f'its attention is "{kernel}": load the model with attn_implementation="sdpa"'
     if skipped:
         lines = "".join(f"\n  {name or 'the model'}: {reason}" for name, reason in skipped.items())
         warning = ConversionWarning(f"these modules stay on PyTorch's kernels:{lines}")
@@ -46,20 +48,76 @@ def convert(model: nn.Module) -> nn.Module:
     return model
 
 
+@functools.cache
+def _converted(cls: Any) -> type | None:
+    """The class to give its instances, if any of its methods calls a layer that we have."""
+    if cls in modules.REPLACEMENTS:
+        return modules.REPLACEMENTS[cls]
+    if issubclass(cls, _LAYERS) and _is_plain_subclass(cls):
+        layer = next(modules.REPLACEMENTS[each] for each in cls.__mro__ if each in modules.REPLACEMENTS)
+        methods = {name: getattr(layer, name) for name in ("forward", "_conv_forward") if hasattr(layer, name)}
+    elif forward := _known_forward(cls):
+        methods = {"forward": forward}
+    else:
+        members = {
+            name: each for base in cls.__mro__[::-1] if base is not nn.Module for name, each in vars(base).items()
+        }
+        functions = {name: each for name, each in members.items() if callable(each) and not name.startswith("__")}
+        methods = {name: copy for name, each in functions.items() if (copy := rebound(each))}
+    if not methods:
+        return None
+    converted: Any = modules.derived(cls, methods)
+    converted.__reduce_ex__ = lambda self, protocol: (_restore, (cls,), self.__getstate__())
+    return converted
+
+
+def _restore(cls: type) -> Any:
+    """Pickle cannot find a derived class by its name."""
+    return object.__new__(_converted(cls) or cls)
+
+
+def _is_plain_subclass(cls: type) -> bool:
+    """It computes as its base does, as the output projection of `MultiheadAttention` does."""
+    own = [each for each in cls.__mro__ if issubclass(each, _LAYERS) and each not in _LAYERS]
+    return not any(name in vars(each) for each in own for name in ("forward", "_conv_forward"))
+
+
+def _known_forward(cls: Any) -> Callable[..., Any] | None:
+    """For the layers that transformers spells out. Many of its models have their own copy of Llama's norm."""
+    if "transformers" not in sys.modules:
+        return None
+    if cls is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
+        return modules.projection
+    if cls.__name__.endswith("RMSNorm") and hasattr(cls.forward, "__code__"):
+        llama = importlib.import_module("transformers.models.llama.modeling_llama").LlamaRMSNorm
+        a, b = cls.forward.__code__, llama.forward.__code__
+        return (
+            modules.llama_norm if (a.co_code, a.co_names, a.co_consts) == (b.co_code, b.co_names, b.co_consts) else None
+        )
+    return None
+
+
+def _other_attention(module: nn.Module) -> str | None:
+    """The kernel of a layer that takes it from transformers' attention interface, unless that is the one we replace."""
+    kernel = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
+    return kernel if kernel != "sdpa" and "Attention" in type(module).__name__ else None
+
+
 def _obstacle(module: nn.Module) -> str | None:
     """Why a module cannot be converted, if it is of a kind that one would expect to be."""
     if isinstance(module, torch.jit.ScriptModule):
         return "it is compiled to TorchScript: convert the original"
-    if isinstance(module, nn.MultiheadAttention):
-        return "MultiheadAttention calls PyTorch's functions itself: use prims.torch.scaled_dot_product_attention"
-    if not isinstance(module, _LAYERS):
+    is_leaf = next(module.children(), None) is None
+    is_layer = isinstance(module, _LAYERS) or (is_leaf and _LAYER_NAME.search(type(module).__name__))
+    if not is_layer and not _converted(type(module)):
         return None
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy: run the model once, then convert it"
     if nn.utils.parametrize.is_parametrized(module):
         return "it is parametrized: convert it first, then add the parametrization"
-    if type(module) not in REPLACEMENTS:
-        return f"{type(module).__name__} is a subclass, whose behaviour would be lost"
+    if not _converted(type(module)):
+        what = "a subclass that" if isinstance(module, _LAYERS) else "a layer that"
+        return f"{type(module).__name__} is {what} calls none of the functions that we have"
     if "forward" in vars(module):
         return "its forward method has been replaced"
     for name, parameter in module.named_parameters(recurse=False):

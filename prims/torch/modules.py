@@ -2,23 +2,25 @@
 
 # mypy: allow-subclassing-any
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prims.torch import convolutions
 from prims.torch.inner_product import linear
-from prims.torch.normalizations import group_norm, layer_norm
+from prims.torch.normalizations import group_norm, layer_norm, rms_norm
 
 
-class _Marked:
+class Marked:
     def _get_name(self) -> str:
         """What `print(model)` shows."""
         return f"prims.{type(self).__name__}"
 
 
-class _Convolution(_Marked):
+class _Convolution(Marked):
     _function: Callable[..., Tensor]
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -28,7 +30,7 @@ class _Convolution(_Marked):
         return self._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
-class _TransposedConvolution(_Marked):
+class _TransposedConvolution(Marked):
     _function: Callable[..., Tensor]
 
     def forward(self: Any, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
@@ -61,19 +63,45 @@ class ConvTranspose3d(_TransposedConvolution, nn.ConvTranspose3d):
     _function = staticmethod(convolutions.conv_transpose3d)
 
 
-class Linear(_Marked, nn.Linear):
+class Linear(Marked, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
 
-class LayerNorm(_Marked, nn.LayerNorm):
+class LayerNorm(Marked, nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
-class GroupNorm(_Marked, nn.GroupNorm):
+class GroupNorm(Marked, nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+def projection(self: Any, x: Tensor) -> Tensor:
+    """The `forward` of transformers' `Conv1D`, which is a linear layer with transposed weights."""
+    return linear(x, self.weight.T, self.bias)
+
+
+def llama_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    """That of `LlamaRMSNorm`, but it does not round before the weight."""
+    if hidden_states.dtype != self.weight.dtype:
+        return rms_norm(hidden_states, self.weight.shape, None, self.variance_epsilon) * self.weight
+    return rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+
+
+def derived(base: type, methods: Mapping[str, Callable[..., Any]]) -> type:
+    """A subclass with these methods. Dynamo traces the original ones, whose globals it can guard."""
+
+    def guarded(ours: Any, theirs: Any) -> Any:
+        @functools.wraps(theirs)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return (theirs if torch.compiler.is_dynamo_compiling() else ours)(*args, **kwargs)
+
+        return method
+
+    members = {name: guarded(method, getattr(base, name)) for name, method in methods.items()}
+    return type(base)(base.__name__, (Marked, base), {**members, "__module__": base.__module__})
 
 
 REPLACEMENTS: dict[type, type] = {

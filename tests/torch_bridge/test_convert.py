@@ -8,6 +8,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import prims.torch  # noqa: E402
 
@@ -118,7 +120,7 @@ def test_what_cannot_be_served_is_left_and_reported():
         "lazy": nn.LazyLinear(2),
         "parametrized": nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
         "replaced": patched,
-        "MultiheadAttention": nn.MultiheadAttention(4, 2),
+        "GRUCell": nn.GRUCell(4, 2),
     }
     model = nn.ModuleDict({"fine": nn.Linear(2, 2), "other": nn.ReLU(), "left": nn.ModuleDict(left)})
     classes = [type(module) for module in model["left"].modules()]
@@ -129,6 +131,106 @@ def test_what_cannot_be_served_is_left_and_reported():
     assert all(name in report.message.skipped[f"left.{name}"] for name in left)
     assert [type(module) for module in model["left"].modules()] == classes
     assert repr(model).count("prims.") == 1
+
+
+def called(model, *args, **kwargs):
+    """The operators of ours and the products of PyTorch's that a call runs, with the operations that each counts."""
+    with FlopCounterMode(display=False) as counter:
+        model(*args, **kwargs)
+    return {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
+
+
+def assert_same_step(original, *args, **kwargs):
+    converted, found = prims.torch.convert(copy.deepcopy(original)), []
+    for model in (pickle.loads(pickle.dumps(converted)), original):
+        results = [x for x in tree_leaves(model(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+        gradients = torch.autograd.grad(sum(x.sin().sum() for x in results), [*model.parameters()], allow_unused=True)
+        found.append((results, gradients, [*model.buffers()]))
+    torch.testing.assert_close(*found, **({} if results[0].dtype == torch.float64 else {"atol": 1e-4, "rtol": 1e-3}))
+    return converted
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("momentum", [0.3, None])
+def test_batch_and_rms_norms(device, is_training, momentum):
+    model = nn.Sequential(nn.BatchNorm2d(3, momentum=momentum), nn.Tanh(), nn.RMSNorm((4, 5)))
+    model, x = model.to(device, torch.float64).train(is_training), torch.randn(2, 3, 4, 5).to(device, torch.float64)
+    converted = assert_same_step(model, x)
+    assert converted(x).grad_fn.next_functions[0][0].name() == "PrimsRmsNormBackward"
+    assert converted[0](x).grad_fn.name().startswith("Prims")
+    assert torch.autograd.gradgradcheck(converted, x.requires_grad_(), fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+        (nn.LSTM, {"proj_size": 3, "bias": False}),
+        (nn.GRU, {"num_layers": 2, "bidirectional": True}),
+        (nn.RNN, {"nonlinearity": "relu"}),
+    ],
+)
+def test_recurrent_modules(device, kind, options):
+    model, x = kind(6, 8, **options).to(device, torch.float64), torch.randn(5, 2, 6).to(device, torch.float64)
+    converted = assert_same_step(model, x)
+    with torch.no_grad():
+        state = model(x[:, 0])[1]
+        torch.testing.assert_close(converted(x[:, 0], state), model(x[:, 0], state))
+    assert [*called(converted, x)] == ["prims.rnn"]
+    packed = nn.utils.rnn.pack_sequence([x[:, 0], x[:3, 1]])
+    with pytest.warns(prims.torch.ConversionWarning, match="the sequences are packed"):
+        torch.testing.assert_close(converted(packed), model(packed))
+
+
+def test_a_transformers_fast_path_does_not_bypass_its_layers(device):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).to(device, torch.float64), torch.randn(2, 5, 8).to(device, torch.float64)
+    padding = (torch.arange(5) >= torch.tensor([[5], [3]])).to(device)
+    converted = assert_same_step(model, x, src_key_padding_mask=padding).eval()
+    with torch.no_grad():
+        assert sorted(called(converted, x)) == ["prims.linear", "prims.sdpa"]
+        torch.testing.assert_close(converted(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 8, dtype=torch.float64))
+
+    def forward(self, x):
+        x = nn.functional.linear(x, self.weight.to(x.dtype))
+        return x if x.is_complex() else torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def test_a_modules_own_calls_move_too_and_count_as_pytorchs_do():
+    model, x = Block(), torch.randn(2, 3, 5, 8, dtype=torch.float64)
+    converted = assert_same_step(model, x)
+    assert called(converted, x) == {"prims.linear": 2 * 30 * 64, "prims.sdpa": 4 * 30 * 5 * 8}
+    assert "aten.mm" in called(model, x) and isinstance(converted, Block)
+    torch.testing.assert_close(torch.compile(converted, fullgraph=True, backend="eager")(x), model(x))
+    with pytest.warns(prims.torch.ConversionWarning, match="linear runs on PyTorch, since input is torch.complex128"):
+        torch.testing.assert_close(converted(x * 1j), model(x * 1j))
+
+
+def test_both_passes_count_the_operations_that_pytorchs_do():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ConvTranspose2d(4, 2, 2, stride=2), nn.Linear(8, 3))
+    x = torch.randn(2, 2, 6, 6, requires_grad=True)
+    counts = [called(lambda m=m: m(x).sum().backward()) for m in (model, prims.torch.convert(copy.deepcopy(model)))]
+    assert sum(counts[0].values()) == sum(counts[1].values()) and all(name.startswith("prims.") for name in counts[1])
+
+
+@pytest.mark.parametrize("name", ["GPT2Model", "Qwen2Model"])
+def test_models_of_transformers(device, name):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = kind.config_class(vocab_size=20, intermediate_size=32, use_cache=False, **sizes)
+    model, tokens = kind(config).to(device).eval(), torch.randint(20, (2, 6), device=device)
+    converted = assert_same_step(model, tokens)
+    assert {"prims.linear", "prims.sdpa"} == called(converted, tokens).keys() - {"aten.bmm"}  # the rotary angles
+    assert "prims.Qwen2RMSNorm" in repr(converted) or name == "GPT2Model"
+    model.set_attn_implementation("eager")
+    with pytest.warns(prims.torch.ConversionWarning, match='its attention is "eager"'):
+        prims.torch.convert(model)
 
 
 def test_only_modules_convert():

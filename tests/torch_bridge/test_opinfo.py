@@ -8,6 +8,7 @@ pytest.importorskip("expecttest")  # which PyTorch's test data imports
 import prims.torch  # noqa: E402
 
 NAMES = [name for name in prims.torch.__all__ if hasattr(torch.nn.functional, name)]
+NAMES = [name for name in NAMES if name != "grouped_mm"]  # which has no samples
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +29,13 @@ def results(function, sample):
     return result, *torch.autograd.grad(result, leaves, weighting, materialize_grads=True)
 
 
+def is_refused(name, sample):
+    if name == "cross_entropy":
+        is_weighted = sample.kwargs.get("weight") is not None
+        return sample.args[0].is_floating_point() or (is_weighted and sample.kwargs.get("label_smoothing"))
+    return name == "batch_norm" and sample.input.ndim < 2
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", NAMES)
 def test_samples_give_pytorchs_results_and_gradients(infos, name, device, exhaustive):
@@ -39,6 +47,10 @@ def test_samples_give_pytorchs_results_and_gradients(infos, name, device, exhaus
             with pytest.raises(prims.InvalidArguments, match="eps must be 0 or more"):
                 results(getattr(prims.torch, name), sample)
             sample.kwargs["eps"] *= -1
+        if is_refused(name, sample):
+            with pytest.raises((prims.InvalidArguments, prims.Unimplemented), match=r"channel dim|PyTorch's own"):
+                results(getattr(prims.torch, name), sample)
+            continue
         expected = results(getattr(torch.nn.functional, name), sample)
         actual = results(getattr(prims.torch, name), sample)
         torch.testing.assert_close(actual, expected, msg=lambda text, sample=sample: f"{text}\n{sample.summary()}")
