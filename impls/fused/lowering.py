@@ -23,6 +23,8 @@ class Lowered:
         assert isinstance(op, prims.Operation)
         prims.require(not node.impl, "it has an impl= of its own")
         prims.require(not attr.dropout, "it has dropout")
+        prims.require("dynamic_scales" not in attr.demands, "it computes its scales")
+        prims.require("rounding" not in attr.demands, "it rounds stochastically")
         prims.require(not op.real_dtype().is_complex, "it has complex numbers")
         is_single = len(node.outputs) == 1 or op.kind == "layer_normalization"
         prims.require(is_single and op.result not in node.inputs, "it has a second output, or adds to its own")

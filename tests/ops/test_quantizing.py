@@ -70,7 +70,8 @@ def test_jit_fuses_the_quantization_into_a_normalization(kernel_engine, dtype):
 def test_jit_keeps_a_stochastic_cast_and_the_scales_of_a_transposed_input(engine):
     def block(x, w):
         scaled = ops.reorder(x.T, dtype="s8", attr=dynamic((0, 1), (16, 1), "f32", "amax"))
-        return *scaled, ops.reorder(x @ w, dtype="bf16", attr=STOCHASTIC, rounding_seed=5)
+        cast = ops.reorder(x @ w, dtype="bf16", attr=STOCHASTIC, rounding_seed=5)
+        return *scaled, cast, ops.binary(x * 301, x, "add", dtype="bf16", attr=STOCHASTIC, rounding_seed=6)
 
     x, w = X.round(), X.T.round() * 9
     for got, wanted in zip(prims.jit(block, engine=engine)(x, w), block(x, w), strict=True):
