@@ -60,6 +60,7 @@ TILES = ["*_pingpong", "*_sharem", "*_sharen", "*_solo_swapped"]
 
 # The implementation, the problem, and patterns that each stand for a sample of the instances that match.
 CASES = {
+    "weights that stay": ("matmul", matmul("9000x72:bf16", "72x56:bf16:ba", "9000x56:bf16"), ["*pingpong*"]),
     "f16, K-major": ("matmul", matmul("520x328:f16", "328x392:f16:ba", "520x392:f16"), TILES),
     "bf16, MN-major": ("matmul", matmul("520x328:bf16:ba", "328x392:bf16", "520x392:f32"), TILES),
     "split-K": ("matmul", matmul("56x1096:bf16", "1096x120:bf16", "56x120:bf16"), ["*_split[24]", "*_split[68]"]),

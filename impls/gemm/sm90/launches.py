@@ -23,7 +23,7 @@ from .store import Output, choose_store, destination
 from .tma_operand import INDEX_LIMIT, Loader
 
 _RASTER_GROUP_ROWS = 2048  # 132 tiles of 128 x 256 then cover about 2048 x 2048
-_PREFETCH_STAGES = 8
+_PREFETCH_STAGES, _DEEP_ENOUGH = 8, 4
 _SPLITS_IN_FLIGHT, _MAX_TEAM = 12, 16
 _GROUP_HEADERS = ("gemm/sm90/group_scheduler.cuh", "gemm/sm90/group_loaders.cuh")
 _FILES = {
@@ -142,7 +142,9 @@ def instance(gemm: GemmProblem, choice: Choice, target: prims.Target, is_aligned
 
     types = tuple([(piece.type, piece.headers) for piece in (*loaders, where, epilogue, scheduler, *gemm.extras)])
     constants = (*gemm.constants, ("kPhases", len(gemm.shape.k_tiles)), ("kOverlapsRows", gemm.overlaps_rows))
-    constants += _group_constants(gemm, tile)
+    if lap := _lap_of_columns(gemm, tile, memory.stages):
+        memory = tiling.storage(tile, mma, store, output.is_transposed, gemm.is_gated, target.shared_bytes, lap)
+    constants += (*_group_constants(gemm, tile), ("kColumnsStay", bool(lap)))
     source = _source(gemm.entry, mma, tile, output.is_transposed, memory, store, constants, types)
     extras = prims.Struct([piece.value for piece in gemm.extras])
     common = [prims.Struct((where.value, output.fields)), epilogue.value, scheduler.value, extras]
@@ -181,6 +183,17 @@ def _group_constants(gemm: GemmProblem, tile: tiling.GemmTile) -> tuple[tuple[st
         ("kRowStep", step if gemm.groups_rows and tile.swapped else tile.n),
         ("kBoxRows", box),
     )
+
+
+def _lap_of_columns(gemm: GemmProblem, tile: tiling.GemmTile, stages: int) -> int:
+    """For a narrow layer, the number of stages with which its weights can stay in them from tile to tile. Or 0."""
+    (batch, _, columns, k_tiles, *_), mma = gemm.shape, gemm.mma
+    is_plain = not (tile.splits_k or tile.reuses_halo or gemm.grouping or gemm.is_gated or gemm.output.is_transposed)
+    is_plain = is_plain and mma.stages_per_k_tile == 1 and not (mma.dequantized or mma.promotes) and len(k_tiles) == 1
+    if not (is_plain and tile.ping_pong and batch == 1 and columns <= tile.cluster_tile[1] and k_tiles[0] <= stages):
+        return 0
+    lap = stages - stages % max(1, int(k_tiles[0]))
+    return lap if lap >= max(stages - 1, min(stages, _DEEP_ENOUGH)) else 0
 
 
 def _tile_scheduler(gemm: GemmProblem, choice: Choice, target: prims.Target) -> tuple[numpy.ndarray, int, int]:

@@ -124,7 +124,13 @@ def can_pack(tile: GemmTile, store_kind: str, shared_bytes: int, slots: int = 1)
 
 @functools.cache
 def storage(
-    tile: GemmTile, mma: MmaConfig, store: Store, is_transposed: bool, is_gated: bool, available: int
+    tile: GemmTile,
+    mma: MmaConfig,
+    store: Store,
+    is_transposed: bool,
+    is_gated: bool,
+    available: int,
+    most_stages: int = _MAX_STAGES,
 ) -> Storage:
     """The stages get as much as leaves the epilogue store its minimum, and that gets the rest."""
     n = tile.n // 2 if is_gated and not tile.swapped else tile.n  # of the result
@@ -152,7 +158,7 @@ def storage(
         and room - (halo_stages + 1) * halo_bytes >= halo_stages * mma.stages_per_halo_tile * stage_bytes
     ):
         halo_stages += 1
-    stages = min(_MAX_STAGES, (room - halo_stages * halo_bytes) // stage_bytes)
+    stages = min(most_stages, (room - halo_stages * halo_bytes) // stage_bytes)
     pipeline_bytes = stages * stage_bytes + halo_stages * halo_bytes
     buffers = min(most, (available - pipeline_bytes) // max(buffer_bytes, 1))
     return Storage(stages, halo_stages, panel, buffers, pipeline_bytes + buffers * buffer_bytes + fixed)

@@ -22,6 +22,7 @@ constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;  // each 
 // By one thread; or in a grouped GEMM by the whole warp, which finds the tiles; or by all that gather rows.
 template <class Rows, class Columns, class Walk>
 PRIMS_INLINE void produce(const Rows& rows, const Columns& columns, Walk&& scheduler, Pipeline pipeline) {
+    u32 filled = 0;  // stages
     for (u32 work = scheduler.first_work(); work < scheduler.work_tiles; work += scheduler.clusters()) {
         const WorkTile tile = scheduler.tile(work);
         if (kGroupsRows && tile.batch < 0) break;
@@ -45,7 +46,7 @@ PRIMS_INLINE void produce(const Rows& rows, const Columns& columns, Walk&& sched
         const u32 unused_rows = (kTileN - used_n(tile)) / kBoxRows * kBoxRows;
 #pragma unroll 1
         for (u32 stage = 0; stage < k_tiles.count * kStagesPerKTile; ++stage, pipeline.advance())
-            pipeline.fill(rows, row_cursor, columns, column_cursor, unused_rows * kRowBytes);
+            pipeline.fill(rows, row_cursor, columns, column_cursor, unused_rows * kRowBytes, filled++ < kStages);
     }
     if constexpr (kGathersRows) wait_for_copies();
     if (!kIsGrouped || elect_one()) pipeline.drain();

@@ -10,6 +10,7 @@
 //     kHaloM, kHaloN   that side's operand has halo tiles
 //     kTaps, kShift    the innermost stages of a k-tile
 //     kHaloStages      of their pipeline
+//     kColumnsStay     every tile of a block has the same columns, and each stage always gets the same k-tile of them
 //     kGathersRows     the rows arrive by cp.async, in which every producer thread takes part
 #pragma once
 
@@ -66,7 +67,7 @@ public:
     // Producer: waits for room, and starts this stage's copies. The rows' leave `unused_bytes` of their side empty.
     template <class Rows, class Columns>
     PRIMS_INLINE void fill(const Rows& rows, typename Rows::Cursor& row_cursor, const Columns& columns,
-                           typename Columns::Cursor& column_cursor, u32 unused_bytes) const {
+                           typename Columns::Cursor& column_cursor, u32 unused_bytes, bool is_first_lap) const {
         if constexpr (kGathersRows) {
             const Barrier full = stages_.wait_until_free();
             if (threadIdx.x % kProducerThreads < 32 && elect_one()) {
@@ -74,6 +75,8 @@ public:
                 load<kColumnsSide>(columns, column_cursor, full);
             }
             load<kRowsSide>(rows, row_cursor, full);
+        } else if (kColumnsStay && !is_first_lap) {  // all SMs would queue for the same few lines of L2
+            load<kRowsSide>(rows, row_cursor, stages_.acquire(kSwapped ? kBytesN : kBytesM));
         } else {
             const Barrier full = stages_.acquire(kBytesM + kBytesN - kStageGaps - unused_bytes);
             load<kRowsSide>(rows, row_cursor, full);

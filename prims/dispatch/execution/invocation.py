@@ -96,11 +96,11 @@ class Invocation:
         return lambda stream: Memory.allocate(desc, library, device, stream).to_array()
 
     def _allocate_and_enqueue(self, values: Sequence[Any], addresses: tuple, stream: int) -> Sequence[Any]:
-        values, address_of = [*values], self._convention.library.address
-        for allocate in self._allocators:
-            values.append(array := allocate(stream))
-            addresses += (array.address if type(array) is Memory else address_of(array),)
-        self.enqueue(values, addresses, stream)
+        """The scratchpad comes first. A result would take a part of its last block, and so move it at each call."""
+        arrays, address_of = [allocate(stream) for allocate in self._allocators[::-1]], self._convention.library.address
+        arrays.reverse()
+        addresses += tuple([array.address if type(array) is Memory else address_of(array) for array in arrays])
+        self.enqueue(values := [*values, *arrays], addresses, stream)
         return values
 
     def _bind(self, values: Sequence[Any], key: tuple, stream: int) -> Binding:
