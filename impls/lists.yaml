@@ -56,6 +56,7 @@ lists:
     - nested:grouped_block_scaled
     - hopper:grouped_quantized
     - mma:grouped_matmul
+    - mma:grouped_quantized
     - mma:grouped_mixed_input
     - generic:grouped_matmul_tiled
     - generic:grouped_matmul
@@ -204,6 +205,7 @@ modules:
   generic:grouped_matmul_tiled: gemm.grouped.simt
   nested:grouped_block_scaled: gemm.grouped.quantized
   hopper:grouped_quantized: gemm.grouped.quantized
+  mma:grouped_quantized: gemm.grouped.quantized
   mma:grouped_mixed_input: gemm.grouped.quantized
   hopper:grouped_matmul: gemm.grouped.sm90
   generic:gemv: gemm.gemv

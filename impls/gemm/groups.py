@@ -61,6 +61,12 @@ def typical(op: prims.GroupedMatmul) -> tuple[int, int]:
     return count, ceil_div(op.total, count)
 
 
+def side_by_side(op: prims.GroupedMatmul) -> tuple[int, int]:
+    """For a cost model: M and N of one matmul with every group's columns, and rows that most groups stay below."""
+    count, size = typical(op)
+    return size + size // 4, count * op.dst.dims[1]
+
+
 def problem_for(
     op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr, preferred: Mapping[str, prims.MemoryDesc] | None = None
 ) -> codegen.Problem:

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import prims
 from prims import MemoryDesc
+from prims.dispatch.impl import Trial
 
 from ...common.integers import round_up
 from .. import block_scaled, mixed_input
-from ..groups import typical
+from ..groups import side_by_side
+from ..mma.self_test import is_proven
 from ..sm90.launches import HopperImpl
-from ..weight_only import sm90_cost
-from ..weight_only.matmul import require_narrow_weights
+from ..weight_only import matmul, sm90_cost
 from ..weight_only.sm90 import QuantizedGemm
 
 
@@ -19,16 +20,28 @@ class HopperQuantized(HopperImpl):
     kind = "grouped_matmul"
 
     def instances(self, op: prims.GroupedMatmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
-        """The groups count as more columns of one matmul, which has as many rows as most of them stay below."""
-        require_narrow_weights(op, attr)
+        matmul.require_narrow_weights(op, attr)
         # TMA would load those along the rows, and a box must start on 16 bytes.
         prims.require(not op.scales_on_load("src", attr), "src's scale varies along K")
-        gemm, (count, size) = QuantizedGemm(op, attr, target), typical(op)
-        rows = round_up(size + size // 4, 16)
-        work = sm90_cost.Work(rows, count * op.dst.dims[1], op.sum_length, op.weights.dtype.bits, gemm.row)
+        gemm, (rows, columns) = QuantizedGemm(op, attr, target), side_by_side(op)
+        work = sm90_cost.Work(round_up(rows, 16), columns, op.sum_length, op.weights.dtype.bits, gemm.row)
         whole = [choice for choice in sm90_cost.rank(work, target) if not choice.tile.splits_k]
         # A tile narrows to a group's rows in steps of 64.
         return (gemm.plan(choice) for choice in whole if choice.tile.n < 64 or choice.tile.n % 64 == 0)
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        return _examples()
+
+
+class Quantized(matmul.Quantized):
+    name = "mma:grouped_quantized"
+    kind = "grouped_matmul"
+
+    def self_test(self, pd: prims.PrimitiveDesc) -> Trial | None:
+        if is_proven(pd.target):
+            return None
+        op = _problem(pd.desc("src").dtype.name, pd.desc("weights").dtype.name, "any")
+        return Trial(op, prims.Attr(scales={"weights": prims.Scale((0, 1, 2), (1, 128, 1), "bf16")}), self.name)
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         return _examples()

@@ -17,6 +17,7 @@ from ...common.hardware import VECTOR_BYTES
 from ...common.instanced import Instanced
 from ...common.integers import ceil_div, ints
 from ..block_scaled import scales_exactly
+from ..groups import GroupedProblem, layouts, problem_for, side_by_side
 from ..mma.self_test import is_proven
 from .cost import Choice, Work, grid, rank
 from .operands import Operands, OperandSlice, Values, packed_tag, streamed
@@ -27,6 +28,7 @@ LAYOUTS = ("kPacked", "kNMajor", "kKMajor")  # of "gemm/weight_only/weight_layou
 _KERNEL = "gemm/weight_only/matmul.cu"
 _WEIGHT_TYPES = ("s4", "u4", "s8", "u8", "f8_e4m3", "f8_e5m2", "f4_e2m1")
 _SIZE_LIMIT = 2**30 // VECTOR_BYTES  # so that a row's bytes fit 31 bits, even some tiles past its end
+_MOST_GROUPED_ROWS = 2**20 - 16  # each may be a tile of its own
 _VECTOR = 4
 _REDUCE_THREADS = 128
 
@@ -41,17 +43,19 @@ class Quantized(Instanced):
     needs = ("mma_sync", "async_copies")
     attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout")
 
-    def instances(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+    def instances(
+        self, op: prims.Matmul | prims.GroupedMatmul, attr: prims.Attr, target: prims.Target
+    ) -> Iterator[prims.Plan]:
         """Every tile on the operands as they are, then the best whole one on each path that needs less alignment."""
         prims.require(op.src.dtype.name in ("f16", "bf16"), "src is {}, but needs f16 or bf16", op.src.dtype)
         require_narrow_weights(op, attr)
         packed = {"weights": op.weights.with_format(packed_tag(op.weights))} if op.weights.is_any else {}
-        problem = codegen.Problem(op, attr, packed)
+        problem = problem_for(op, attr, packed)
         dst = problem.descs["dst"]
         prims.require(dst.padded_dims == dst.dims, "dst has padded blocks, which would need zeros")
         for name in _PATHS:
             path = _OperandPath(name, problem, target)
-            choices = rank(path.work, target)
+            choices = path.choices()
             prims.require(choices, "dst {} needs a larger grid than there is", op.dst.dims)
             yield from map(path.plan, [next(c for c in choices if c.splits == 1)] if name else choices)
 
@@ -86,7 +90,7 @@ class _OperandPath:
         self._name, self._problem, self._target = name, problem, target
         self._operands = operands = Operands(target, _PATHS[name])
         dst = problem.descs["dst"]
-        self.tokens = math.prod(dst.dims[:-1])
+        self.tokens = math.prod(problem.op.dst.dims[:-1])
 
         is_exact = scales_exactly(problem.op, problem.attr, "weights", problem.descs["src"].dtype)
         found = weight_operands(problem, operands, problem.scales_on_load("weights"), is_exact)
@@ -94,11 +98,25 @@ class _OperandPath:
         self.traits, self._single_zero = found.traits, found.single_zero
         self.work = Work(self.traits, self.tokens, dst.dims[-1], problem.descs["src"].dims[-1])
         self._inputs = Struct([each.value for each in slices])
+        self._offsets = problem.groups() if isinstance(problem, GroupedProblem) else codegen.ABSENT
+        pitches = [each.group_pitch for each in (found.weights, found.scales, found.zeros)]
+        self._grouping = Struct((self._offsets.value, codegen.longs(pitches)))
         self._vector = 1 if name else _VECTOR
         self._epilogue = problem.epilogue(runs=codegen.Runs(dst.ndim - 1, self._vector))
 
+    def choices(self) -> list[Choice]:
+        """The fastest first. Groups do not split K."""
+        if not isinstance(self._problem, GroupedProblem):
+            return rank(self.work, self._target)
+        prims.require(self.tokens < _MOST_GROUPED_ROWS, "{} rows need a larger grid than there is", self.tokens)
+        rows, columns = side_by_side(self._problem.op)
+        return [each for each in rank(self.work._replace(m=rows, n=columns), self._target) if each.splits == 1]
+
     def plan(self, choice: Choice) -> prims.Plan:
-        (tile, splits, pipeline), blocks = choice, grid(self.work, choice, self._target)
+        (tile, splits, pipeline), work = choice, self.work
+        if isinstance(self._problem, GroupedProblem):
+            work = work._replace(m=self._problem.row_tiles(self.tokens, tile.m) * tile.m)
+        blocks = grid(work, choice, self._target)
         descs, dims, scratch_bytes = self._problem.descs, self._problem.descs["dst"].dims, self._operands.scratch_bytes
         partials, vectors = split_k.partials(splits, scratch_bytes), self.tokens * ceil_div(dims[-1], self._vector)
         if splits > 1:
@@ -108,19 +126,20 @@ class _OperandPath:
 
         source = codegen.source(_KERNEL, self._constants(choice))
         early = self._target.starts_early
-        args = [self._inputs, self._single_zero.value, tiles, outputs, self._epilogue.value]
+        args = [self._inputs, self._single_zero.value, tiles, outputs, self._epilogue.value, self._grouping]
         steps = [
             prims.Launch(source, "quantized", blocks, 32 * tile.warps, args, pipeline.shared_bytes, early_start=early)
         ]
         if splits > 1:
             count = ceil_div(vectors, _REDUCE_THREADS)
-            steps.append(prims.Launch(source, "split_k_reduce", count, _REDUCE_THREADS, args[-2:], early_start=early))
+            steps.append(prims.Launch(source, "split_k_reduce", count, _REDUCE_THREADS, args[3:5], early_start=early))
         name = split_k.instance_name(tile.name, self._name, splits=splits)
-        return prims.Plan([*self._operands.steps, *steps], descs, scratch_bytes, name)
+        return prims.Plan([*self._operands.steps, *steps], layouts(self._problem), scratch_bytes, name)
 
     def _constants(self, choice: Choice) -> dict[str, codegen.Constant]:
         tile, traits, descs = choice.tile, self.traits, self._problem.descs
         panels = tile.panels(traits)
+        prefetched = 0 if isinstance(self._problem, GroupedProblem) else 1024 * tile.prefetch
         return {
             "Token": descs["src"].dtype,
             "Weight": traits.weights,
@@ -139,12 +158,13 @@ class _OperandPath:
             "kStages": choice.pipeline.stages,
             "kSharedBytes": choice.pipeline.shared_bytes,
             "kBlocksPerSm": tile.blocks,
-            "kPrefetchTiles": 1024 * tile.prefetch // panels["WeightPanel"].nbytes,
+            "kPrefetchTiles": prefetched // panels["WeightPanel"].nbytes,
             "kRank": descs["dst"].ndim,
             "kVectorSize": self._vector,
             **{name: panel.type for name, panel in panels.items()},
             "SingleZero": self._single_zero,
             "Epilogue": self._epilogue,
+            "Offsets": self._offsets,
         }
 
 

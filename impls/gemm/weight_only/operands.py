@@ -29,7 +29,7 @@ class OperandSlice(NamedTuple):
     pitch: int = 0
     rows: int = 0
     length: int = 0
-    group_pitch: int = 0  # from one group's matrix to the next's, which only tensor maps follow
+    group_pitch: int = 0  # from one group's matrix to the next's
 
     @property
     def value(self) -> Struct:

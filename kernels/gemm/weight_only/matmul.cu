@@ -8,10 +8,12 @@
 // Generated: those constants; the types Token, Weight, Scale and Zero; a Panel for each of the four; kLayout;
 // kScaleGroup and kZeroGroup, 0 where no array of them is streamed; kSpan, the stretch of K over which both stay the
 // same, unless kScalesWeights; SingleZero; kPrefetchTiles; Epilogue, for vectors of kVectorSize columns of an
-// output of kRank dims.
+// output of kRank dims; Offsets, a `Groups` of the tokens or Absent.
 #include "common/epilogue.cuh"
 #include "common/split_k.cuh"
+#include "gemm/groups.cuh"
 #include "gemm/weight_only/warp.cuh"
+#include "linear/tokens.cuh"
 
 using Vec = Array<f32, kVectorSize>;
 
@@ -65,6 +67,19 @@ struct Inputs {
     }
 };
 
+struct Grouping {
+    Offsets offsets;
+    i64 weights, scales, zeros;  // the bytes from one group's to the next's
+
+    PRIMS_INLINE Inputs narrow(Inputs inputs, const GroupTile& tile) const {
+        inputs.weights.data += tile.group * weights;
+        inputs.scales.data += tile.group * scales;
+        inputs.zeros.data += tile.group * zeros;
+        inputs.tokens.rows = tile.end_row;
+        return inputs;
+    }
+};
+
 struct Outputs {
     f32* partials;  // as [split][token][column], with rows of whole vectors
     u32 splits, tokens, columns;
@@ -75,16 +90,15 @@ struct Outputs {
         return partials + (u64(split) * tokens + token) * vectors() * kVectorSize + column;
     }
 
-    PRIMS_INLINE void finish(const Epilogue& epilogue, u32 token, u32 column, const Vec& acc) const {
+    PRIMS_INLINE Index<kRank> index(u32 group, u32 token, u32 column) const {
         Index<kRank> at;
-#pragma unroll
-        for (int axis = kRank - 2; axis > 0; --axis) {
-            at[axis] = token % dims[axis];
-            token /= dims[axis];
-        }
-        at[0] = token;
-        at[kRank - 1] = column;
-        finish_run(epilogue, at, acc, minimum(columns - column, u32(kVectorSize)));
+        if constexpr (kIsGiven<Offsets>) at[0] = group, at[1] = token, at[kRank - 1] = column;
+        else at = token_index<kRank>(dims, token, column);
+        return at;
+    }
+
+    PRIMS_INLINE void finish(const Epilogue& epilogue, u32 token, u32 column, const Vec& acc, u32 group = 0) const {
+        finish_run(epilogue, index(group, token, column), acc, minimum(columns - column, u32(kVectorSize)));
     }
 };
 
@@ -96,13 +110,23 @@ PRIMS_INLINE s32 value_of(const Single& zero) {
 
 // The grid is (tokens in a rasterization group, columns, group and split). Strips and k-tiles are dealt out evenly.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, Epilogue epilogue) {
+quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, Epilogue epilogue, Grouping grouping) {
     auto share = [](u32 count, u32 index, u32 ways) { return count / ways * index + minimum(index, count % ways); };
     const u32 split = blockIdx.z % outputs.splits, strips = ceil_div(outputs.columns, kStrip);
-    const u32 token = (blockIdx.z / outputs.splits * gridDim.x + blockIdx.x) * kTileM;
+    u32 token = (blockIdx.z / outputs.splits * gridDim.x + blockIdx.x) * kTileM, group = 0;
     const u32 column = share(strips, blockIdx.y, gridDim.y) * kStrip,
               end = share(strips, blockIdx.y + 1, gridDim.y) * kStrip;
     const u32 first = share(all_tiles, split, outputs.splits), last = share(all_tiles, split + 1, outputs.splits);
+    if constexpr (kIsGiven<Offsets>) {
+        wait_for_previous_kernel();
+        const GroupTile tile = find_group_tile<kTileM>(grouping.offsets, 0, token / kTileM, outputs.tokens, 0);
+        if (tile.is_rest) {
+            return for_each_in_tile<kTileM, kTileN>(tile, column, minimum(end, outputs.columns), [&](u32 i, u32 j) {
+                epilogue.output.store(outputs.index(0, i, j), tile.filling);
+            });
+        }
+        whole = grouping.narrow(whole, tile), group = tile.group, token = tile.row, outputs.tokens = tile.end_row;
+    }
     if (token >= outputs.tokens) return;
     const Inputs inputs = whole.crop(token, column, end - column).advanced(0, first).first_tiles(last - first);
 
@@ -144,7 +168,7 @@ quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, 
         if (i >= kTileM || token + i >= outputs.tokens || column + j >= minimum(end, outputs.columns)) continue;
         const Vec total = split_k::sum<kVectorSize, kWarpsK>(acc + i * kAccPitch + j, kTileM * kAccPitch, kWarpsK);
         if (outputs.splits > 1) store_vector(outputs.partial(split, token + i, column + j), total);
-        else outputs.finish(epilogue, token + i, column + j, total);
+        else outputs.finish(epilogue, token + i, column + j, total, group);
     }
 }
 
