@@ -68,3 +68,7 @@ fused rows:
   results: [2]
   dsts: ["12xLxL:bf16"]
   axes: [2]
+grouped_matmul: {src: "Lx2048:bf16", weights: "64x2048x1024:bf16:any", offsets: "64:s32"}
+grouped_matmul wgrad: {src: "1024xL:bf16:ba", weights: "Lx2048:bf16", offsets: "64:s32"}
+grouped_matmul s4: {src: "Lx2048:bf16", weights: "64x2048x1024:s4:any", offsets: "64:s32", attr: {scales: {weights: {axes: [0, 1, 2], groups: [1, 128, 1], dtype: bf16}}}}
+moe: {src: "Lx2048:bf16", weights_gate: "64x2048x1024:bf16:any", weights_up: "64x2048x1024:bf16:any", weights_down: "64x1024x2048:bf16:any", expert_ids: "Lx8:s32", expert_weights: "Lx8:f32"}

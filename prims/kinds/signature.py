@@ -78,8 +78,10 @@ def _signature(op: Operation, attr: Attr) -> Mapping[str, Parameter]:
         check_complex(op, attr, {name: parameter.desc.dtype for name, parameter in parameters.items()})
     for name, parameter in parameters.items():
         dtype = parameter.desc.dtype.component
+        if dtype in op.DTYPES:
+            continue  # before index_range, which would pin a symbolic size
         is_own_type = dtype == dtypes.e8m0 if parameter.is_quantization else op.index_range(name) is not None
-        if dtype not in op.DTYPES and not is_own_type:
+        if not is_own_type:
             fix = "a wider float" if dtype.is_float else "s32 or to a float"
             raise InvalidArguments(f"{name} is {dtype}, which {op.kind} does not take: reorder it to {fix}")
     return parameters
