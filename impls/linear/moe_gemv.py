@@ -58,7 +58,7 @@ class Moe(Instanced):
             ("gate_and_up", (slots, 2 * hidden // _SUMS), ("Src", "Ids", "Gate", "Up", "Gated", "Activation")),
             ("down", (tokens, channels // _SUMS), ("Gated", "Ids", "Shares", "Down", "Epilogue")),
         )
-        for threads in _THREADS:
+        for threads in sorted(_THREADS, reverse=bool(channels >= max(_THREADS) * along_k.length)):
             constants: dict[str, codegen.Constant] = {"kThreads": threads, "kDepth": along_k.length, "kRank": dst.ndim}
             source, early = codegen.source("linear/moe_gemv.cu", constants | pieces), target.starts_early
             steps = [

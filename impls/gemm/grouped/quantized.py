@@ -12,7 +12,7 @@ from ..groups import side_by_side
 from ..mma.self_test import is_proven
 from ..sm90.launches import HopperImpl
 from ..weight_only import matmul, sm90_cost
-from ..weight_only.sm90 import QuantizedGemm
+from ..weight_only.sm90 import QuantizedGemm, require_many_rows
 
 
 class HopperQuantized(HopperImpl):
@@ -23,7 +23,9 @@ class HopperQuantized(HopperImpl):
         matmul.require_narrow_weights(op, attr)
         # TMA would load those along the rows, and a box must start on 16 bytes.
         prims.require(not op.scales_on_load("src", attr), "src's scale varies along K")
-        gemm, (rows, columns) = QuantizedGemm(op, attr, target), side_by_side(op)
+        rows, columns = side_by_side(op)
+        require_many_rows(op.src, rows)
+        gemm = QuantizedGemm(op, attr, target)
         work = sm90_cost.Work(round_up(rows, 16), columns, op.sum_length, op.weights.dtype.bits, gemm.row)
         whole = [choice for choice in sm90_cost.rank(work, target) if not choice.tile.splits_k]
         # A tile narrows to a group's rows in steps of 64.

@@ -29,6 +29,7 @@ _KERNEL = "gemm/weight_only/matmul.cu"
 _WEIGHT_TYPES = ("s4", "u4", "s8", "u8", "f8_e4m3", "f8_e5m2", "f4_e2m1")
 _SIZE_LIMIT = 2**30 // VECTOR_BYTES  # so that a row's bytes fit 31 bits, even some tiles past its end
 _MOST_GROUPED_ROWS = 2**20 - 16  # each may be a tile of its own
+_MOST_GROUPED_ACCUMULATORS = 64  # more leave a thread no registers for its group
 _VECTOR = 4
 _REDUCE_THREADS = 128
 
@@ -110,7 +111,10 @@ class _OperandPath:
             return rank(self.work, self._target)
         prims.require(self.tokens < _MOST_GROUPED_ROWS, "{} rows need a larger grid than there is", self.tokens)
         rows, columns = side_by_side(self._problem.op)
-        return [each for each in rank(self.work._replace(m=rows, n=columns), self._target) if each.splits == 1]
+        ranked = rank(self.work._replace(m=rows, n=columns), self._target)
+        whole = [each for each in ranked if each.splits == 1 and each.tile.accumulators <= _MOST_GROUPED_ACCUMULATORS]
+        # A tile that leaves room for a second block has shorter stages, for nothing if there is no such block.
+        return sorted(whole, key=lambda each: each.tile.blocks > 1 and columns <= each.tile.n * self._target.sm_count)
 
     def plan(self, choice: Choice) -> prims.Plan:
         (tile, splits, pipeline), work = choice, self.work

@@ -49,8 +49,7 @@ class HopperQuantized(launches.HopperImpl):
         require_narrow_weights(op, attr)
         rows = math.prod(op.src.dims[:-1])
         prims.require(op.sum_length, "K is 0, which no tensor map has")
-        if op.src.dtype.bits == 16:
-            prims.require(rows > _MOST_ON_MMA_SYNC, "src has {} rows, for which mma.sync is as fast", rows)
+        require_many_rows(op.src, rows)
         gemm = QuantizedGemm(op, attr, target)
         work = sm90_cost.Work(round_up(rows, 16), op.dst.dims[-1], op.sum_length, op.weights.dtype.bits, gemm.row)
         return map(gemm.plan, sm90_cost.rank(work, target))
@@ -68,6 +67,11 @@ class HopperQuantized(launches.HopperImpl):
         yield matmul("s8", "u8", "ba"), prims.Attr(scales={"src": by_groups["src"]}, zero_points=by_column)
         yield matmul("f16", "u8", "ab"), grouped(32, "s32")
         yield matmul("bf16", "f4_e2m1", "any"), grouped(16, scales="f8_e4m3")
+
+
+def require_many_rows(src: MemoryDesc, rows: int) -> None:
+    is_many = rows > _MOST_ON_MMA_SYNC or src.dtype.bits != 16
+    prims.require(is_many, "src has {} rows for each matrix, for which mma.sync is as fast", rows)
 
 
 class QuantizedGemm:

@@ -73,6 +73,11 @@ class WeightOnlyTile(NamedTuple):
     def warps(self) -> int:
         return self.warps_n * self.warps_k
 
+    @property
+    def accumulators(self) -> int:
+        """Of a thread."""
+        return self.m * self.n // (32 * self.warps_n)
+
     def span(self, traits: OperandTraits) -> int:
         """The stretch of K over which a warp keeps its tokens in registers, and uses one scale and zero point."""
         most = 128 if self.m <= 16 else 64

@@ -112,6 +112,7 @@ PRIMS_INLINE s32 value_of(const Single& zero) {
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, Epilogue epilogue, Grouping grouping) {
     auto share = [](u32 count, u32 index, u32 ways) { return count / ways * index + minimum(index, count % ways); };
+    if constexpr (kIsGiven<Offsets>) outputs.splits = 1;
     const u32 split = blockIdx.z % outputs.splits, strips = ceil_div(outputs.columns, kStrip);
     u32 token = (blockIdx.z / outputs.splits * gridDim.x + blockIdx.x) * kTileM, group = 0;
     const u32 column = share(strips, blockIdx.y, gridDim.y) * kStrip,

@@ -50,6 +50,10 @@ PROBLEMS = {
         grouped("200x256:f16", "3x256x160:u4:any", "3:s32"),
         Attr(scales=by_groups(64, "f16", "weights"), zero_points={"weights": ZeroPoint((1, 2), (64, 1), "u4")}),
     ),
+    "int4 decoding": (
+        grouped("30x256:bf16", "5x256x160:s4:any", "5:s32"),
+        Attr(scales=by_groups(32, "bf16", "weights")),
+    ),
     "MXFP4": (grouped("100x256:bf16", "3x256x160:f4_e2m1:acb", "3:s32"), Attr(scales=by_groups(32, "e8m0", "weights"))),
     "experts": (moe(150, 3, 2, weights="bf16:any"), Attr([post_ops.Binary("add", T("150x128:bf16"))])),
     "decoding": (moe(2, 9, 2, weights="bf16:any"), Attr()),
@@ -67,9 +71,9 @@ TUNED = [c.name for kind in ("grouped_matmul", "moe") for c in registry.candidat
 def test_every_problem_has_a_tuned_kernel(arch):
     for op, attr in PROBLEMS.values():
         pd = prims.PrimitiveDesc(op, prims.Target.named(arch), attr)
-        assert pd.impl_name in TUNED and (
-            arch != "sm_90a" or op.src.dtype.bits == 32 or "hopper" in pd.instance_name or "gemv" in pd.impl_name
-        )
+        assert pd.impl_name in TUNED
+        if arch == "sm_90a" and op.src.dtype.bits < 32:
+            assert any(name in pd.instance_name for name in ("hopper:", "gemv", "mma:grouped_quantized"))
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -102,7 +106,7 @@ def one_of_each(op, attr):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["rows", "K", "int4"])
+@pytest.mark.parametrize("name", ["rows", "K", "int4", "int4 decoding"])
 def test_a_bad_offset_leaves_the_groups_before_it_and_makes_the_rest_nan(name):
     op, attr = PROBLEMS[name]
     for pd in one_of_each(op, attr):

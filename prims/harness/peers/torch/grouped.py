@@ -1,14 +1,14 @@
 """Grouped matmul and the mixture of experts: PyTorch's grouped GEMMs, and Liger's layer where it is installed."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from prims.dispatch.impl import require
-from prims.harness.peers.torch.formula import EAGER, FLOATS, Descs, Formula, Tensors, activation, with_post_ops
+from prims.harness.peers.torch.formula import EAGER, FLOATS, Descs, Formula, Prepare, Tensors, activation, with_post_ops
 from prims.kinds.attr import Attr
 from prims.memory import dtypes
 
@@ -66,7 +66,7 @@ def moe(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
     dims = op.dst.dims
     yield with_post_ops(Formula(EAGER, layer, prepare=prepare), attr)
     if op.activation == "swish" and not attr.post_ops and importlib.util.find_spec("liger_kernel"):
-        yield Formula("Liger", _liger(), False, lambda t: {**prepare(t), "items": _RecordedItems()})
+        yield _liger(prepare)
 
 
 def _require_one_type(op: Any) -> None:
@@ -74,7 +74,7 @@ def _require_one_type(op: Any) -> None:
     require(len(types) == 1 and types <= FLOATS - {dtypes.f64}, "torch._grouped_mm takes one of bf16, f16 and f32")
 
 
-def _liger() -> Callable[[Tensors], Any]:
+def _liger(prepare: Prepare) -> Formula:
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     def layer(t: Tensors) -> Any:
@@ -83,7 +83,11 @@ def _liger() -> Callable[[Tensors], Any]:
                 *[t[n] for n in ("src", "gate_up", "down", "expert_ids", "expert_weights")]
             )
 
-    return layer
+    def recorded(t: Tensors) -> Tensors:
+        layer(t := {**prepare(t), "items": _RecordedItems()})
+        return t
+
+    return Formula("Liger", layer, False, recorded)
 
 
 class _RecordedItems(TorchFunctionMode):  # type: ignore[misc]
