@@ -32,6 +32,8 @@ cases:
   - {kind: grouped_matmul, src: "150x70:f32", weights: "4x70x50:f32", offsets: "4:s32"}
   - {kind: grouped_matmul, src: "200x512:bf16", weights: "3x512x160:s4:any", offsets: "3:s32",
      attr: {scales: {weights: {axes: [0, 1, 2], groups: [1, 128, 1], dtype: bf16}}}}
+  - {kind: grouped_matmul, src: "30x512:f16", weights: "5x512x160:f4_e2m1:acb", offsets: "5:s32",
+     attr: {scales: {weights: {axes: [0, 1, 2], groups: [1, 16, 1], dtype: f8_e4m3}}}}
   - {kind: moe, src: "300x392:bf16", weights_gate: "3x392x200:bf16:any", weights_up: "3x392x200:bf16:any",
      weights_down: "3x200x392:bf16:any", expert_ids: "300x2:s64", expert_weights: "300x2:f32"}
   - {kind: moe, src: "2x392:f16", weights_gate: "9x392x200:f16:any", weights_up: "9x392x200:f16:any",
