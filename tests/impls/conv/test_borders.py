@@ -90,7 +90,7 @@ def test_a_networks_layers_stay_off_the_catch_all_and_make_no_padded_copy(arch, 
 
 @pytest.mark.parametrize(("mode", "stride"), [("reflect", 1), ("circular", (2, 1))])
 def test_large_fprop_on_hopper_takes_tma_and_rewrites_the_edges(sm90_engine, monkeypatch, mode, stride):
-    large = conv("32x256x56x56:f16:nhwc", "256x256x3x3:f16:any", mode, stride=stride)
+    large = conv("64x256x56x56:f16:nhwc", "256x256x3x3:f16:any", mode, stride=stride)
     nested = [pd.impl_name for pd in PrimitiveDesc(large, sm90_engine).plan.nested()]
     assert nested == ["hopper:conv", "mma:conv", "mma:conv"]
     monkeypatch.setattr("prims.impls.conv.border_nested._MIN_OPERATIONS", 0)
