@@ -102,6 +102,7 @@ nav:
       - internals/gemm.md
       - internals/quantized.md
       - internals/grouped.md
+      - internals/decode.md
       - internals/conv.md
       - internals/filter.md
       - internals/attention.md

@@ -181,7 +181,7 @@ def transformer(
 
         y = normalize(x, layer.mlp_norm)
         if layer.router is None:
-            x = x + ops.gated_mlp(y, layer.gate, layer.up, layer.down)
+            x = x + (ops.eltwise(y @ layer.gate, "swish") * (y @ layer.up)) @ layer.down
         else:
             scores, experts = ops.top_k(ops.matmul(y, layer.router, dtype="f32"), config.experts_per_token)
             x = x + ops.moe(y, layer.gate, layer.up, layer.down, experts, ops.softmax(scores))

@@ -99,6 +99,7 @@ lists:
     - generic:pooling
     - reference:pooling
   prelu: ["generic:prelu_streamed", "generic:prelu", "reference:prelu"]
+  projection: ["hopper:projection", "generic:projection", "reference:projection"]
   reduction: ["generic:reduction_lines", "generic:reduction", "reference:reduction"]
   reorder: ["generic:reorder_streamed", "generic:quantize", "generic:reorder", "reference:reorder"]
   resampling:
@@ -138,6 +139,8 @@ fusions:
   - graph.fusions.casts.Results
   - graph.fusions.products.Siblings
   - graph.fusions.copies.Windows
+  - graph.fusions.decode.Projections
+  - graph.fusions.decode.RopeAndCache
   - fused.slices.SliceHoisting
   - fused.fusion.Elementwise
   - graph.fusions.bundles.SqueezeExcite
@@ -292,3 +295,6 @@ modules:
   generic:rope_qkv: indexing.rope
   generic:rope_qkv_vectorized: indexing.rope
   reference:rope_qkv: reference.indexing
+  generic:projection: linear.projection
+  hopper:projection: linear.projection
+  reference:projection: reference.matmul

@@ -56,6 +56,8 @@ ELSEWHERE = {
     "prims.kinds.elementwise.expression": ["BACKWARD", "REDUCE", "Step"],
     "prims.kinds.elementwise.fused": ["Fused"],
     "prims.kinds.gemm.gemm": ["transposed"],
+    "prims.kinds.gemm.gated_mlp": ["ACTIVATIONS"],
+    "prims.kinds.gemm.projection": ["Projection"],
     "prims.kinds.indexing.rope_qkv": ["PARTS", "RopeQkv"],
     "prims.kinds.logits.sample": ["INTEGERS", "SETTINGS", "Draw"],
     "prims.kinds.operation": ["Product", "forward_table", "given_or", "tensor"],

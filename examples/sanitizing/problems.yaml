@@ -125,3 +125,9 @@ cases:
   - {kind: top_k, src: "70x72:f32", k: 6}
   - {kind: sample, logits: "3x20011:bf16", seed: "3:s64", temperature: "3:f32", top_k: "3:s32", top_p: "3:f32"}
   - {kind: rope, src: "9x3x80:bf16", cos: "50x32:f32", sin: "50x32:f32", positions: "9:s32"}
+  - {kind: projection, src: "3x4160:bf16", weights: "4160x2200:bf16:ba", norm_scale: "4160:bf16", eps: 0.001}
+  - {kind: projection, src: "1x2304:bf16", weights: "2304x72:s4:any", weights_gate: "2304x72:s4:any", is_settled: true,
+     attr: {scales: {weights: {axes: [0, 1], groups: [128, 1], dtype: bf16},
+                     weights_gate: {axes: [0, 1], groups: [128, 1], dtype: bf16}}}}
+  - {kind: rope_qkv, keys: "9x2x64:bf16", values: "9x2x64:bf16", cos: "9x32:f32", sin: "9x32:f32", slots: "9:s32",
+     key_cache: "20x2x64:bf16", value_cache: "20x2x64:bf16"}

@@ -5,6 +5,7 @@ import math
 import prims
 from prims import codegen
 from prims.codegen import longs
+from prims.kinds.gemm.projection import Projection
 from prims.memory import dtypes
 
 from ..common.catch_all import BLOCK, CatchAll, grid_size
@@ -50,7 +51,7 @@ class Moe(GatedMlp):
     kind = "moe"
 
 
-def activation(op: prims.GatedMlp | prims.Moe, dtype: prims.DType) -> codegen.Piece:
+def activation(op: prims.GatedMlp | prims.Moe | Projection, dtype: prims.DType) -> codegen.Piece:
     """The gate's, as a function object on values of `dtype`."""
     call = f"eltwise::{op.gate.alg}(x, {dtype}({op.gate.alpha}), {dtype}({op.gate.beta}))"
     text = f"{{ PRIMS_INLINE {dtype} operator()({dtype} x) const {{ return {call}; }} }}"

@@ -97,10 +97,12 @@ class CrossEntropyCatchAll(CatchAll):
             "padded_length": numpy.int64(padded_dims[-1]),
             "Rows": codegen.space(whole, (*op.labels.dims, 1), (*padded_dims[:-1], 1)),
         }
-        shape = math.prod(padded_dims[:-1]), op.sum_length, innermost_axis(whole) == axis
+        rows, is_contiguous = math.prod(padded_dims[:-1]), innermost_axis(whole) == axis
         constants: dict[str, codegen.Constant] = {"Real": op.real_dtype(), "kSmooths": op.label_smoothing > 0}
         file = "logits/cross_entropy_catch_all.cu"
-        launches = [launch_per_row(file, "cross_entropy", *shape, target, parameters, **constants)]
+        launches = [
+            launch_per_row(file, "cross_entropy", rows, op.sum_length, is_contiguous, target, parameters, **constants)
+        ]
         for row in op.table():
             if row.is_output and row.name != "diff_logits":
                 launches += zero_padding(row.name, problem.descs[row.name], target)

@@ -8,13 +8,14 @@ from prims import codegen
 from prims.codegen import ABSENT
 from prims.memory import dtypes
 
-from ..common.catch_all import BLOCK, BLOCKS_PER_SM
+from ..common.catch_all import BLOCK
 from ..common.integers import ceil_div, ints, round_up
 
 RUN = 8  # kRun
 _TEAM = 8  # kTeam
-_LARGE_BLOCK = 1024
+_LARGE_BLOCK = 512  # whose threads have registers enough
 _SHORT_ROW = 8192  # elements, which a small block summarizes sooner than another launch would
+_MAX_GRID = 2**21  # blocks along x. AMD counts their threads in 32 bits
 _MANTISSAS = {"bf16": 7, "f16": 10}
 
 
@@ -76,8 +77,8 @@ class Search:
         shared["summaries"] = prims.Scratch() if self._is_summarized else codegen.longs([0])
         shared |= {"segments": ints([self._length, segment, count]), "Rows": self._space}
         constants |= {**self._constants, "kThreads": threads, "kIsSummarized": self._is_summarized}
-        grid = min(self._rows, BLOCKS_PER_SM * self._target.sm_count)
-        options = {"early_start": early, "shared_bytes": 4 * itemsize * threads}
+        grid = min(self._rows, _MAX_GRID), ceil_div(self._rows, _MAX_GRID)
+        options = {"early_start": early, "shared_bytes": 8 * itemsize * threads}
         search = codegen.launch(
             f"logits/{kernel}.cu", kernel, grid, threads, {**shared, **parameters}, constants, **options
         )

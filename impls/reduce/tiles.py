@@ -11,7 +11,7 @@ from typing import NamedTuple
 import prims
 from prims import symbolic
 
-from ..common.hardware import CACHE_LINE_BYTES, SECTOR_BYTES, blocks_per_sm, max_active_clusters
+from ..common.hardware import CACHE_LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, blocks_per_sm, max_active_clusters
 from ..common.integers import ceil_div, power_of_two, round_up
 from .view import View
 
@@ -36,7 +36,7 @@ _WAVES = 4  # of blocks, after which it matters little how full the last one is
 _FEW_TILES = 4  # a second launch takes longer than these do
 _MAX_TILES = 1024  # for one thread, whose running sum would otherwise accumulate rounding errors
 _OUTER_REGISTERS = 128  # of two passes, which keep sums or constants for each row of a vector
-_REVISITED_BYTES = [2**15, 2**17]  # of one block: the share that L1 keeps for it, and the most that L2 does
+_IN_L1, _IN_L2 = 2**15, 2**17  # the bytes that each keeps for a block that reads them again
 _SMALL_BYTES = 2**21  # which take about as long as a launch
 _MEDIUM_BYTES = 2**24  # up to which latency counts for more than idle threads
 
@@ -205,13 +205,16 @@ def statistics(view: View, vector: Vector, target: prims.Target, element_bytes: 
 
 def revisiting(view: View, vector: Vector, target: prims.Target, real_bytes: int, clusters: bool) -> RowTile | None:
     """A statistics pass with no splits, in which a block's share of an inner row stays in L1 or else in L2."""
-    tile, nbytes = statistics(view, vector, target, real_bytes, True), view.length * view.model.dtype.itemsize
+    element_bytes = real_bytes if vector.size > 1 else VECTOR_BYTES  # each load keeps an address for the store
+    tile, nbytes = statistics(view, vector, target, element_bytes, True), view.length * view.model.dtype.itemsize
     most = next(size for size in _CLUSTERS if max_active_clusters(size, target.sm_count)) if clusters else 1
-    if not view.is_inner or nbytes > most * _REVISITED_BYTES[1]:
+    if not view.is_inner or nbytes > most * _IN_L2:
         return None
-    if (cluster := min(power_of_two(ceil_div(nbytes, _REVISITED_BYTES[0])), most)) == 1:
+    if (cluster := min(ceil_div(nbytes, _IN_L1), most)) == 1:
         return tile if tile.splits == 1 else None
-    variant = Variant(Pass.STATISTICS, vector, max(1, 128 // real_bytes // vector.size), _BLOCK, 64, most)
+    variant = Variant(
+        Pass.STATISTICS, vector, max(1, _STATISTICS_BYTES // element_bytes // vector.size), _BLOCK, 64, most
+    )
     return RowTile(variant, 1, _BLOCK, _BLOCK, cluster)
 
 

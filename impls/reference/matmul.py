@@ -1,5 +1,7 @@
 """The references of matmul, gemm, inner product and the gated MLP."""
 
+from typing import Any
+
 import numpy
 from numpy.typing import NDArray
 
@@ -56,3 +58,17 @@ class GatedMlp(Reference):
 def gated_mlp(op: prims.GatedMlp | prims.Moe, src: NDArray, gate: NDArray, up: NDArray, down: NDArray) -> NDArray:
     activated = eltwise_forward(op.gate.alg, src @ gate, op.gate.alpha, op.gate.beta)
     return nearest(activated * (src @ up), op.intermediate_dtype) @ down
+
+
+class Projection(Reference):
+    name = "reference:projection"
+    kind = "projection"
+
+    def compute(self, op: Any, args: Arguments) -> dict[str, NDArray]:
+        x = args.load("src")
+        if op.eps is not None:
+            x = x / numpy.sqrt((x * x).mean(-1, keepdims=True) + op.eps)
+            x = nearest(x * args.load("norm_scale") if op.norm_scale else x, op.src.dtype)
+        gate = op.gate
+        gain = eltwise_forward(gate.alg, x @ args.load("weights_gate"), gate.alpha, gate.beta) if op.weights_gate else 1
+        return {"dst": gain * (x @ args.load("weights"))}

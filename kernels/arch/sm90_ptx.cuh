@@ -18,6 +18,7 @@ enum Delivery {
     kToCache,  // a prefetch to L2
     kToBlock,  // to `shared`, counting its bytes on `barrier`
     kToPair,   // multicast: likewise, in both blocks of the cluster
+    kOnce,     // as kToBlock, for data that nothing reads again: L2 evicts it first
 };
 
 }  // namespace prims::hopper
@@ -151,6 +152,15 @@ struct Barrier {
         asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                      ::"r"(address), "r"(parity) : "memory");
     }
+    // Waits for at most so many clock cycles. It is for timing, and orders no accesses.
+    PRIMS_INLINE bool ends_within(u32 parity, u32 cycles) const {
+        for (const u32 start = clock();; __nanosleep(20)) {
+            u32 ended;
+            asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0,1,0,p; }"
+                         : "=r"(ended) : "r"(address), "r"(parity) : "memory");
+            if (ended || u32(clock()) - start >= cycles) return ended;
+        }
+    }
 };
 
 // cp.async of 16 bytes, for an mbarrier to wait on. Unless `exists`, it writes zeros and reads nothing.
@@ -202,6 +212,10 @@ PRIMS_INLINE void tma_store_wait() {
     else if constexpr (kHow == kToBlock)                                                                            \
         PRIMS_TMA("cp.async.bulk.tensor." rank ".shared::cluster.global" mode                                       \
                   ".mbarrier::complete_tx::bytes [%0], " box ", [%2]" offsets ";");                                 \
+    else if constexpr (kHow == kOnce)                                                                               \
+        PRIMS_TMA("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; cp.async.bulk.tensor."   \
+                  rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes.L2::cache_hint [%0], " box     \
+                  ", [%2]" offsets ", policy; }");                                                                  \
     else                                                                                                            \
         PRIMS_TMA("cp.async.bulk.tensor." rank ".shared::cluster.global" mode                                       \
                   ".mbarrier::complete_tx::bytes.multicast::cluster [%0], " box ", [%2]" offsets ", %3;")

@@ -11,16 +11,6 @@ namespace detail {
 
 constexpr f32 kLog2E = 1.44269504088896340736f;
 
-// One instruction, which gives 0 in place of a subnormal.
-PRIMS_INLINE f32 exp2_or_zero(f32 x) {
-#if PRIMS_CUDA
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-#else
-    return math::exp2(x);
-#endif
-}
-
 // The normal distribution below -|x|, within 2^-22. Its logarithm is a polynomial, which falls all the way to -inf.
 PRIMS_INLINE f32 normal_tail(f32 x) {
     constexpr f32 kPolynomial[] = {-9.536743e-07f, 4.0112525e-05f, -0.00076393783f, 0.007964496f,
@@ -28,7 +18,7 @@ PRIMS_INLINE f32 normal_tail(f32 x) {
     f32 sum = kPolynomial[0];
 #pragma unroll
     for (int i = 1; i < 8; ++i) sum = math::fma(sum, math::abs(x), kPolynomial[i]);
-    return exp2_or_zero(sum);
+    return math::exp2_or_zero(sum);
 }
 
 // The sigmoid of gain * x is `large` for a positive one, and else that times `root` twice. The root is a normal number
@@ -37,7 +27,7 @@ struct Sigmoid {
     f32 exponent, root, large;
 
     PRIMS_INLINE Sigmoid(f32 x, f32 gain)
-        : exponent(x * (gain * (kLog2E / 2))), root(exp2_or_zero(-math::abs(exponent))),
+        : exponent(x * (gain * (kLog2E / 2))), root(math::exp2_or_zero(-math::abs(exponent))),
           large(math::reciprocal(math::fma(root, root, 1.0f))) {}
 
     PRIMS_INLINE f32 times(f32 factor) const { return exponent < 0 ? factor * large * root * root : factor * large; }
@@ -56,7 +46,7 @@ PRIMS_INLINE f32 gelu_erf(f32 x, f32, f32) {
 
 // The slopes at x and at -x add up to 1.
 PRIMS_INLINE f32 gelu_erf_backward(f32 dd, f32 x, f32, f32) {
-    const f32 density = detail::exp2_or_zero(math::fma(x * (-detail::kLog2E / 2), x, -1.32574806f));  // log2(sqrt(2 pi))
+    const f32 density = math::exp2_or_zero(math::fma(x * (-detail::kLog2E / 2), x, -1.32574806f));  // log2(sqrt(2 pi))
     const f32 below = math::fma(-math::abs(x), density, detail::normal_tail(x));
     return dd * (x > 0 ? 1 - below : below);
 }

@@ -53,6 +53,16 @@ PRIMS_INLINE float reciprocal(float x) {
 #endif
 }
 
+// One instruction, which gives 0 in place of a subnormal.
+PRIMS_INLINE float exp2_or_zero(float x) {
+#if PRIMS_CUDA
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return exp2(x);
+#endif
+}
+
 PRIMS_INLINE bool is_nan(float x) { return x != x; }
 PRIMS_INLINE bool is_nan(double x) { return x != x; }
 

@@ -90,6 +90,7 @@ struct Barrier {
     }
     void arrive_after_copies(Site site = Site::here()) const { arrive(site); }
     void wait(u32 parity, Site site = Site::here()) const { prims_emulator_mbarrier_wait(address, parity, site); }
+    bool ends_within(u32, u32) const { return false; }
 };
 
 // It lands at once. The race detector still sees a reader that has not waited for its mbarrier.

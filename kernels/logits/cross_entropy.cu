@@ -12,10 +12,9 @@ PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means me
                                       DiffLogits diff_logits, Criterion criterion, Rows rows) {
     const Row row = my_row(rows);
     const RowLabels label(row, labels, criterion);
-    const softmax::Online<Real> online;
-    PerRow row_max = each_row(online.least()), sum = each_row(0), picked = sum, mean = sum;
+    PerRow row_max = each_row(-math::infinity<Real>()), sum = each_row(0), picked = sum, mean = sum;
     const auto raise_to = [&](const PerRow& larger) {
-        sum = per_row([&](int i) { return sum[i] * online.term(row_max[i], larger[i]); });
+        sum = per_row([&](int i) { return sum[i] * softmax::term(row_max[i], larger[i]); });
         row_max = larger;
     };
     const auto add = [](PerRow& total, const Tile& tile, auto term) {
@@ -31,7 +30,7 @@ PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means me
             const PerElement weight = tile.load(sums, 1);
             const PerRow largest = tile.fold(reduce::Max(), [&](int i) { return x[i]; });
             raise_to(per_row([&](int i) { return math::max(row_max[i], largest[i]); }));
-            add(sum, tile, [&](int i) { return weight[i] * online.term(x[i], row_max[i]); });
+            add(sum, tile, [&](int i) { return weight[i] * softmax::term(x[i], row_max[i]); });
             const PerElement part = kIsFirst ? x : tile.load(means), pick = tile.load(picks);
             if (kSmooths) add(mean, tile, [&](int i) { return kIsFirst ? part[i] * criterion.share : part[i]; });
             if (!kIsFirst) add(picked, tile, [&](int i) { return pick[i]; });
@@ -53,6 +52,8 @@ PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means me
     }));
     if constexpr (kIsGiven<DiffLogits>) {
         const PerRow dy = row.load(diff_dst);
-        for_each_tile(row, [&](const Tile& tile) { label.write_gradient(tile, src, diff_logits, row_max, sum, dy, criterion); });
+        for_each_tile(row, [&](const Tile& tile) {
+            label.write_gradient(tile, src, diff_logits, row_max, sum, dy, criterion);
+        });
     }
 }

@@ -8,6 +8,7 @@ PRIMS_ROW_KERNEL cross_entropy_backward_kernel(Logits logits, DiffDst diff_dst, 
     const Row row = my_row(rows);
     for_each_tile(row, [&](const Tile& tile) {
         const RowLabels label(row, labels, criterion);
-        label.write_gradient(tile, logits, diff_logits, row.load(row_max), row.load(row_sum), row.load(diff_dst), criterion);
+        const PerRow dy = row.load(diff_dst);
+        label.write_gradient(tile, logits, diff_logits, row.load(row_max), row.load(row_sum), dy, criterion);
     });
 }

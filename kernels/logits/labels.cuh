@@ -41,14 +41,19 @@ struct RowLabels {
 
     // Reads a tile of the logits for the last time, and writes its gradient, which may replace it.
     template <class Logits, class Output>
-    PRIMS_INLINE void write_gradient(const Tile& tile, const Logits& logits, const Output& output, const PerRow& row_max,
-                                     const PerRow& row_sum, const PerRow& diff_dst, const Criterion& criterion) const {
+    PRIMS_INLINE void write_gradient(const Tile& tile, const Logits& logits, const Output& output,
+                                     const PerRow& row_max, const PerRow& row_sum, const PerRow& diff_dst,
+                                     const Criterion& criterion) const {
         const PerElement x = tile.load<Cache::kStream>(logits);
-        const PerRow norm = per_row([&](int i) { return 1 / row_sum[i]; });
+        constexpr bool kBranches = kVectorPositions > 1;  // which spares each element a choice
+        if (kBranches && classes[0] < 0)
+            return tile.store(output, repeated<kCount>(criterion.without_class(classes[0])));
+        const PerRow gain = per_row([&](int i) { return diff_dst[i] / row_sum[i]; });
         tile.store(output, per_element([&](int i) {
-            const Real share = softmax::fast_exp(x[i] - row_max[i]) * norm[i];
-            const Real gradient = (share - criterion.target(is_label(tile, i))) * diff_dst[i];
-            return (*this)[i] >= 0 ? gradient : criterion.without_class((*this)[i]);
+            const Real of_label = criterion.target(true) * diff_dst[i];
+            const Real target = is_label(tile, i) ? of_label : criterion.target(false) * diff_dst[i];
+            const Real gradient = softmax::fast_exp(x[i] - row_max[i]) * gain[i] - target;
+            return kBranches || (*this)[i] >= 0 ? gradient : criterion.without_class((*this)[i]);
         }));
     }
 };

@@ -46,7 +46,7 @@ struct Candidate {
 
 // The filters and the draw for the `count` candidates in dynamic shared memory, among which are the `top_k` largest.
 template <class Give>
-PRIMS_INLINE void draw_among_few(u32 count, u32 top_k, Real top_p, Real least, f64 uniform, Give give) {
+PRIMS_INLINE void draw_among_few(u32 count, u32 top_k, Real top_p, Real least, const f64& uniform, Give give) {
     __shared__ u64 weights[kFew];
     const Candidate* all = dynamic_shared<Candidate>();
     const Candidate own = all[minimum(threadIdx.x, count - 1)];
@@ -79,35 +79,41 @@ PRIMS_INLINE void draw_among_few(u32 count, u32 top_k, Real top_p, Real least, f
 }
 
 // `numbering` has the strides of a row's number among those that share its seed.
-extern "C" __global__ void __launch_bounds__(kThreads)
-sample(Src src, Temperature temperature, const Summary* summaries, Segments segments, Rows rows, TopK top_ks, TopP top_ps,
-       MinP min_ps, Seed seeds, Offset offsets, At numbering, Dst dst) {
-    for_each_row(src, temperature, summaries, segments, rows, [&](const SearchedRow& row) {
+PRIMS_INLINE f64 uniform_of(const At& row, const Seed& seeds, const Offset& offsets, const At& numbering) {
+    const u64 seed = per_row<i64>(seeds, row), offset = per_row<i64>(offsets, row);
+    u64 number = 0;
+#pragma unroll
+    for (int axis = 0; axis < kAxis; ++axis) number += row[axis] * numbering[axis];
+    const auto words = philox({u32(number), u32(number >> 32), u32(offset), u32(offset >> 32)}, seed, seed >> 32);
+    return f64(u64(words[1]) << 21 | words[0] >> 11) * 0x1p-53;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+sample(Src src, Temperature temperature, const Summary* summaries, Segments segments, Rows rows, TopK top_ks,
+       TopP top_ps, MinP min_ps, Seed seeds, Offset offsets, At numbering, Dst dst) {
+    with_row(src, temperature, summaries, segments, rows, [&](const SearchedRow& row) {
         const auto give = [&](u32 token) { finish(dst, row_index(row.at), token); };
         const Real heat = per_row<Real>(temperature, row.at), top_p = per_row<Real>(top_ps, row.at, 1);
         const Real min_p = per_row<Real>(min_ps, row.at);
-        const i64 top_k = per_row<i64>(top_ks, row.at);
-        const u64 seed = per_row<i64>(seeds, row.at), offset = per_row<i64>(offsets, row.at);
+        const u32 top_k = maximum(per_row<s32>(top_ks, row.at), 0);
         if (!(heat > 0 && math::abs(row.largest) < math::infinity<Real>())) {
             if (const u32 token = argmax(row); threadIdx.x == 0) give(token);
             return;
         }
 
-        u64 number = 0;
-#pragma unroll
-        for (int axis = 0; axis < kAxis; ++axis) number += row.at[axis] * numbering[axis];
-        const auto words = philox({u32(number), u32(number >> 32), u32(offset), u32(offset >> 32)}, seed, seed >> 32);
-        const f64 uniform = f64(u64(words[1]) << 21 | words[0] >> 11) * 0x1p-53;
+        __shared__ f64 uniform;
+        if (threadIdx.x == kThreads - 1) uniform = uniform_of(row.at, seeds, offsets, numbering);
+        sync_block();
 
         const Boltzmann<Real> weight(heat);
-        const auto with_weight = [&](Real share) { return row.largest + weight.temperature * math::log(share); };
+        const auto with_weight = [&](Real share) { return row.largest + math::log(share) / weight.inverse; };
         const Real least = min_p > 0 ? with_weight(minimum(min_p, Real(1))) : -math::infinity<Real>();
         const bool has_top_k = 0 < top_k && top_k < segments.row_length;
         Key cut = has_top_k ? row.bound(top_k) : 0;
         if (cut && top_k <= kFew) {
-            const auto candidate = [&](Real x, u32 position) { return Candidate{x, position, f32(weight(x, row.largest))}; };
-            if (const u32 count = row.collect<kFew>(cut, candidate, [](const Candidate&) { return true; }); count <= kFew)
-                return draw_among_few(count, top_k, top_p, least, uniform, give);
+            const auto candidate = [&](Real x, u32 at) { return Candidate{x, at, f32(weight(x, row.largest))}; };
+            const u32 count = row.collect<kFew>(cut, candidate, [](const Candidate&) { return true; });
+            if (count <= kFew) return draw_among_few(count, top_k, top_p, least, uniform, give);
         }
         if (has_top_k) cut = row.cut(cut, top_k, [](Real) { return 1; }).key;
 
@@ -117,7 +123,9 @@ sample(Src src, Temperature temperature, const Summary* summaries, Segments segm
             Real* masses = dynamic_shared<Real>();
             row.for_each_segment<true>(low, [&](u32 segment) {
                 Real sum = 0;
-                row.for_each_element(segment, [&](Real x, u32) { sum += is_kept(x, floor) ? weight(x, row.largest) : 0; });
+                row.for_each_element(segment, [&](Real x, u32) {
+                    sum += is_kept(x, floor) ? weight(x, row.largest) : 0;
+                });
                 sum = reduce::wave(sum, reduce::Add(), kTeam);
                 if (threadIdx.x % kTeam == 0 && segment < segments.count) masses[segment] = sum;
             });
@@ -126,7 +134,8 @@ sample(Src src, Temperature temperature, const Summary* summaries, Segments segm
         };
         Real mass = row.has_own ? row.own.mass * weight(row.own.largest, row.largest) : 0;
         if (top_p < 1) {
-            const Real total = reduce::group(has_top_k ? kept_mass(-math::infinity<Real>()) : mass, reduce::Add(), kThreads);
+            if (has_top_k) mass = kept_mass(-math::infinity<Real>());
+            const Real total = reduce::group(mass, reduce::Add(), kThreads);
             // Even a whole row of weights below this would be less than what top-p leaves out.
             const Real negligible = (1 - maximum(top_p, Real(0))) * total / (2 * Real(segments.row_length));
             const Real unit = 0x1p31f / total;

@@ -1,5 +1,5 @@
-// A long row as contiguous *segments*, with the maximum of each, so that a search reads only those that can hold what it
-// looks for. A team of kTeam lanes reads a segment.
+// A long row as contiguous *segments*, with the maximum of each, so that a search reads only those that can hold what
+// it looks for. A team of kTeam lanes reads a segment.
 //
 // Generated: what "logits/keys.cuh" needs; Temperature, or Absent; kThreads; kIsWhole, if a row is whole runs.
 #pragma once
@@ -43,14 +43,12 @@ PRIMS_INLINE To per_row(const Input& input, const At& row, To absent = 0) {
 // exp((x - largest) / temperature). The temperature is held in a range in which no product is 0 times infinity.
 template <class Real>
 struct Boltzmann {
-    Real temperature, inverse;
+    Real inverse;
 
-    PRIMS_INLINE explicit Boltzmann(Real given)
-        : temperature(given > 0x1p-100f ? minimum(given, Real(0x1p100f)) : 0x1p-100f), inverse(1 / temperature) {}
+    PRIMS_INLINE explicit Boltzmann(Real temperature)
+        : inverse(1 / (temperature > 0x1p-100f ? minimum(temperature, Real(0x1p100f)) : 0x1p-100f)) {}
 
-    PRIMS_INLINE Real operator()(Real x, Real largest) const {
-        return softmax::fast_exp((x - (largest == -math::infinity<Real>() ? 0 : largest)) * inverse);
-    }
+    PRIMS_INLINE Real operator()(Real x, Real largest) const { return softmax::term(x, largest, inverse); }
 };
 
 struct SegmentedRow {

@@ -2,8 +2,8 @@
 //
 // Histograms hold integers, so their atomic sums do not depend on timing. Every thread of the block makes every call.
 //
-// Generated: what "logits/segments.cuh" needs; kIsSummarized. A row has at most kThreads segments. Dynamic shared memory
-// has two 16-byte items for each thread at most, and every function here may overwrite it.
+// Generated: what "logits/segments.cuh" needs; kIsSummarized. A row has at most kThreads segments. Dynamic shared
+// memory has eight keys for each thread, and every function here may overwrite it.
 #pragma once
 
 #include "logits/segments.cuh"
@@ -17,18 +17,11 @@ template <class T>
 PRIMS_INLINE Prefix<T> block_scan(T value) {
     constexpr int kWarps = kThreads / kLanes;
     const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
-    const auto inclusive = [&](T sum, int lanes) {
-        for (int distance = 1; distance < lanes; distance *= 2) {
-            const T earlier = shuffle(sum, maximum(lane - distance, 0));
-            sum += lane >= distance ? earlier : 0;
-        }
-        return sum;
-    };
     __shared__ T of_warps[kWarps];
-    const T in_warp = inclusive(value, kLanes);
+    const T in_warp = reduce::prefix_sum(value);
     if (lane == kLanes - 1) of_warps[warp] = in_warp;
     sync_block();
-    const T own = of_warps[lane % kWarps], sums = inclusive(own, kWarps);
+    const T own = of_warps[lane % kWarps], sums = reduce::prefix_sum(own);
     sync_block();  // the next call writes `of_warps` again
     return {shuffle(sums - own, warp) + in_warp - value, shuffle(sums, kWarps - 1)};
 }
@@ -55,25 +48,26 @@ struct Cut {
 // With `slack`, it may stop at a lower key, once no more than that weight lies between the two.
 template <class ForEach>
 PRIMS_INLINE Cut find_cut(Key low, Key high, u32 goal, u32 slack, ForEach for_each) {
-    constexpr int kBinBits = kThreads == 1024 ? 11 : 9;
-    static_assert(1 << kBinBits == 2 * kThreads, "a thread has two bins");
+    constexpr int kOwn = 4, kBinBits = kThreads == 512 ? 11 : 10;
+    static_assert(1 << kBinBits == kOwn * kThreads);
     u32* bins = dynamic_shared<u32>();
-    u32* own = bins + 2 * threadIdx.x;
     while (low < high) {
         const int shift = maximum(64 - __clzll(high - low) - kBinBits, 0);
-        own[0] = own[1] = 0;
+        store_vector(bins + kOwn * threadIdx.x, Array<u32, kOwn>{});
         sync_block();
         for_each(low, [&](Key key, auto weight) {
             if (high - key <= high - low) atomic_add(bins + ((high - key) >> shift), weight());
         });
         sync_block();
-        const u32 first = own[0], both = first + own[1];
-        const auto [before, total] = block_scan(both);
+        const auto own = load_vector<Array<u32, kOwn>>(bins + kOwn * threadIdx.x);
+        const u32 sum = own[0] + own[1] + own[2] + own[3];
+        const auto [before, total] = block_scan(sum);
         goal = minimum(goal, total) - before;  // rounded weights may fall short of it
-        const bool is_second = goal > first;
-        struct Bin { u32 number, goal, weight; };
-        const Bin own_bin = {2 * threadIdx.x + is_second, goal - is_second * first, is_second ? both - first : first};
-        const Bin bin = broadcast(goal - 1 < both, own_bin);
+        struct Bin { u32 number, goal, weight; } found = {kOwn * threadIdx.x, goal, own[0]};
+#pragma unroll
+        for (int i = 1; i < kOwn; ++i)
+            if (found.goal > found.weight) found = {found.number + 1, found.goal - found.weight, own[i]};
+        const Bin bin = broadcast(goal - 1 < sum, found);
         high -= Key(bin.number) << shift, goal = bin.goal;
         low = high - minimum(high - low, (Key(1) << shift) - 1);
         if (bin.weight <= slack) break;
@@ -91,8 +85,10 @@ struct SearchedRow : SegmentedRow {
         : SegmentedRow(row), has_own(threadIdx.x < row.segments.count) {
         if constexpr (!kIsSummarized) {
             Summary* found = dynamic_shared<Summary>();
-            for (u32 segment = threadIdx.x / kTeam; segment - threadIdx.x / kTeam < segments.count; segment += kTeams)
-                if (const Summary each = summarize(segment, temperature); threadIdx.x % kTeam == 0) found[segment] = each;
+            for (u32 first = 0; first < segments.count; first += kTeams) {
+                const Summary each = summarize(first + threadIdx.x / kTeam, temperature);
+                if (threadIdx.x % kTeam == 0) found[first + threadIdx.x / kTeam] = each;
+            }
             sync_block();
             summaries = found;
         }
@@ -103,7 +99,7 @@ struct SearchedRow : SegmentedRow {
     PRIMS_INLINE Key top() const { return key_of(largest); }
 
     // Calls `visit(segment)` in whole teams, for the segments that have a key of `low` or more. They are listed first,
-    // in any order, so that a few keep only a few warps busy. With kInWarps, the spare teams of a warp get an empty one.
+    // in any order, so that a few keep only a few warps busy. With kInWarps, a warp's spare teams get an empty one.
     template <bool kInWarps, class Visit>
     PRIMS_INLINE void for_each_segment(Key low, Visit visit) const {
         __shared__ u16 listed[kThreads];
@@ -134,11 +130,12 @@ struct SearchedRow : SegmentedRow {
     template <int kCapacity, class Item, class Wanted>
     PRIMS_INLINE u32 collect(Key low, Item item, Wanted wanted) const {
         __shared__ u32 collected;
+        auto* items = dynamic_shared<decltype(item(0, 0))>();
         if (threadIdx.x == 0) collected = 0;
         for_each_from(low, [&](Ordered x, u32 position) {
             const auto each = item(x, position);
             if (!wanted(each)) return;
-            if (const u32 slot = atomic_add(&collected, 1); slot < kCapacity) dynamic_shared<decltype(item(x, 0))>()[slot] = each;
+            if (const u32 slot = atomic_add(&collected, 1); slot < kCapacity) items[slot] = each;
         });
         sync_block();
         const u32 count = collected;
@@ -165,13 +162,12 @@ struct SearchedRow : SegmentedRow {
     }
 };
 
-// Calls `body(row)` for each of this block's rows.
+// Calls `body(row)` for this block's row. The grid has a second axis only where one would be too short.
 template <class Rows, class Body>
-PRIMS_INLINE void for_each_row(const Src& src, const Temperature& temperature, const Summary* summaries,
-                               const Segments& segments, const Rows& rows, Body body) {
+PRIMS_INLINE void with_row(const Src& src, const Temperature& temperature, const Summary* summaries,
+                           const Segments& segments, const Rows& rows, Body body) {
+    const i64 number = i64(blockIdx.y) * gridDim.x + blockIdx.x;
+    const SegmentedRow row{src, rows.locate(number), segments};
     pdl_prologue();
-    for (i64 number = blockIdx.x; number < rows.count; number += gridDim.x) {
-        body(SearchedRow({src, rows.locate(number), segments}, temperature, summaries + number * segments.count));
-        sync_block();
-    }
+    if (number < rows.count) body(SearchedRow(row, temperature, summaries + number * segments.count));
 }

@@ -10,5 +10,6 @@ summarize(Src src, Temperature temperature, Summary* summaries, Segments segment
     const SegmentedRow row{src, rows.locate(number), segments};
     pdl_prologue();
     const Summary summary = row.summarize(segment, temperature);
-    if (threadIdx.x % kTeam == 0 && segment < segments.count) summaries[u64(number) * segments.count + segment] = summary;
+    if (threadIdx.x % kTeam == 0 && segment < segments.count)
+        summaries[u64(number) * segments.count + segment] = summary;
 }

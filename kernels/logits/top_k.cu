@@ -6,7 +6,7 @@
 // Generated: what "logits/select.cuh" needs; Dst, Indices, Rows; Value.
 #include "logits/select.cuh"
 
-constexpr int kCapacity = 2 * kThreads;
+constexpr int kCapacity = 4 * kThreads;
 
 struct alignas(2 * sizeof(Key)) Rank {
     Key key;
@@ -21,7 +21,8 @@ struct alignas(2 * sizeof(Key)) Rank {
 PRIMS_INLINE void sort(Rank* ranks, u32 count) {
     for (u32 size = 2; size <= count; size *= 2) {
         for (u32 distance = size / 2; distance; distance /= 2) {
-            if (const u32 i = 2 * threadIdx.x - (threadIdx.x & (distance - 1)); i < count) {
+            for (u32 pair = threadIdx.x; 2 * pair < count; pair += kThreads) {
+                const u32 i = 2 * pair - (pair & (distance - 1));
                 const Rank a = ranks[i], b = ranks[i + distance];
                 if (b.precedes(a) == !(i & size)) ranks[i] = b, ranks[i + distance] = a;
             }
@@ -30,10 +31,11 @@ PRIMS_INLINE void sort(Rank* ranks, u32 count) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-top_k(Src src, Temperature none, const Summary* summaries, Segments segments, Rows rows, Dst dst, Indices indices, u32 k) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+top_k(Src src, Temperature none, const Summary* summaries, Segments segments, Rows rows, Dst dst, Indices indices,
+      u32 k) {
     Rank* ranks = dynamic_shared<Rank>();
-    for_each_row(src, none, summaries, segments, rows, [&](const SearchedRow& row) {
+    with_row(src, none, summaries, segments, rows, [&](const SearchedRow& row) {
         Rank previous = {};  // the last of the round before
         for (u32 done = 0; done < k; done += kCapacity) {
             const u32 goal = minimum(done + kCapacity, k);

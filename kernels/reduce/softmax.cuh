@@ -9,6 +9,15 @@ namespace prims::softmax {
 PRIMS_INLINE f32 fast_exp(f32 x) { return math::exp2(x * 1.44269504088896340736f); }
 PRIMS_INLINE f64 fast_exp(f64 x) { return math::exp(x); }
 
+// exp((x - largest) * gain) as a term of a sum that holds a 1, which no subnormal would change. All of a row that is
+// -inf gives 0.
+template <class Real>
+PRIMS_INLINE Real term(Real x, Real largest, Real gain = 1) {
+    const Real below = x - (largest == -math::infinity<Real>() ? 0 : largest);
+    if constexpr (is_same<Real, f32>) return math::exp2_or_zero(below * (gain * 1.44269504088896340736f));
+    else return math::exp(below * gain);
+}
+
 // For "reduce/online_sum.cu": a row's maximum, and the sum of exp(x - maximum).
 template <class Real>
 struct Online {

@@ -12,14 +12,14 @@ _FOLDERS = {
     "": ("composite", "rnn", "sdpa"),
     "conv.": ("convolution", "deconvolution", "filter"),
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
-    "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe"),
+    "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe", "projection"),
     "indexing.": ("gather", "pad", "rope", "rope_qkv", "scatter"),
     "logits.": ("cross_entropy", "sample", "top_k"),
     "reduce.": ("batch_normalization", "group_normalization", "layer_normalization", "reduction", "softmax"),
     "stencil.": ("lrn", "pooling", "resampling"),
 }
 _MODULES = {name: f"prims.kinds.{folder}{name}" for folder, names in _FOLDERS.items() for name in names}
-_FUSED = {"composite", "fused", "rope_qkv"}  # only fusions make these
+_FUSED = {"composite", "fused", "projection", "rope_qkv"}  # only fusions make these
 BUILT_IN = tuple(sorted(_MODULES.keys() - _FUSED))  # those that users describe
 
 

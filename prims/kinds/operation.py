@@ -286,7 +286,7 @@ class Product(Operation):
         return not attr.scales[name].varying_axes(name, self.tensors()[name]).keys() <= self.carried_axes(name).keys()
 
     def _quantized_dtype(self, has_scales: bool) -> DType:
-        first, second = (getattr(self, name).dtype for name in self.factors)
+        first, second, *_ = (getattr(self, name).dtype for name in self.factors)
         dtype = product_dtype(first if first.is_float else second)
         return dtypes.f32 if has_scales and not dtype.is_float else dtype
 

@@ -17,6 +17,7 @@ from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     matmul,
     normalization,
     pointwise,
+    projection,
     reduction,
     reorder,
     rnn,

@@ -168,7 +168,12 @@ def problems(
     def one(_: int) -> Problem:
         dice.start(types, plain, kind_class(kind).DTYPES)
         op = _generators[kind](dice)
-        if kind in ("composite", "fused", "zero_pad"):  # they draw their own outputs, and take no attributes
+        if kind in (
+            "composite",
+            "fused",
+            "rope_qkv",
+            "zero_pad",
+        ):  # they draw their own outputs, and take no attributes
             return Problem(op)
         op = dice.output(op)
         return Problem(op, dice.attr(op) if attributes and kind != "filter" else NO_ATTR)

@@ -166,6 +166,11 @@ CASES = {
     ),
     "softmax": ("softmax", {"kind": "softmax", "src": "3x50257:f16"}, ["*"]),
     "softmax, backward": ("softmax", {"kind": "softmax", "src": "2x60000:f32", "log": True, **BACKWARD}, ["*"]),
+    "projection": (
+        "projection",
+        {"kind": "projection", "src": "3x1088:bf16", "weights": "1088x300:bf16:ba", "eps": 1e-5, "is_settled": True},
+        ["*"],
+    ),
     "cross-entropy": (
         "cross_entropy",
         {"kind": "cross_entropy", "logits": "3x50257:bf16", "labels": "3:s64", "loss": "3:f32", **BACKWARD},

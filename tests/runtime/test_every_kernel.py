@@ -16,7 +16,12 @@ from prims.testing import screening
 AMD = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 STAND_INS = ("emulator/*", "prelude/*")  # only zig reads them
 HOPPER_ONLY = ("*sm90*", "arch/cluster_reduce.cuh", "arch/tma_pipeline.cuh")
-NVIDIA_ONLY = (*HOPPER_ONLY, "gemm/weight_only/*", "rnn/cooperative.cu", "common/polling.cuh")
+NVIDIA_ONLY = (
+    *HOPPER_ONLY,
+    "gemm/weight_only/*",
+    "rnn/cooperative.cu",
+    "common/polling.cuh",
+)
 
 
 def files_for(arch):

@@ -48,6 +48,8 @@ reduction: {src: "300x1000:f32", alg: sum}
 reorder: {src: "3x40x9x9:f16", to: nhwc}
 resampling: {src: "2x16x7x7:f16:nhwc", alg: linear, sizes: [14, 14]}
 rnn: {cell: vanilla_lstm, src_layer: "3x8x32:f16", weights_layer: "1x1x32x4x192:f16", weights_iter: "1x1x192x4x192:f16"}
+projection: {src: "3x256:bf16", weights: "256x40:bf16:ba", weights_gate: "256x40:bf16:ba", eps: 0.001}
+rope_qkv: {keys: "9x4x64:bf16", cos: "9x32:f32", sin: "9x32:f32", dst_keys: "9x4x64:bf16"}
 rope: {src: "9x4x64:bf16", cos: "50x32:f32", sin: "50x32:f32", positions: "9:s32"}
 sample: {logits: "3x20000:bf16", seed: "3:s64", top_k: "3:s32"}
 scatter: {src: "100x72:f16", indices: "100:s32", dst: "150x72:f16"}

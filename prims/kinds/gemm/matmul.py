@@ -27,7 +27,7 @@ class MatrixProduct(Product):
         if bias is not None:
             require_broadcasts("bias", tensor("bias", bias).dims, "dst", dims)
 
-        left, right = (getattr(self, name) for name in self.factors)
+        left, right, *_ = (getattr(self, name) for name in self.factors)
         self._set(bias=bias)
         self._set_dst(dst, dtype, left.expand_rank(len(dims)).like(dims), product_dtype(left.dtype, right.dtype))
 

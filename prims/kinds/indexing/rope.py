@@ -17,7 +17,7 @@ TABLES = (
 class Rotating(Operation):
     """The tables of a rotation, for tensors of [..., tokens, heads, head size]."""
 
-    _ANY_PRECISION = ("positions",)
+    _ANY_PRECISION = ("positions", "slots")
 
     cos: MemoryDesc
     sin: MemoryDesc

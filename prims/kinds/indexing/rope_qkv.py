@@ -15,7 +15,6 @@ class RopeQkv(Rotating):
     """
 
     kind = "rope_qkv"
-    _ANY_PRECISION = ("positions", "slots")
     ARGUMENTS = forward_table(
         *[Argument(name, optional=name != "keys") for name in ("keys", "queries", "values")],
         *TABLES,

@@ -67,7 +67,10 @@ def _cross_entropy(dice: Dice) -> Operation:
     *rows, classes = dims = dice.dims()
     logits = MemoryDesc(dims, dice.dtype()) if dice.is_plain and dice.chance(0.7) else dice.tensor(dims)
     labels = dice.tensor(rows, dtype=dice.choice([dtypes.s32, dtypes.s64]))
-    options = {"ignore_index": dice.choice([-100, 0, classes - 1]), "label_smoothing": dice.choice([0, 0, 0.125])}
+    options: dict[str, Any] = {
+        "ignore_index": dice.choice([-100, 0, classes - 1]),
+        "label_smoothing": dice.choice([0, 0, 0.125]),
+    }
     op = CrossEntropy(logits, labels, **options)
     form = dice.choice(["inference", "training", "saved", "alone", "with loss"])
     if form in ("inference", "training"):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from prims.kinds.indexing.rope import Rope
+from prims.kinds.indexing.rope_qkv import PARTS, RopeQkv
 from prims.kinds.operation import Operation
 from prims.memory import MemoryDesc, dtypes
 from prims.testing.estimate import Estimate, magnitude
@@ -13,7 +14,7 @@ from prims.testing.generators import BEYOND_GRID, Dice, Problem, register_genera
 from prims.testing.hard_cases import register_hard_cases
 from prims.testing.kinds.indexing import MovingRule
 from prims.testing.oracle import reference
-from prims.testing.rule import Data, register_rule
+from prims.testing.rule import Data, Rule, register_rule
 
 
 @register_rule
@@ -53,6 +54,34 @@ def _rope(dice: Dice) -> Operation:
     cos, sin = (dice.tensor([*([50] if positions else own), max(width, 1)], dtype=dtype) for _ in range(2))
     op = Rope(src, cos, sin, positions=positions, interleaved=dice.chance(0.4))
     return op if dice.chance(0.65) else op.replace(prop="backward_data", diff_dst=dice.tensor(dims))
+
+
+@register_rule
+class RopeQkvRule(Rule):
+    kind = "rope_qkv"
+
+    def datasets(self) -> list[dict[str, Data]]:
+        return [super().datasets()[0] | dict.fromkeys(("cos", "sin"), Data(1 / 64, 1))]
+
+    def estimate(self, op: Any, inputs: Mapping[str, Estimate]) -> dict[str, Estimate]:
+        """A slot that is not written keeps its value, as in the reference."""
+        largest = {name: magnitude(x.value).max(initial=0) for name, x in inputs.items()}
+        unit = 4 * self.math.unit * (largest["cos"] + largest["sin"])
+        outputs = self.exact(op, inputs)
+        return {name: Estimate(x, numpy.asarray(unit * largest[PARTS[name]])) for name, x in outputs.items()}
+
+
+@register_generator("rope_qkv")
+def _rope_qkv(dice: Dice) -> Operation:
+    tokens, size = dice.dims(most=80)[:2], dice.choice([6, 16, 64, 128])
+    dtype, index = dice.choice([dtypes.f32, dtypes.f16, dtypes.bf16]), dice.choice([dtypes.s32, dtypes.s64])
+    table = dice.tensor([50, dice.choice([size // 2, size // 4, size])], dtype=dtypes.f32)
+    descs: dict[str, Any] = {"positions": dice.tensor(tokens, dtype=index), "slots": dice.tensor(tokens, dtype=index)}
+    for output in ["key_cache", *dice.sample(["dst_queries", "dst_keys", "value_cache"], dice.randint(0, 3))]:
+        heads = 5 if output == "dst_queries" else 4
+        descs[PARTS[output]] = dice.tensor([*tokens, heads, size], dtype=dtype)
+        descs[output] = MemoryDesc([*([40] if output.endswith("cache") else tokens), heads, size], dtype)
+    return RopeQkv(cos=table, sin=table, interleaved=dice.chance(0.4), **descs)
 
 
 @register_hard_cases("rope")

@@ -102,7 +102,7 @@ def _top_k_cases(dtype: str) -> Iterator[Problem]:
     yield Problem(top(40, 40), inputs={"src": numpy.resize(SPECIAL, 40)})
     yield from (Problem(op) for op in (top(0, 3, 5), top(2, 0, 5), top(2, 300, 3), top(50, 2, BEYOND_GRID)))
     # More ties than shared memory holds, a row in which the maxima of segments tell nothing, and several rounds.
-    yield Problem(top(70, 2, 9000), inputs={"src": [[-numpy.inf] * 9000, numpy.arange(9000) % 3]})
+    yield Problem(top(70, 2, 9000), inputs={"src": numpy.arange(9000) % 3 - numpy.array([[numpy.inf], [0]])})
     yield Problem(top(100, 16384), inputs={"src": numpy.arange(16384) / 64})
     yield Problem(top(4500, 5000))
     yield Problem(top(300, 2, 5000).replace(prop="backward_data"))
@@ -122,5 +122,5 @@ def _sample_cases(dtype: str) -> Iterator[Problem]:
     rows = numpy.full((6, 300), -numpy.inf)
     rows[1, -1], rows[2, 7:9], rows[3, 5:7], rows[4], rows[5, ::2] = 1, numpy.inf, numpy.nan, 60_000, -3
     for top_k, top_p, temperature in ((0, 1, 1), (3, 0.5, 1e-38), (-1, 0, numpy.inf), (2**40, 0.9, 0)):
-        inputs = {"logits": rows, "seed": 1, "top_k": top_k, "top_p": top_p, "temperature": temperature}
+        inputs: dict[str, Any] = {"logits": rows, "seed": 1, "top_k": top_k, "top_p": top_p, "temperature": temperature}
         yield Problem(draw(rows.shape, "temperature", "top_k", "top_p"), inputs=inputs)
