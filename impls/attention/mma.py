@@ -28,6 +28,7 @@ _MAX_ACC = 192  # registers of a lane that accumulate, out of 256
 _MAX_ACC_WITH_PREFETCH = 128  # if the next step's loads wait in registers too
 _MAX_ACC_ON_WMMA, _MAX_ACC_WITH_PREFETCH_ON_WMMA = 120, 96  # its fragments take twice the registers
 _MAX_ACC_IF_STREAMED_ON_FMA = {"nvidia": 160, "amd": 144}
+_MAX_ACC_IF_STREAMLINED = 176
 _MAX_ACC_IF_HEAVY = 104  # beyond this, a kernel that is not lean takes the shortest step
 _CODES = 16  # quantized values that are dequantized together
 _MAX_WARPS_PER_SM = 8  # at the registers that these kernels take
@@ -148,8 +149,20 @@ class Planner(NamedTuple):
             fitting = [tile for tile in choices if self._fits(tile)]
             # Two blocks on an SM hide each other's barriers.
             paired = [t for t in fitting if t.step >= 32 and t.stages == stages[0] and self._blocks_per_sm(t) >= 2]
-            tiles += (paired or fitting)[:1]
+            tiles += map(self._shortened, (paired or fitting)[:1])
         return tiles
+
+    def _is_streamlined(self, tile: AttentionTile) -> bool:
+        """`kIsStreamlined` of "attention/mma_forward.cu"."""
+        op, is_tall = self.attention.op, tile.strips == tile.stages == 2 and self._reader("values")[0] == "Copied"
+        is_bare = self.attention.is_simple and not (self.attention.scales_first or op.softcap or op.is_ragged)
+        is_even = {self.attention.head_dim, self.attention.value_dim} <= {64, 128}  # so copies need few addresses
+        return is_tall and is_bare and is_even and self.cores.family == "sync" and self.cores.dtype.bits == 16
+
+    def _shortened(self, tile: AttentionTile) -> AttentionTile:
+        """A streamlined step takes more registers, and with a head of 128 there are none left for 64 keys."""
+        is_full = self._is_streamlined(tile) and tile.step == 64 and self._registers(tile) > _MAX_ACC_IF_STREAMLINED
+        return tile._replace(step=48) if is_full else tile
 
     def _streamed(self) -> list[AttentionTile]:
         """For heads of any size. Wide slices come before long steps, since each slice computes the scores again."""
@@ -248,8 +261,10 @@ class Planner(NamedTuple):
 
         types, output = attention.output(self._vector, splits, prims.Scratch() if splits > 1 else None)
         listed = table.schedule(slices.number) if table else schedule.NO_SCHEDULE
-        work = prims.Struct((listed, ints(divisors(tiles, splits, kv_heads, group))))
-        constants = {**types, "kMaySplit": may_split, "kIsSorted": table is not None}
+        is_streamlined, heads = self._is_streamlined(tile), batch * kv_heads
+        last = min(heads, ceil_div(2 * target.sm_count * occupancy, tiles)) if is_streamlined and op.causal else 1
+        work = prims.Struct((listed, ints([*divisors(tiles, splits, kv_heads, group, last), heads - last])))
+        constants = {**types, "kMaySplit": may_split, "kIsSorted": table is not None, "kIsStreamlined": is_streamlined}
         blocks = kv_heads * (table.capacity if table else batch * splits * tiles)
         main = self._launch(None, tile, blocks, {name.title(): name for name in FACTORS}, constants, [output, work])
         main = main._replace(defines={"PRIMS_COMBINES": may_split})

@@ -2,12 +2,13 @@
 // group), so a group reads its keys once, and a single query still fills several rows.
 //
 // Generated, beyond what the headers list: the readers Queries, Keys and Values; kSharedBytes; kIsSorted,
-// whether a Schedule lists the tiles.
+// whether a Schedule lists the tiles; kIsStreamlined.
 #include "attention/mma_gemms.cuh"
 #include "attention/split_kv.cuh"
 
 using namespace prims::attention;
 
+using Softmax = OnlineSoftmax<Layout>;
 using QueryTile = Tile<kBlockM, kHeadDim>;
 using KeyTile = Tile<kBlockN, kHeadDim>;
 using ValueTile = Tile<kBlockN, kValueSlice>;
@@ -16,11 +17,36 @@ static_assert(kSharedBytes == (kStreams ? ValueTile::kBytes + StreamedGemm::kByt
                                         : QueryTile::kBytes + kStages * (KeyTile::kBytes + ValueTile::kBytes)));
 static_assert(kStreams || kSlices == 1);
 
+// With two strips an SM has only two warps for each scheduler, and neither hides much of the other's latency. So with
+// kIsStreamlined a step avoids what would leave the tensor cores idle: most skip the shuffles and branches of the rows'
+// maxima, and the next step's copies start behind Q @ K.T.
+static_assert(!kIsStreamlined ||
+              (kStages == 2 && !kMaySplit && !kIsRagged && !kHasMask && !kScalesFirst && !kHasSoftcap));
+
 struct Work {
     Schedule schedule;
     Divisor tiles, splits, kv_heads;  // the modes of a block's index
     Divisor group;
+    Divisor last_heads;  // as many as fill the GPU twice, under a causal mask
+    u32 other_heads;
+
+    // A block's place among its head's, which run the longest first. The last heads take turns, or the GPU would wait
+    // for the very last one's longest.
+    PRIMS_INLINE u32 take_place(u32& number) const {
+        u32 place = tiles.take(number);
+        if (kIsStreamlined && number >= other_heads) {
+            place += (number - other_heads) * tiles.size;
+            number = other_heads + last_heads.take(place);
+        }
+        return place;
+    }
 };
+
+#if PRIMS_SM
+PRIMS_INLINE bool any_lane(bool vote) { return __any_sync(~0u, vote); }
+#else
+PRIMS_INLINE bool any_lane(bool) { return true; }  // no kernel for AMD is streamlined
+#endif
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     sdpa(Queries queries, Keys keys, Values values, Params params, Output output, Work work) {
@@ -30,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     u32 number = blockIdx.x;
     if (kIsSorted && !work.schedule.find(blockIdx.x, own, number)) return;
     const int slice = take_slice(number);
-    const int tile = kIsSorted ? own.tile : work.tiles.size - 1 - work.tiles.take(number);  // the longest first
+    const int tile = kIsSorted ? own.tile : work.tiles.size - 1 - work.take_place(number);
     const int split = kMaySplit ? work.splits.take(number) : 0, kv_head = work.kv_heads.take(number);
     if (!kIsSorted) own = tiling.assign(params.batch.sequence(number), tile);
     if (kMaySplit) tiling.keep_split(own, split, work.splits);
@@ -57,16 +83,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const QueryTile query_tile = {dynamic_shared()};
     if constexpr (!kStreams) q.fill(query_tile, query_at, 0, copies);
 
-    Array<OnlineSoftmax<Layout>, kStrips> softmax;
+    Array<Softmax, kStrips> softmax;
     Strips<kValueSlice> acc = {};
     const auto range = [&](int step) { return RowRange{{batch, kv_head, first_key + step * kBlockN}}; };
     const auto accumulate = [&](Strips<kBlockN> scores, ValueTile value_tile, int key) {
         const auto rows = own_rows(first_row, query_at);
         const bool on_edge = is_edge<false>(sequence, first_query, key, kBlockN, 16 * kStrips);
+        const auto fragment = [&](int strip) { return StepFragment(params, sequence, rows[strip], key, on_edge); };
+        if constexpr (kIsStreamlined) {
+            Array<Softmax::PerRow, kStrips> offsets;
+            bool is_settled = !on_edge;
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-            const StepFragment fragment(params, sequence, rows[strip], key, on_edge);
-            OnlineSoftmax<Layout>::rescale(acc[strip], softmax[strip].update(params, fragment, scores[strip]));
+            for (int i = 0; i < kStrips; ++i) is_settled &= softmax[i].is_settled(params, scores[i], offsets[i]);
+            if (any_lane(!is_settled)) {
+#pragma unroll
+                for (int i = 0; i < kStrips; ++i) {
+                    fragment(i).prepare(scores[i]);
+                    Softmax::rescale(acc[i], softmax[i].advance(params, scores[i], offsets[i]));
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < kStrips; ++i) softmax[i].exponentiate(params, fragment(i), scores[i], offsets[i]);
+        } else {
+#pragma unroll
+            for (int i = 0; i < kStrips; ++i)
+                Softmax::rescale(acc[i], softmax[i].update(params, fragment(i), scores[i]));
         }
         WarpGemm<Atom>::gemm_rs(acc, scores, value_tile);
     };
@@ -82,13 +123,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             mma::sync_shared();
         }
     } else {
+        u8* stages = query_tile.data + QueryTile::kBytes;
         const auto where = [&](int step) { return Corner<RowRange>{range(step), range(step), 0}; };
-        mainloop(query_tile.data + QueryTile::kBytes, k.loader<KeyTile>(), v.loader<ValueTile>(), copies, steps, where,
-                 [&](KeyTile key_tile, ValueTile value_tile, int step) {
-                     const int key = first_key + step * kBlockN;
-                     if (!warp_sees(key)) return;
-                     accumulate(WarpGemm<Atom>::gemm_ss(query_tile, first_row, key_tile), value_tile, key);
-                 });
+        const auto visit = [&](KeyTile key_tile, ValueTile value_tile, int step, auto... start_next) {
+            const int key = first_key + step * kBlockN;
+            if (!warp_sees(key)) return (start_next(), ...);
+            const auto scores = WarpGemm<Atom>::gemm_ss(query_tile, first_row, key_tile);
+            (start_next(), ...);
+            accumulate(scores, value_tile, key);
+        };
+        const auto of_keys = k.loader<KeyTile>();
+        const auto of_values = v.loader<ValueTile>();
+        if constexpr (!kIsStreamlined) mainloop(stages, of_keys, of_values, copies, steps, where, visit);
+        else async_mainloop<KeyTile, ValueTile>(stages, of_keys, of_values, copies, steps, where, visit);
     }
 
     // Recomputed, so that the loop need not keep them in registers.

@@ -254,6 +254,28 @@ PRIMS_INLINE void mainloop(u8* stages, Loader<FirstReader, First, FirstSide> fir
     }
 }
 
+// `mainloop` for two stages of asynchronous copies, where `visit` chooses when to start the next step's: it calls its
+// fourth argument once. That has no branch, so one step more is loaded, as far as its rows exist.
+template <class First, class Second, class FirstLoader, class SecondLoader, class Where, class Visit>
+PRIMS_INLINE void async_mainloop(u8* stages, FirstLoader first, SecondLoader second, mma::AsyncCopies& copies,
+                                 int steps, Where where, Visit visit) {
+    const auto stage = [&](int step) { return stages + (step & 1) * (First::kBytes + Second::kBytes); };
+    const auto start = [&](int step) {
+        const auto corner = where(step);
+        first.start(First{stage(step)}, corner.first, corner.left, copies);
+        second.start(Second{stage(step) + First::kBytes}, corner.second, corner.left, copies);
+        copies.end_group();
+    };
+    start(0);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+        copies.wait<0>();
+        mma::sync_shared();
+        visit(First{stage(step)}, Second{stage(step) + First::kBytes}, step, [&] { start(step + 1); });
+    }
+    copies.wait<0>();
+}
+
 // A tensor of `columns` columns, as a kernel reads one sequence of it.
 template <class Reader, bool kOfKeys>
 struct Input {

@@ -28,9 +28,34 @@ struct OnlineSoftmax {
     PRIMS_INLINE PerRow update(const Params& params, const Fragment& fragment, Array<f32, N>& scores) {
         fragment.cap(scores);
         fragment.prepare(scores);
+        PerRow offset;
+        const PerRow scales = advance(params, scores, offset);
+        exponentiate(params, fragment, scores, offset);
+        return scales;
+    }
+
+    // Whether this lane's scores leave `advance` nothing to do but to give this `offset`. It needs no shuffle.
+    template <int N>
+    PRIMS_INLINE bool is_settled(const Params& params, const Array<f32, N>& scores, PerRow& offset) const {
+        PerRow local_max = row_max;
+#pragma unroll
+        for (int i = 0; i < N; ++i) local_max[Layout::row(i)] = ::fmaxf(local_max[Layout::row(i)], scores[i]);
+        bool settled = true;
+#pragma unroll
+        for (int row = 0; row < Layout::kRows; ++row) {
+            offset[row] = -row_max[row] * params.scale_log2;
+            settled &= (row_max[row] - local_max[row]) * params.scale_log2 >= -kRescaleThreshold;
+            settled &= math::abs(offset[row]) <= kFusedLimit;
+        }
+        return settled;
+    }
+
+    // The first half of `update`. It moves row_max, and gives the `offset` that the exponents still lack.
+    template <int N>
+    PRIMS_INLINE PerRow advance(const Params& params, Array<f32, N>& scores, PerRow& offset) {
         const f32 scale_log2 = params.scale_log2;
         const auto larger = [](f32 a, f32 b) { return ::fmaxf(a, b); };  // a NaN reaches row_sum through its exp2
-        PerRow local_max = row_max, scales, base, offset;
+        PerRow local_max = row_max, scales, base;
 #pragma unroll
         for (int i = 0; i < N; ++i) local_max[Layout::row(i)] = larger(local_max[Layout::row(i)], scores[i]);
 
@@ -56,13 +81,18 @@ struct OnlineSoftmax {
 #pragma unroll
             for (int i = 0; i < N; ++i) scores[i] -= base[Layout::row(i)];
         }
+        return scales;
+    }
+
+    template <class Fragment, int N>
+    PRIMS_INLINE void exponentiate(const Params& params, const Fragment& fragment, Array<f32, N>& scores,
+                                   const PerRow& offset) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            scores[i] = fast_exp2(math::fma(scores[i], scale_log2, offset[Layout::row(i)]));
+            scores[i] = fast_exp2(math::fma(scores[i], params.scale_log2, offset[Layout::row(i)]));
             row_sum[Layout::row(i)] += scores[i];
         }
         scores = fragment.apply_dropout(scores);
-        return scales;
     }
 
     template <int N>
