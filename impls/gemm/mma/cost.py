@@ -35,6 +35,7 @@ class Costs(NamedTuple):
     latency: float
     start: float
     store: float
+    exposed: float
     launch: float
     overlap: float
 
@@ -139,9 +140,10 @@ def estimate_us(work: Work, choice: Choice, target: prims.Target, costs: Costs) 
     k_tiles, bandwidth = ceil_div(work.k_bytes, tile.k_bytes * splits), costs.memory * target.sm_count
     blocks = waves(work.blocks(tile) * splits, target.sm_count)  # on the busiest SM
     stall = max(costs.barrier * (2 if tile.stages == 1 else 1), latency - min(blocks, blocks_per_sm) * busy)
+    exposed = costs.exposed if min(blocks, blocks_per_sm) > 1 else 1
     # A block with fewer warps than the SM has schedulers cannot keep it busy alone.
-    cycles = max(blocks, SCHEDULERS / tile.warps) * (k_tiles * busy + store)
-    cycles += waves(blocks, blocks_per_sm) * (k_tiles * stall + costs.start)
+    cycles = max(blocks, SCHEDULERS / tile.warps) * (k_tiles * busy + exposed * store)
+    cycles += waves(blocks, blocks_per_sm) * (k_tiles * stall + exposed * costs.start)
     cycles = overlapped(cycles, work.memory_bytes / bandwidth, order=costs.overlap)
     if splits > 1:
         cycles += costs.launch + tile.acc_bytes * splits * work.batches * work.rows * work.columns / bandwidth
