@@ -80,7 +80,7 @@ def test_a_refit_makes_dispatch_faster_on_layers_that_it_never_saw(gpu):
 def test_a_fit_to_misleading_timings_is_not_kept(gpu):
     gpu.precise = SHIPPED
     (outcome,) = outcomes()
-    assert outcome.gain < 1 and outcome.fitted is None and outcome.verdict == "the fit is no faster"
+    assert outcome.least_gain < 1 and outcome.fitted is None and outcome.verdict == "the fit is no faster"
 
 
 def test_a_fit_that_turns_to_a_wrong_instance_is_not_kept(gpu):

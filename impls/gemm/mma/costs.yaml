@@ -1,8 +1,8 @@
 # The constants of cost.py's estimate for each family of atoms, in clock cycles and for one SM.
 #
 # `sync` is a least-squares fit to `prims bench gemm conv_sample conv3d_bwd_data --impl 'mma:*' --all-impls` in f16 on
-# an H100 SXM, with `barrier` and `exposed` set for the least regret on 61 layers. The other rows are estimates
-# that no measurement has confirmed.
+# an H100 SXM, with `barrier` and `exposed` set for the least regret on 61 layers. The other rows are
+# estimates that no measurement has confirmed.
 
 sync:
   clock_mhz: 1750
@@ -11,11 +11,11 @@ sync:
   l2: 51  # bytes a cycle from L2
   memory: 10.9  # bytes a cycle from DRAM, for each SM that the GPU has
   carries: 6  # what a warp spends in each k-tile on a k of several submodes
-  barrier: 150  # what a k-tile stalls for, at least
+  barrier: 180  # what a k-tile stalls for, at least
   latency: 900  # of a load
   start: 2700  # a block's way to its first MMA
   store: 0.14  # the epilogue, for each output of a block
-  exposed: 0.5  # the share of those two that still counts beside another block on the SM
+  exposed: 0.6  # the share of those two that still counts beside another block on the SM
   launch: 4500  # of one more kernel
   overlap: 4  # limits that overlap combine as a norm of this order
 
