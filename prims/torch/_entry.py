@@ -15,11 +15,13 @@ from prims.dispatch.cache import primitive_cache
 from prims.kinds.attr import Attr
 from prims.kinds.frozen import exact_key
 from prims.memory.libraries import PyTorch
+from prims.torch._layer import LAYERS, LayerCall, PrimsLayer
 from prims.torch._operator import PLAIN, Operator, is_watched, recording
 from prims.torch._routine import Shortcut
 
 _probe, _is_compiling = PyTorch.probe, torch.compiler.is_dynamo_compiling
 _is_grad_enabled, _is_autocast_enabled = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
+_apply_layer = super(torch.autograd.Function, PrimsLayer).apply  # type: ignore[misc]
 _ABSENT, _TYPES = (0, None), frozenset({*PLAIN, type(None)})
 
 
@@ -52,6 +54,10 @@ class Entry:
         if known is None:
             return self._learn(key, (x, weight, bias), constants)
 
+        if type(known) is torch.dtype:  # that autocast gives the input
+            return self.call(x.to(known), weight, bias, *constants)
+        if type(known) is LayerCall:
+            return _apply_layer(x, weight, bias, known)
         shortcut, node, constants = known
         if node is None:
             return shortcut.run((None, x, weight, bias), (0, a, b, c))
@@ -61,14 +67,19 @@ class Entry:
     def _learn(self, key: tuple, tensors: tuple, constants: tuple) -> Tensor:
         with recording() as calls:
             result = self._function(*tensors, *constants)
-        primitive_cache.put(key, len(calls) == 1 and (_known(*calls[0], tensors, result) or False))
+        if len(calls) != 1 or not result.numel() or any(isinstance(each, Tensor) for each in calls[0][1][3:]):
+            primitive_cache.put(key, False)
+        elif known := _known(*calls[0], tensors, result):
+            primitive_cache.put(key, known)
+        else:
+            primitive_cache.put(key, layer := _layer_call(*calls[0], tensors, result) or False)
+            if layer and primitive_cache.get(key):  # it rounds less, and every call must give the same bits
+                return self.call(*tensors, *constants)
         return result
 
 
 def _known(operator: Operator, args: tuple, output: Any, tensors: Sequence[Any], result: Tensor) -> _Known | None:
     output = output[0] if isinstance(output, tuple) else output
-    if not result.numel() or any(isinstance(constant, Tensor) for constant in args[3:]):
-        return None
     if output.requires_grad:
         is_direct = result is output and all(a is b for a, b in zip(args, tensors, strict=False))
         shortcut = operator.routine.shortcut_for(args) if is_direct else None
@@ -82,6 +93,22 @@ def _known(operator: Operator, args: tuple, output: Any, tensors: Sequence[Any],
         return None
     layout = tuple(result.shape), result.stride(), result.dtype
     return _Known(shortcut._replace(layouts=[layout, *shortcut.layouts[1:]], output_count=1), None, ())
+
+
+def _layer_call(operator: Operator, args: tuple, output: Any, tensors: Sequence[Any], result: Tensor) -> Any:
+    """For training, where all that lay between the function and its operator were reshapes and autocast's casts."""
+    (x, weight, bias), (src, weights, given) = tensors, args[:3]
+    if operator not in LAYERS or not result.requires_grad or result.data_ptr() != output.data_ptr():
+        return None
+    if src.dtype != x.dtype:
+        return src.dtype
+    is_same = (weights.shape, weights.stride()) == (weight.shape, weight.stride()) and (bias is None) == (given is None)
+    if not is_same or (bias is not None and (bias.shape, bias.dtype) != (given.shape, weight.dtype)):
+        return None
+    if src is x and result is output:
+        return LayerCall(operator, args[3:], None)
+    is_reshaped = src.data_ptr() == x.data_ptr() and all(each.is_contiguous() for each in (x, src, output, result))
+    return LayerCall(operator, args[3:], (src.shape, output.shape, result.shape)) if is_reshaped else None
 
 
 def _exact(constants: tuple) -> Any:

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from prims import ops
+from prims.errors import InvalidArguments
 from prims.torch._operator import operator
 from prims.torch._routine import Routine
-from prims.torch._tensors import attributes, laid_out_as, new_image, sum_dtype
+from prims.torch._tensors import FLOATS, attributes, check_floats, check_tensor, laid_out_as, new_image, sum_dtype
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -100,6 +101,23 @@ class Normalization:
         return [next(gradients) if is_needed else None for is_needed in needed]
 
 
+def check_parameters(input: Tensor, shape: tuple, dtypes: Sequence[torch.dtype], **parameters: Tensor | None) -> None:
+    for name, parameter in parameters.items():
+        if parameter is None:
+            continue
+        check_tensor(name, parameter)
+        if parameter.shape != shape:
+            raise InvalidArguments(f"{name} has shape {tuple(parameter.shape)}, but needs {shape}")
+        if parameter.dtype not in dtypes or parameter.device != input.device:
+            check_floats(2, input=input, **{name: parameter})
+
+
+def check_per_channel(input: Tensor, **parameters: Tensor | None) -> None:
+    if input.ndim < 2:
+        raise InvalidArguments(f"input has shape {tuple(input.shape)}, but needs a batch and a channel dim")
+    check_parameters(input, (input.shape[1],), FLOATS, **parameters)
+
+
 def _new_dst(src: Tensor, scale: Tensor | None, shift: Tensor | None, *constants: Any) -> Tensor:
     *_, dtype, channels_last = constants
     return new_image(src, src.shape, channels_last, dtype)
@@ -114,6 +132,8 @@ def _new_given(
     eps: float,
     channels_last: bool,
 ) -> Tensor:
+    """The checks are here, so that a repeated call skips them."""
+    check_per_channel(src, weight=scale, bias=shift, running_mean=mean, running_var=variance)
     return new_image(src, src.shape, channels_last)
 
 

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from prims.errors import InvalidArguments
 from prims.torch._entry import Entry
-from prims.torch._normalization import Normalization
+from prims.torch._normalization import Normalization, check_parameters, check_per_channel
 from prims.torch._tensors import (
     FLOATS,
     attributes,
     autocast_dtype,
     check_floats,
-    check_tensor,
     is_channels_last,
     is_integer,
     sum_dtype,
@@ -98,36 +97,22 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`. A channels-last input gives a channels-last result."""
+    check_floats(1, input=input)
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise InvalidArguments("give both running_mean and running_var, or in training neither")
     if not training:
-        return _frozen_batch_norm(input, weight, bias, running_mean, running_var, eps)
-    _check_batch_norm(input, weight, bias, running_mean, running_var)
+        return _frozen_batch(input, weight, bias, running_mean, running_var, eps, is_channels_last(input))
+
+    check_per_channel(input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     if (count := input.numel() // max(input.shape[1], 1)) == 1:
         raise InvalidArguments(
             f"training needs more than one value for each channel, but input is {tuple(input.shape)}"
         )
     dst, mean, variance = _batch(input, weight, bias, None, eps, input.dtype, is_channels_last(input))
     if running_mean is not None and running_var is not None and count:
-        running = running_mean.detach(), running_var.detach()
-        torch._foreach_mul_(running, 1 - momentum)
-        running[0].add_(mean, alpha=momentum)
-        running[1].add_(variance, alpha=momentum * count / (count - 1))
+        running_mean.lerp_(mean if mean.dtype is running_mean.dtype else mean.to(running_mean.dtype), momentum)
+        running_var.mul_(1 - momentum).add_(variance, alpha=momentum * count / (count - 1))
     return dst
-
-
-def _frozen_batch_norm(input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, eps: float) -> Tensor:
-    _check_batch_norm(input, weight, bias, mean, variance)
-    if mean is None:
-        raise InvalidArguments("outside training, running_mean and running_var must be given")
-    return _frozen_batch(input, weight, bias, mean, variance, eps, is_channels_last(input))
-
-
-def _check_batch_norm(input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any) -> None:
-    check_floats(1, input=input)
-    if input.ndim < 2:
-        raise InvalidArguments(f"input has shape {tuple(input.shape)}, but needs a batch and a channel dim")
-    if (mean is None) != (variance is None):
-        raise InvalidArguments("give both running_mean and running_var, or neither")
-    _check_parameters(input, (input.shape[1],), weight=weight, bias=bias, running_mean=mean, running_var=variance)
 
 
 _layer_entry, _group_entry, _rms_entry = (
@@ -137,21 +122,7 @@ _layer_entry, _group_entry, _rms_entry = (
 
 def _result_dtype(input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]) -> torch.dtype:
     """Checks the parameters, too. On a GPU autocast asks for f32, which the kernel writes with no cast before it."""
-    _check_parameters(input, shape, weight=weight, bias=bias)
-    return torch.float32 if _is_widened(input) else input.dtype
-
-
-def _is_widened(input: Tensor) -> bool:
-    return input.is_cuda and input.dtype != torch.float64 and autocast_dtype(input) is not None
-
-
-def _check_parameters(input: Tensor, shape: tuple[int, ...], **parameters: Tensor | None) -> None:
-    allowed = FLOATS[:3] if _is_widened(input) else (input.dtype, sum_dtype(input))
-    for name, parameter in parameters.items():
-        if parameter is None:
-            continue
-        check_tensor(name, parameter)
-        if parameter.shape != shape:
-            raise InvalidArguments(f"{name} has shape {tuple(parameter.shape)}, but needs {shape}")
-        if parameter.dtype not in allowed or parameter.device != input.device:
-            check_floats(2, input=input, **{name: parameter})
+    widens = input.is_cuda and input.dtype != torch.float64 and autocast_dtype(input) is not None
+    allowed = FLOATS[:3] if widens else (input.dtype, sum_dtype(input))
+    check_parameters(input, shape, allowed, weight=weight, bias=bias)
+    return torch.float32 if widens else input.dtype

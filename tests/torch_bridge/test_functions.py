@@ -401,15 +401,33 @@ def test_true_is_no_stride_after_a_call_with_one(device):
         prims.torch.conv1d(x, w, stride=True)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_layer_in_training_is_one_autograd_node_from_its_first_call(device, dtype):
+    leaves = [torch.randn(dims, device=device, requires_grad=True) for dims in ((2, 3, 8), (4, 8), (4,))]
+    found = []
+    for function in (prims.torch.linear, prims.torch.linear, torch.nn.functional.linear):
+        with torch.autocast(device, dtype, enabled=bool(dtype)):
+            y = function(*leaves)
+        assert (y.grad_fn.name() == "PrimsLayerBackward") == (function is prims.torch.linear)
+        first = torch.autograd.grad(y.mul_(2).square().sum(), leaves, create_graph=True)
+        found.append((y, first, torch.autograd.grad(sum(each.sum() for each in first), leaves)))
+    torch.testing.assert_close(found[0], found[1], atol=0, rtol=0)
+    torch.testing.assert_close(
+        found[0], found[2], **{"atol": 2, "rtol": 0.03} if dtype else {"atol": 1e-4, "rtol": 1e-4}
+    )
+
+
 @pytest.mark.gpu
 def test_autocast_casts_a_weight_once_for_each_change():
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no GPU support")
     x, w = torch.ones(4, 8, device="cuda").half(), torch.nn.Parameter(torch.ones(8, 8, device="cuda"))
     with torch.autocast("cuda"):
-        with torch.autograd.profiler.profile() as profile:
-            results = [prims.torch.linear(x, w) for _ in range(3)]
+        with torch.autograd.profiler.profile() as profile, torch.no_grad():
+            for _ in range(3):
+                prims.torch.linear(x, w)
         assert sum(event.name == "aten::_to_copy" for event in profile.function_events) == 1
+        results = [prims.torch.linear(x, w) for _ in range(3)]
         assert torch.autograd.grad(sum(results).sum(), w)[0].unique().tolist() == [12]
         with torch.no_grad():
             w.mul_(2)
