@@ -216,8 +216,8 @@ FAULTS = {  # the file, a piece of it, what it becomes, and the report
     ),
     "producer does not wait": (
         PIPELINE,
-        "empty(stage_).wait(parity_ ^ 1);\n        full",
-        "full",
+        "empty(stage_).wait(parity_ ^ 1);\n        return",
+        "return",
         "arrives once too often in phase 0 of the mbarrier",
     ),
     "stage released early": (
