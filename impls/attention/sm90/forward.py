@@ -40,6 +40,7 @@ from .common import (
 CODES = (dtypes.f8_e4m3, dtypes.f8_e5m2)
 
 _MAX_STAGES = 8
+_EXCHANGE_BYTES = 8192  # through which a latent kernel's warpgroups add their scores
 _CLUSTER_BYTES = 2**24  # up to this much cache, the launch that a cluster saves counts for more than idle SMs
 _STARTUP_KEYS, _LEAST_SHARE_KEYS = 64, 256  # of stream-K: what a sequence costs beyond its keys; the shortest share
 _MAX_WAVES, _FULL_WAVE = 4, 0.9
@@ -262,7 +263,8 @@ class Planner(NamedTuple):
         if tile.is_latent:
             memory = memory._replace(stage_bytes=tile_bytes(tile.step, attention.head_dim) + 2 * BARRIER_BYTES)
         code_bytes = tile_bytes(tile.step, attention.head_dim // 2, attention.value_dim // 2) + 2 * BARRIER_BYTES
-        spare = memory.spare_bytes(target) - 2 * code_bytes * bool(tile.converters)
+        exchange_bytes = _EXCHANGE_BYTES * tile.is_latent
+        spare = memory.spare_bytes(target) - 2 * code_bytes * bool(tile.converters) - exchange_bytes
         is_staged = not tile.decodes and is_storable(attention, "dst")
         staged = min(2, spare // staging_bytes(tile, 1)) if is_staged else 0
         spare -= staging_bytes(tile, staged)
@@ -274,7 +276,7 @@ class Planner(NamedTuple):
         else:
             keys, codes = min(2 + spare // memory.stage_bytes, _MAX_STAGES), 0
             keys -= keys % 2 * tile.is_latent
-        used = queries * memory.own_bytes + keys * memory.stage_bytes + codes * code_bytes
+        used = queries * memory.own_bytes + keys * memory.stage_bytes + codes * code_bytes + exchange_bytes
         return Stages(queries, keys, codes, staged, used + staging_bytes(tile, staged))
 
     def _maps(self, is_staged: bool) -> tuple[dict[str, codegen.Constant], prims.Struct]:

@@ -94,16 +94,17 @@ private:
     }
 };
 
-// Starts acc = (this warpgroup's 64 rows of `own`) @ other.T, as one wgmma group.
-template <class Own, class Other>
-PRIMS_INLINE void start_gemm_ss(Array<f32, Other::kRows / 2>& acc, Own own, int group, Other other) {
-    own.address += group * 64 * kPanelPitch;
+// Starts acc = (this warpgroup's 64 rows of `own`) @ other.T, as one wgmma group. With kShares, it sums over only one
+// 16 columns in that many, from its `share` on.
+template <int kShares = 1, class Own, class Other>
+PRIMS_INLINE void start_gemm_ss(Array<f32, Other::kRows / 2>& acc, Own own, int group, Other other, int share = 0) {
+    own.address += group * 64 * kPanelPitch + 32 * share, other.address += 32 * share;
     // ptxas would hoist a long head's descriptors out of the mainloop, into more registers than there are. After a
     // broadcast, which stays in the loop, it steps through them in uniform registers.
     if constexpr (Own::kColumns > 128) own.address = shuffle(own.address, 0), other.address = shuffle(other.address, 0);
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < Own::kColumns; k += 16)
+    for (int k = 0; k < Own::kColumns; k += 16 * kShares)
         wgmma<2, Other::kRows, false, false>(acc, own.columns_from(k), other.columns_from(k), k > 0);
     wgmma_commit();
 }
@@ -226,7 +227,7 @@ template <bool kHasSpareRegisters, bool kProducesByWarp, class Produce, class Co
 PRIMS_INLINE void specialize_warps(Produce produce, Consume consume, Convert convert) {
     constexpr int kHelpers = 1 + kConverters, kProducerWarp = kConsumerWarps + 4 * kConverters;
     constexpr bool kReallocatesRegisters = kConsumers + kConverters > 1;
-    constexpr int kProducerRegisters = kConsumers > 2 ? 32 : kIsLatent ? 72 : kHasSpareRegisters ? 40 : 24;
+    constexpr int kProducerRegisters = kConsumers > 2 ? 32 : kHasSpareRegisters ? 40 : 24;
     constexpr int kHelperRegisters = kConverters > 1 ? 88 : kConverters ? 48 : kProducerRegisters;
     constexpr int kPool = 65536 / kThreads / 8 * 8 * (kConsumers + kHelpers);  // of one thread in each warpgroup
     constexpr int kConsumerRegisters = (kPool - kHelpers * kHelperRegisters) / kConsumers / 8 * 8;

@@ -8,6 +8,7 @@
 using namespace prims::attention;
 
 struct Consumer {
+    static constexpr bool kTakesTurns = kConsumers > 1 && !kIsLatent;
     using Scores = Array<f32, kBlockN / 2>;
     using StepFragment = ScoreFragment<Layout, false, kBlockN / 2>;
 
@@ -72,16 +73,38 @@ struct Consumer {
 
     // Ping-pong: named barrier 1 + g is warpgroup g's turn.
     PRIMS_INLINE void take_turn() const {
-        if (kConsumers > 1) named_sync(1 + warp / 4, 2 * kGroupThreads);
+        if (kTakesTurns) named_sync(1 + warp / 4, 2 * kGroupThreads);
     }
     PRIMS_INLINE void pass_turn() const {
-        if (kConsumers > 1) named_arrive(1 + (warp / 4 + 1) % kConsumers, 2 * kGroupThreads);
+        if (kTakesTurns) named_arrive(1 + (warp / 4 + 1) % kConsumers, 2 * kGroupThreads);
     }
 
     PRIMS_INLINE void start_qk(Scores& scores) {
         pipes.keys.wait();
         take_turn();
-        start_gemm_ss(scores, QueryTile{pipes.queries.data()}, strip() / 4, KeyTile{pipes.keys.data()});
+        const QueryTile queries = {pipes.queries.data()};
+        if constexpr (kIsLatent) start_gemm_ss<2>(scores, queries, 0, KeyTile{pipes.keys.data()}, warp / 4);
+        else start_gemm_ss(scores, queries, warp / 4, KeyTile{pipes.keys.data()});
+    }
+
+    // Each latent warpgroup has summed half of the columns, and both need the scores. A thread and its twin in the other
+    // swap eight at a time. Each writes to the slot that it read last, so one barrier a round is enough.
+    PRIMS_INLINE void add_other_half(Scores& scores) const {
+        using Four = Array<f32, 4>;
+        const auto slot = [&](int round, int part) {
+            const u32 thread = threadIdx.x ^ round % 2 * kGroupThreads;
+            return shared + Pipelines::kExchangeAt + sizeof(Four) * (part * 2 * kGroupThreads + thread);
+        };
+        static_assert(!kIsLatent || kBlockN % 32 == 0);
+#pragma unroll
+        for (int round = 0; round < kBlockN / 16; ++round) {
+#pragma unroll
+            for (int part = 0, i = 8 * round; part < 2; ++part, i += 4)
+                store_vector(slot(round, part), Four{scores[i], scores[i + 1], scores[i + 2], scores[i + 3]});
+            named_sync(1 + strip(), 2 * kLanes);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) scores[8 * round + i] += load_vector<Four>(slot(round + 1, i / 4))[i % 4];
+        }
     }
 
     PRIMS_INLINE void start_pv(bool accumulate) {
@@ -106,6 +129,7 @@ struct Consumer {
         fence_registers(scores);
         release_stage(pipes.keys, !maps.values_are_keys());
         if (is_last) pipes.queries.release(pipes.queries.stage()), pipes.queries.advance();
+        if constexpr (kIsLatent) add_other_half(scores);
         return softmax.update(params, fragment, scores);
     }
 
@@ -206,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         if constexpr (kConverters > 0) Converter{maps, params, work, pipes, shared, group}.run();
     };
     const auto produce = [&] { Producer<kToBlock>{maps, params, work, pipes}.run(); };
-    specialize_warps<kIsRagged, kIsRagged>(produce, consume, convert);
+    specialize_warps<kIsRagged || kIsLatent, kIsRagged>(produce, consume, convert);
 }
 
 #if PRIMS_COMBINES

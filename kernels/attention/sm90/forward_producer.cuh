@@ -41,7 +41,8 @@ struct Pipelines {
     static constexpr int kKeysAt = Queries::kBytes, kValuesAt = kKeysAt + (kIsLatent ? 0 : Keys::kBytes);
     static constexpr int kCodesAt = kValuesAt + Values::kBytes;
     static constexpr int kStoreAt = kCodesAt + KeyCodes::kBytes + ValueCodes::kBytes;
-    static constexpr int kBarriersAt = kStoreAt + StripStore::kBytes;
+    static constexpr int kExchangeAt = kStoreAt + StripStore::kBytes;  // 32 bytes for each consumer thread
+    static constexpr int kBarriersAt = kExchangeAt + (kIsLatent ? 2 * kGroupThreads * 32 : 0);
     static constexpr int kCodeBarriersAt = kBarriersAt + 2 * Keys::kBarrierBytes + Queries::kBarrierBytes;
     static_assert(kCodeBarriersAt + 2 * KeyCodes::kBarrierBytes == kSharedBytes);
     static_assert(!kIsLatent || (kKeyStages % 2 == 0 && LoadedValues::kBytes <= KeyTile::kBytes));
@@ -207,8 +208,10 @@ private:
         for (int i = 0; i < 8; i += 2) {
 #if PRIMS_CUDA
             Vector<f16, 2> pair;
-            const u16 two = codes.words[i / 4] >> i % 4 * 8;
-            if constexpr (is_same<Code, f8_e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair.words[0]) : "h"(two));
+            u16 two[2];
+            asm("mov.b32 {%0, %1}, %2;" : "=h"(two[0]), "=h"(two[1]) : "r"(codes.words[i / 4]));
+            if constexpr (is_same<Code, f8_e4m3>)
+                asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair.words[0]) : "h"(two[i / 2 % 2]));
             else pair.words[0] = __byte_perm(codes.words[i / 4], 0, i % 4 ? 0x3424 : 0x1404);
 #else
             const Code pair[] = {codes[i], codes[i + 1]};
