@@ -68,6 +68,7 @@ class Arguments:
             "Slopes": self._optional("alibi_slopes", 2),
             "kReadsEarly": False,
             "kHasWindow": op.reach[0] is not None,
+            "kAlignsSteps": op.reach[0] is not None and self.attr.deterministic,
             "kHasSoftcap": op.softcap is not None,
             "kInfAsZero": op.inf_as_zero,
         }

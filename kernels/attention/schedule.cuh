@@ -1,4 +1,6 @@
 // How a sequence falls into work tiles, and the table in which "attention/schedule.cu" lists those of a ragged batch.
+//
+// Generated: kAlignsSteps, that under a window a query meets its keys in the same steps whatever tile it is in.
 #pragma once
 
 #include "attention/sequences.cuh"
@@ -30,11 +32,10 @@ struct Tiling {
         return {sequence, tile, start, first < end ? ceil_div(end - start, step) : 0};
     }
 
-    // Of the queries from `own` to `last`. Steps count from the first key that any query sees. So none before it is
-    // read, and a query meets its keys in the same steps whatever tile it is in.
+    // Of the queries from `own` to `last`.
     PRIMS_INLINE Assignment keys_for(const Sequence& sequence, int tile, int own, int last) const {
-        const int origin = sequence.first_key(0) / grain * grain;
-        const int first = origin + (sequence.first_key(own) - origin) / step * step;
+        const int origin = sequence.first_key(0) / grain * grain, stride = kAlignsSteps ? step : grain;
+        const int first = origin + (sequence.first_key(own) - origin) / stride * stride;
         return {sequence, tile, first, ceil_div(maximum(sequence.end_of_keys(last) - first, 0), step)};
     }
 

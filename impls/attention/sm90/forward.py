@@ -79,9 +79,17 @@ def _tiles(attention: Attention, target: prims.Target) -> Iterator[AttentionTile
         if is_small and sizes.keys == sizes.queries and 1 < sizes.keys <= 64:
             decodes.reverse()
         keys = sizes.keys if sizes.keys == sizes.queries else LONG
-        keys = keys if op.reach[0] is None else min(keys, 2 * op.reach[0] + 1)  # as a triangle of the band's area
+        left, right = op.reach
+        band = left + right if left is not None and right is not None and left + right < keys // 2 else None
         depth = sizes.batch * attention.heads * (attention.head_dim + attention.value_dim)
-        shape = round_up(sizes.queries, 16), round_up(keys, 16), depth, op.reach[1] is not None
+        shape = (
+            round_up(sizes.queries, 16),
+            round_up(keys, 16),
+            depth,
+            right is not None,
+            band,
+            _packed_heads(attention),
+        )
         choices = (AttentionTile(2, 64 if is_small else 32, converters=1),) if converters else _narrow_tiles(attention)
         ranked = iter(_rank(choices, *shape, target))
     first = next(ranked)
@@ -100,22 +108,44 @@ def _narrow_tiles(attention: Attention) -> tuple[AttentionTile, ...]:
     """The first runs its scores fastest."""
     size = max(attention.head_dim, attention.value_dim)
     if size <= 64 and attention.is_simple:
-        return AttentionTile(3, 128), AttentionTile(2, 128), AttentionTile(2, 208), AttentionTile(2, 64)
+        for_windows = [AttentionTile(2, 144)] * (attention.op.reach[0] is not None)
+        return AttentionTile(3, 128), AttentionTile(2, 128), AttentionTile(2, 208), AttentionTile(2, 64), *for_windows
     if size <= 128:
         return AttentionTile(2, 128), AttentionTile(2, 64), *[AttentionTile(2, 160)] * attention.is_simple
     return (AttentionTile(2, 96 if size <= 192 and attention.is_simple else 64),)
 
 
+def _packed_heads(attention: Attention) -> int:
+    """Of a group, the most that may share a tile of a prompt."""
+    return widest_dividing(8, attention.sizes.group) if attention.op.is_ragged else 1
+
+
+def _heads_in(tile: AttentionTile, most: int) -> int:
+    """Each has whole strips."""
+    return min(lowest_bit(tile.rows // 16), most)
+
+
 @symbolic.pure
 def _rank(
-    tiles: tuple[AttentionTile, ...], queries: int, keys: int, depth: int, is_causal: bool, target: prims.Target
+    tiles: tuple[AttentionTile, ...],
+    queries: int,
+    keys: int,
+    depth: int,
+    is_causal: bool,
+    band: int | None,
+    heads: int,
+    target: prims.Target,
 ) -> list[AttentionTile]:
-    """By their padded scores, with what a causal diagonal cuts off. `depth` is a score's multiply-adds in all heads."""
+    """By their padded scores, with what a causal diagonal cuts off. `depth` is a score's multiply-adds in all heads.
+
+    A query sees `band` keys beside its own, if a window is that narrow. A tile may hold up to `heads` heads.
+    """
 
     def estimate_us(tile: AttentionTile, costs: Costs) -> float:
-        columns = padded(keys, tile.step, costs)
-        columns = columns / 2 + tile.rows if is_causal else columns
-        scores = round_up(queries, tile.rows) * columns * (1 if tile == tiles[0] else costs.other_tiles)
+        length = tile.rows // _heads_in(tile, heads)
+        columns = padded(keys if band is None else band + length, tile.step, costs)
+        columns = columns / 2 + length if is_causal and band is None else columns
+        scores = round_up(queries, length) * columns * (1 if tile == tiles[0] else costs.other_tiles)
         return scores * depth * costs.fma_us / target.sm_count
 
     return MODEL.on(target).rank(tiles, estimate_us)
@@ -197,7 +227,9 @@ class Planner(NamedTuple):
 
     @property
     def _pack_bits(self) -> int:
-        return min((self.attention.sizes.group - 1).bit_length(), 6) if self.tile.decodes else 0
+        if self.tile.decodes:
+            return min((self.attention.sizes.group - 1).bit_length(), 6)
+        return _heads_in(self.tile, _packed_heads(self.attention)).bit_length() - 1
 
     @property
     def _packs(self) -> int:
@@ -284,7 +316,10 @@ class Planner(NamedTuple):
         attention, op, (_, kv_heads, group, *_) = self.attention, self.attention.op, self.attention.sizes
         column, position, (_, head_stride), batches = axes_of(attention.views["queries"])
         axes = [column, (group, head_stride), position, (kv_heads, group * head_stride), batches]
-        members: list[Value] = [tensor_map("queries", axes, (1 << self._pack_bits, self._length))]
+        box = [1 << self._pack_bits, self._length]
+        if self._pack_bits and not self.tile.decodes:
+            axes[1:3], box = axes[2:0:-1], box[::-1]
+        members: list[Value] = [tensor_map("queries", axes, box)]
         for name in ("keys", "values"):
             desc = as_pairs(attention.views[name]) if self.tile.converters else attention.views[name]
             members.append(row_map(name, desc, self._page_rows, op.is_ragged))
@@ -305,7 +340,7 @@ class Planner(NamedTuple):
         constants = {**attention.constants(self._slices), **types, **map_types}
         constants |= {"kQueryStages": stages.queries, "kKeyStages": stages.keys, "kCodeStages": stages.codes}
         constants |= {"kMaySplit": tile.decodes, "kOrder": int(order), "kPageRows": self._page_rows}
-        constants["kReadsEarly"] = order == Order.IN_CLUSTER
+        constants |= {"kReadsEarly": order == Order.IN_CLUSTER, "kPackBits": 0 if tile.decodes else self._pack_bits}
         main = launch(
             "sdpa", attention, tile, stages.staged_panels, stages.shared_bytes, constants, blocks, [maps, *arguments]
         )

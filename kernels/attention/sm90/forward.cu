@@ -120,7 +120,8 @@ struct Consumer {
     }
 
     PRIMS_INLINE StepFragment fragment_of(const WorkTile& tile, int step) const {
-        const int key = tile.first + step * kBlockN, query = tile.query + (16 * strip() >> work.shift());
+        const int key = tile.first + step * kBlockN, row = 16 * strip();
+        const int query = kMaySplit ? tile.query + (row >> work.shift()) : work.row(params, tile, row).position;
         const bool on_edge = is_edge<false>(tile.sequence, query, key, kBlockN);
         return {params, tile.sequence, work.rows(params, tile, strip()), key, on_edge};
     }

@@ -20,7 +20,7 @@ using LoadedKeys = Tile<kBlockN, kConverters ? kHeadDim / 2 : kHeadDim>;
 using LoadedValues = Tile<kBlockN, kConverters ? kValueDim / 2 : kIsLatent ? kSlices * kSliceDim : kValueSlice>;
 
 struct Maps {
-    TensorMap queries;  // (column, head in its group, query, group, batch)
+    TensorMap queries;  // (column, head in its group, query, group, batch). With kPackBits the query comes first
     SideMap<true> keys, values;
     conditional<(kStagedPanels > 0), SideMap<false>, Absent> dst;
     KeyScale key_scale;
@@ -122,8 +122,9 @@ private:
     }
 
     PRIMS_INLINE void load_queries(const WorkTile& tile) {
-        const int batch = kPacksQueries ? 0 : tile.sequence.batch;
-        const Coordinates<5> corner = {0, tile.member, tile.sequence.query_row(tile.query), tile.kv_head, batch};
+        const int batch = kPacksQueries ? 0 : tile.sequence.batch, row = tile.sequence.query_row(tile.query);
+        Coordinates<5> corner = {0, tile.member, row, tile.kv_head, batch};
+        if (kPackBits) corner[1] = row, corner[2] = tile.member;
         if (lane() == 0) QueryTile{pipes.queries.data()}.load(maps.queries, corner, pipes.queries.acquire());
         pipes.queries.advance();
     }

@@ -4,6 +4,8 @@
 //     kBlockN     the keys in a step
 //     kPageRows   the keys in a TMA box: all of a step, or as many as lie together in a page
 //     kMaySplit   the decode form: split-KV, and GQA packing, whose rows are (query, head of the group)
+//     kPackBits   otherwise a tile has 2^kPackBits heads of a group, one after the other. Fewer queries in a tile waste
+//                 less at the diagonal, at a window's edge and at a sequence's end
 //     kOrder      an Order
 #pragma once
 
@@ -30,20 +32,29 @@ struct Work {
     Schedule schedule;
     StreamK stream_k;
     Divisor splits, packs, kv_heads;  // the modes of a head's number, after its slice and before its sequence
-    u32 pack_bits;                    // GQA packing: 2^pack_bits heads in a tile
+    u32 pack_bits;                    // of the decode form: 2^pack_bits heads in a tile
 
-    PRIMS_INLINE int shift() const { return kMaySplit ? pack_bits : 0; }
+    PRIMS_INLINE int shift() const { return kMaySplit ? pack_bits : kPackBits; }
     PRIMS_INLINE Tiling tiling() const {
         return {false, kBlockM >> shift(), kBlockN, kIsPaged ? kPageRows : 1};
     }
 
     PRIMS_INLINE Row row(const Params& params, const WorkTile& tile, int row) const {
-        const int member = tile.member + (row & ((1 << shift()) - 1)), head = tile.kv_head * params.group;
-        if (kMaySplit && member >= params.group) return {tile.sequence.batch, head, tile.sequence.queries};
-        return {tile.sequence.batch, head + member, tile.query + (row >> shift())};
+        constexpr u32 kLength = kBlockM >> kPackBits;
+        const int head = tile.kv_head * params.group, batch = tile.sequence.batch;
+        if (!kMaySplit && kPackBits == 0) return {batch, head + tile.member, tile.query + row};
+        if (!kMaySplit) return {batch, head + tile.member + int(row / kLength), tile.query + int(row % kLength)};
+        const int member = tile.member + (row & ((1 << shift()) - 1));
+        if (member >= params.group) return {batch, head, tile.sequence.queries};
+        return {batch, head + member, tile.query + (row >> shift())};
     }
 
     PRIMS_INLINE Rows<Layout> rows(const Params& params, const WorkTile& tile, int warp) const {
+        if constexpr (!kMaySplit && kPackBits > 0) {  // a strip lies in one head
+            const auto [batch, head, position] = row(params, tile, 16 * warp);
+            const int upper = position + Layout::row_offset(0), lower = position + Layout::row_offset(1);
+            return {Row{batch, head, upper}, Row{batch, head, lower}};
+        }
         return {row(params, tile, 16 * warp + Layout::row_offset(0)),
                 row(params, tile, 16 * warp + Layout::row_offset(1))};
     }
