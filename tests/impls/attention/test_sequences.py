@@ -11,6 +11,7 @@ D = prims.MemoryDesc
 PER_HEAD = D((4,), "f32")
 MODIFIERS = {"window_size": (70, 0), "softcap": 3, "sinks": PER_HEAD}
 SCALES = Attr(scales={"keys": Scale(), "values": Scale((1,))})
+GRADIENTS = ("diff_dst", "diff_queries", "diff_keys", "diff_values", "diff_sinks")
 RNG = np.random.default_rng(0)
 
 
@@ -90,6 +91,48 @@ def test_every_instance_in_the_emulator(arch, name):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_default_instances_on_a_gpu(name):
     check(name, "gpu", "hopper:*,mma:*", every_instance=False)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("prop", ["forward_training", "backward"])
+def test_dropout_goes_by_positions_in_a_sequence(sm90_engine, prop):
+    op = packed(prop=prop, window_size=(70, 3), causal=None)
+    testing.assert_correct(op, sm90_engine, Attr(dropout=True), skip="generic:*", every_instance=False)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("impl", ["hopper:*", "mma:*", "generic:*"])
+def test_a_coarse_row_recomputes_its_softmax_with_its_sink(sm90_engine, impl):
+    queries, keys, offsets = D((70, 4, 16), "f16"), D((70, 2, 16), "f16"), D((3,), "s32")
+    op = prims.Sdpa(
+        queries,
+        keys,
+        keys,
+        D((1,), "f32"),
+        cu_seqlens_q=offsets,
+        cu_seqlens_k=offsets,
+        window_size=(20, 0),
+        sinks=PER_HEAD,
+        prop="backward",
+    )
+    inputs = dict(with_nan_unused(op).inputs) | {"mask": np.array([300.0]), "sinks": 300.0 + np.arange(4)}
+    given = {name: x for name, x in inputs.items() if name not in ("dst", "workspace", "diff_dst")}
+    forward = prims.PrimitiveDesc(op.replace(prop="forward_training", **dict.fromkeys(GRADIENTS)), "cpu")
+    testing.assert_correct(
+        op, sm90_engine, impl=impl, inputs=inputs | testing.run(forward, **given), every_instance=False
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("impl", ["*", "mma:*", "generic:*"])
+def test_a_bad_value_gives_nan_in_the_gradients_that_it_affects(impl):
+    q, offsets, lengths = normal(9, 2, 16), np.array([0, 4, 9]), np.array([4, 5])
+    good = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "seqlens_k": lengths, "sinks": normal(2)}
+    saved = ops.sdpa(q, q, q, training=True, **good)._asdict()
+    for change, first_bad in (({"seqlens_k": np.array([4, 6])}, 4), ({"cu_seqlens_k": np.array([0, 10, 9])}, 0)):
+        *gradients, diff_sinks = ops.sdpa_backward(q, q, q, q, **saved, **good | change, engine="gpu", impl=impl)
+        assert np.isnan(diff_sinks).all()
+        assert (np.isnan(gradients) == (np.arange(9) >= first_bad)[:, None, None]).all()
 
 
 def normal(*shape):
