@@ -66,7 +66,6 @@ class Arguments:
             **{type: self._optional(name) for type, name in zip(_INDEX_TYPES, INDICES, strict=True)},
             "Sinks": self._optional("sinks"),
             "Slopes": self._optional("alibi_slopes", 2),
-            "kReadsEarly": False,
             "kHasWindow": op.reach[0] is not None,
             "kAlignsSteps": op.reach[0] is not None and self.attr.deterministic,
             "kHasSoftcap": op.softcap is not None,

@@ -46,10 +46,10 @@ class Backward:
         places = prims.Scratch(self.planes_at), prims.Scratch(self._ends_at)
         return prims.Struct((*places, longs([self.plane_bytes // 4, self._attention.pitch])))
 
-    def schedule(self, which: Pass, slices: int) -> prims.Struct:
+    def schedule(self, which: Pass, slices: int, target: prims.Target) -> prims.Struct:
         """The value of a gradient kernel's `Schedule`."""
         units = slices * (1 if which.by_keys else self._attention.sizes.group)
-        return self.tables[which].schedule(units) if self.tables else schedule.NO_SCHEDULE
+        return self.tables[which].schedule(units, target) if self.tables else schedule.NO_SCHEDULE
 
     def plan(self, gradients: Sequence[prims.Launch], name: str, target: prims.Target) -> prims.Plan:
         attention, tables = self._attention, list(self.tables.values())
@@ -68,7 +68,7 @@ class Backward:
         places = prims.Scratch(self.planes_at), prims.Scratch(self._terms_at), prims.Scratch(self._ends_at)
         numbers = [sizes.kv_heads, sizes.group, self.plane_bytes // 4, attention.pitch, sizes.value_size]
         numbers += [self._head_rows, by_queries.rows if by_queries else 0]
-        listed = by_queries.schedule(1) if by_queries else schedule.NO_SCHEDULE
+        listed = by_queries.schedule(1, target) if by_queries else schedule.NO_SCHEDULE
         work = prims.Struct((arguments.batch(dtypes.s32), arguments.per_head(), listed, *places, longs(numbers)))
 
         constants = arguments.constants(dtypes.s32) | inputs | {"SinkEpilogue": sink_epilogue}

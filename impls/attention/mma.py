@@ -260,7 +260,7 @@ class Planner(NamedTuple):
         splits = attention.split_kv(kv_heads * tiles, slices, tile.step, target.sm_count * occupancy * may_split)
 
         types, output = attention.output(self._vector, splits, prims.Scratch() if splits > 1 else None)
-        listed = table.schedule(slices.number) if table else schedule.NO_SCHEDULE
+        listed = table.schedule(slices.number, target) if table else schedule.NO_SCHEDULE
         is_streamlined, heads = self._is_streamlined(tile), batch * kv_heads
         last = min(heads, ceil_div(2 * target.sm_count * occupancy, tiles)) if is_streamlined and op.causal else 1
         work = prims.Struct((listed, ints([*divisors(tiles, splits, kv_heads, group, last), heads - last])))
@@ -282,7 +282,7 @@ class Planner(NamedTuple):
         tiles = ceil_div(length, tile.rows)
         types, gradients = attention.gradients(which, self._vector)
         tensors = dict(zip(("OwnFirst", "OwnSecond", "OtherFirst", "OtherSecond"), which.tensors, strict=True))
-        listed = backward.schedule(which, self._slices(tile, which).number)
+        listed = backward.schedule(which, self._slices(tile, which).number, self.target)
         arguments = [backward.row_stats(), gradients, prims.Struct((listed, ints(divisors(tiles, heads, group))))]
         blocks = heads * (backward.tables[which].capacity if backward.tables else batch * tiles)
         return self._launch(which, tile, blocks, tensors, types, arguments)

@@ -13,6 +13,7 @@ from .arguments import Arguments
 _THREADS, _BUCKET_BITS = 512, 8
 _HEADER_BYTES, _ENTRY_BYTES = 64, 64
 _SECTION_BYTES = 2**25  # of the tensors that a section's tiles sweep, which should stay in L2
+_SECTION_ROUNDS = 8  # of a tile for each SM. With fewer, dealing back and forth no longer evens out the blocks' work
 
 NO_SCHEDULE = prims.Struct((codegen.longs([0, 0]), ints([0] * 4)))
 
@@ -41,16 +42,16 @@ class Table(NamedTuple):
     def end(self) -> int:
         return self.offset + _HEADER_BYTES + _ENTRY_BYTES * self.capacity
 
-    def schedule(self, units_per_group: int) -> prims.Struct:
+    def schedule(self, units_per_group: int, target: prims.Target) -> prims.Struct:
         """The value of `Schedule`, for a kernel that has that many units for each key/value head."""
         op, kv_heads = self.op, self.op.sizes.kv_heads
         swept = (op.queries, op.dst) if self.by_keys else (op.keys, op.values)
         swept_bytes = sum([desc.size * desc.dtype.bits // 8 for desc in swept])
-        sections = next(
-            n
-            for n in range(1, kv_heads + 1)
-            if kv_heads % n == 0 and (swept_bytes <= n * _SECTION_BYTES or n == kv_heads)
-        )
+        rounds = self.capacity * kv_heads * units_per_group // target.sm_count
+        sections = 1
+        for count in [count for count in range(2, kv_heads + 1) if kv_heads % count == 0]:
+            if swept_bytes > sections * _SECTION_BYTES and rounds >= count * _SECTION_ROUNDS:
+                sections = count
         return prims.Struct((*self._places(), ints([*divisors(kv_heads // sections * units_per_group), sections])))
 
     def value(self) -> prims.Struct:

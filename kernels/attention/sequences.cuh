@@ -7,7 +7,6 @@
 //     Position       s32 or s64
 //     QueryOffsets, KeyOffsets, KeyLengths, PageTable, or Absent
 //     kHasWindow     whether a query's keys are bounded on the left
-//     kReadsEarly    a prefetch reads the indices before the previous kernel has ended, so they must stay out of L1
 #pragma once
 
 #include "common/divisor.cuh"
@@ -69,7 +68,9 @@ struct Sequence : Extent {
 // Where a key lies along axes 0 and 2.
 struct Slot { Position batch, row; };
 
-struct Batch {
+// With kIsEarly it is read for a prefetch, before the previous kernel has ended, so its indices must stay out of L1.
+template <bool kIsEarly>
+struct BatchOf {
     QueryOffsets query_offsets;
     KeyOffsets key_offsets;
     KeyLengths key_lengths;
@@ -140,7 +141,7 @@ private:
     static PRIMS_INLINE i64 read(Absent, const Index<2>&) { return 0; }
     template <class Given>
     static PRIMS_INLINE i64 read(const Given& given, const typename Given::At& at) {
-        using Element = conditional<kReadsEarly, const volatile typename Given::Element, typename Given::Element>;
+        using Element = conditional<kIsEarly, const volatile typename Given::Element, typename Given::Element>;
         return static_cast<Element*>(given.data)[given.offset(at)];
     }
 
@@ -163,5 +164,6 @@ private:
         count = end - start;
     }
 };
+using Batch = BatchOf<false>;
 
 }  // namespace prims::attention

@@ -61,7 +61,9 @@ def _gradients(
     scheduler, blocks = tile_scheduler(batch * heads * slices.number, ceil_div(length, tile.rows), target)
     if backward.tables:
         blocks = min(backward.tables[which].capacity * heads * slices.number, target.sm_count)
-    work = prims.Struct((ints(scheduler), backward.schedule(which, slices.number), ints(divisors(group, kv_heads))))
+    work = prims.Struct(
+        (ints(scheduler), backward.schedule(which, slices.number, target), ints(divisors(group, kv_heads)))
+    )
 
     is_staged = all(is_storable(attention, name) for name in which.gradients if name)
     staged = memory.staged_panels(tile, target) if is_staged else 0

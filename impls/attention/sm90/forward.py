@@ -40,6 +40,7 @@ from .common import (
 CODES = (dtypes.f8_e4m3, dtypes.f8_e5m2)
 
 _MAX_STAGES = 8
+_IN_FLIGHT_BYTES = 2**17  # with more, blocks that read the heads of one page drift apart, and DRAM loses its locality
 _EXCHANGE_BYTES = 8192  # through which a latent kernel's warpgroups add their scores
 _CLUSTER_BYTES = 2**24  # up to this much cache, the launch that a cluster saves counts for more than idle SMs
 _STARTUP_KEYS, _LEAST_SHARE_KEYS = 64, 256  # of stream-K: what a sequence costs beyond its keys; the shortest share
@@ -65,7 +66,7 @@ def _tiles(attention: Attention, target: prims.Target) -> Iterator[AttentionTile
     """The default first. It does not depend on the number of keys, unless that is also the number of queries."""
     op, sizes, slices = attention.op, attention.planned, slices_of(attention, None)
     if op.is_latent and attention.is_simple and 256 < attention.value_dim <= 512 and attention.head_dim <= 576:
-        yield from (AttentionTile(2, step, True, is_latent=True) for step in (32, 64))
+        yield AttentionTile(2, 32, True, is_latent=True)
     if attention.is_wide:
         tiles = wide_tiles(attention, None, target)
         decodes = [tile._replace(decodes=True) for tile in tiles]
@@ -198,7 +199,7 @@ class Planner(NamedTuple):
             blocks = batch * units * splits
         elif order == Order.SORTED:
             table = schedule.Table(attention.op, 0, False, self._length, tile.step, self._grain)
-            listed, scratch_bytes = table.schedule(units // self._tiles // kv_heads), table.end
+            listed, scratch_bytes = table.schedule(units // self._tiles // kv_heads, target), table.end
             before = [schedule.fill(attention.arguments, [table], target)]
             blocks = min(table.capacity * units // self._tiles, target.sm_count)
         elif order == Order.STREAM_K:
@@ -308,6 +309,8 @@ class Planner(NamedTuple):
         else:
             keys, codes = min(2 + spare // memory.stage_bytes, _MAX_STAGES), 0
             keys -= keys % 2 * tile.is_latent
+            if order == Order.STREAM_K and memory.stage_bytes < _IN_FLIGHT_BYTES // 3:
+                keys = min(keys, ceil_div(_IN_FLIGHT_BYTES, memory.stage_bytes))
         used = queries * memory.own_bytes + keys * memory.stage_bytes + codes * code_bytes + exchange_bytes
         return Stages(queries, keys, codes, staged, used + staging_bytes(tile, staged))
 
@@ -340,7 +343,7 @@ class Planner(NamedTuple):
         constants = {**attention.constants(self._slices), **types, **map_types}
         constants |= {"kQueryStages": stages.queries, "kKeyStages": stages.keys, "kCodeStages": stages.codes}
         constants |= {"kMaySplit": tile.decodes, "kOrder": int(order), "kPageRows": self._page_rows}
-        constants |= {"kReadsEarly": order == Order.IN_CLUSTER, "kPackBits": 0 if tile.decodes else self._pack_bits}
+        constants |= {"kPackBits": 0 if tile.decodes else self._pack_bits}
         main = launch(
             "sdpa", attention, tile, stages.staged_panels, stages.shared_bytes, constants, blocks, [maps, *arguments]
         )

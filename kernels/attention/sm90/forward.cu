@@ -26,10 +26,10 @@ struct Consumer {
     Array<f32, kValueSlice / 2> acc;
 
     PRIMS_INLINE void run() {
-        Cursor<> cursor(params, work);
+        Cursor<Batch> cursor(params.batch, work);
         WorkTile tile;
         list_split_sequence({});
-        if (!cursor.next(params, work, tile)) return;
+        if (!cursor.next(params.batch, work, tile)) return;
         bool is_whole = is_sound(params, tile, kBlockN);
         if (warp / 4 == kConsumers - 1) pass_turn();
 
@@ -38,8 +38,8 @@ struct Consumer {
         pipes.queries.wait();
         start_qk(first);
         pass_turn();
-        wgmma_wait<0>();
-        update_softmax(first, fragment, tile.steps == 1);
+        await_qk(first, tile.steps == 1);
+        softmax.update(params, fragment, first);
         probabilities = pack<Operand>(first);
         for (;;) {
 #pragma unroll 1
@@ -47,7 +47,7 @@ struct Consumer {
             const WorkTile done = tile;
             const OnlineSoftmax<Layout> finished = softmax;
             softmax = {};
-            const bool goes_on = cursor.next(params, work, tile), was_whole = is_whole;
+            const bool goes_on = cursor.next(params.batch, work, tile), was_whole = is_whole;
             if (goes_on) {
                 is_whole = is_sound(params, tile, kBlockN);
                 pipes.queries.wait();
@@ -59,6 +59,53 @@ struct Consumer {
             write(done, finished, was_whole);
             if (!goes_on) return store.close();
         }
+    }
+
+    // A latent kernel's warpgroups move in step, so neither hides the other's softmax. Its Q @ K.T runs a step ahead
+    // instead, and a softmax overlaps both GEMMs.
+    PRIMS_INLINE void run_latent() {
+        Cursor<Batch> cursor(params.batch, work);
+        list_split_sequence({});
+        for (WorkTile tile; cursor.next(params.batch, work, tile); softmax = {}) {
+            const bool is_whole = is_sound(params, tile, kBlockN);
+            Scores scores;
+            pipes.queries.wait();
+            start_qk(scores);
+            await_qk(scores, tile.steps == 1);
+            add_other_half(scores);
+            softmax.update(params, fragment_of(tile, 0), scores);
+            probabilities = pack<Operand>(scores);
+            if (tile.steps > 1) {
+                start_qk(scores);
+                await_qk(scores, tile.steps == 2);
+#pragma unroll 1
+                for (int step = 1; step < tile.steps - 1; ++step) advance_latent<true>(tile, step, scores);
+                advance_latent<false>(tile, tile.steps - 1, scores);
+            }
+            fence_registers(acc);
+            start_pv(tile.steps > 1);
+            await_pv();
+            write(tile, softmax, is_whole);
+        }
+    }
+
+    // Like `advance`, but this step's `scores` are ready. It replaces them with the next one's.
+    template <bool kHasNext>
+    PRIMS_INLINE void advance_latent(const WorkTile& tile, int step, Scores& scores) {
+        Scores next;
+        fence_registers(acc);
+        start_pv(step > 1);
+        if constexpr (kHasNext) start_qk(next);
+        add_other_half(scores);
+        wgmma_wait<kHasNext>();
+        release_stage(pipes.values);
+        const auto scales = softmax.update(params, fragment_of(tile, step), scores);
+        fence_registers(scores);
+        if constexpr (kHasNext) pin_arithmetic(pipes.keys), await_qk(next, step == tile.steps - 2);
+        fence_registers(acc);
+        softmax.rescale(acc, scales);
+        probabilities = pack<Operand>(scores);
+        if constexpr (kHasNext) scores = next;
     }
 
     // This warp's place among the tile's strips, and its slice.
@@ -107,6 +154,15 @@ struct Consumer {
         }
     }
 
+    // kLater wgmma groups may go on.
+    template <int kLater = 0>
+    PRIMS_INLINE void await_qk(Scores& scores, bool is_last) {
+        wgmma_wait<kLater>();
+        fence_registers(scores);
+        release_stage(pipes.keys, !maps.values_are_keys());
+        if (is_last) pipes.queries.release(pipes.queries.stage()), pipes.queries.advance();
+    }
+
     PRIMS_INLINE void start_pv(bool accumulate) {
         pipes.values.wait();
         const int left = kIsLatent ? warp / 4 * kSliceDim : 0;
@@ -126,14 +182,6 @@ struct Consumer {
         return {params, tile.sequence, work.rows(params, tile, strip()), key, on_edge};
     }
 
-    PRIMS_INLINE Array<f32, 2> update_softmax(Scores& scores, const StepFragment& fragment, bool is_last) {
-        fence_registers(scores);
-        release_stage(pipes.keys, !maps.values_are_keys());
-        if (is_last) pipes.queries.release(pipes.queries.stage()), pipes.queries.advance();
-        if constexpr (kIsLatent) add_other_half(scores);
-        return softmax.update(params, fragment, scores);
-    }
-
     // Accumulates P @ V for the pending probabilities, and replaces them with this step's.
     PRIMS_INLINE Array<f32, 2> advance(const WorkTile& tile, int step, bool accumulate) {
         Scores scores;
@@ -142,8 +190,8 @@ struct Consumer {
         start_qk(scores);
         start_pv(accumulate);
         pass_turn();
-        wgmma_wait<1>();
-        const auto scales = update_softmax(scores, fragment, step == tile.steps - 1);
+        await_qk<1>(scores, step == tile.steps - 1);
+        const auto scales = softmax.update(params, fragment, scores);
         fence_registers(scores);
         pin_arithmetic(pipes.values);
         await_pv();
@@ -221,16 +269,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
     // L2 prefetch under PDL: L2 is coherent, so a decode's first K and V may leave DRAM while the previous kernel ends.
     // That may still change the lengths and pages, which then only makes the hint a wrong one.
-    if (kMaySplit && (kIsRagged ? kReadsEarly && warp_index() == 1 : threadIdx.x == 32))
-        Producer<kToCache>{maps, params, work, pipes}.run();
+    if (kMaySplit && kOrder != kSorted && (kIsRagged ? warp_index() == 1 : threadIdx.x == 32))
+        Producer<kToCache>{maps, reinterpret_cast<const BatchOf<true>&>(params.batch), work, pipes}.run();
 
     const auto consume = [&](int warp) {
-        Consumer{maps, params, output, work, pipes, shared, {base + Pipelines::kStoreAt, warp}, warp}.run();
+        Consumer consumer = {maps, params, output, work, pipes, shared, {base + Pipelines::kStoreAt, warp}, warp};
+        if constexpr (kIsLatent) consumer.run_latent();
+        else consumer.run();
     };
     const auto convert = [&](int group) {
-        if constexpr (kConverters > 0) Converter{maps, params, work, pipes, shared, group}.run();
+        if constexpr (kConverters > 0) Converter{maps, params.batch, work, pipes, shared, group}.run();
     };
-    const auto produce = [&] { Producer<kToBlock>{maps, params, work, pipes}.run(); };
+    const auto produce = [&] { Producer<kToBlock>{maps, params.batch, work, pipes}.run(); };
     specialize_warps<kIsRagged || kIsLatent, kIsRagged>(produce, consume, convert);
 }
 

@@ -86,17 +86,18 @@ struct Box { int batch, row, rows; };
 // are made a round ahead.
 template <Delivery kHow>
 struct Producer {
+    using Batch = BatchOf<kHow == kToCache>;
     static constexpr int kBoxes = kBlockN / kPageRows, kStepsPerRound = kIsPaged ? 32 / kBoxes : 1;
     static_assert(kBlockN % kPageRows == 0 && kPageRows % 8 == 0 && kBoxes <= 32);
 
     const Maps& maps;
-    const Params& params;
+    const Batch& batch;
     const Work& work;
     Pipelines pipes;
 
     PRIMS_INLINE void run() {
-        Cursor<> cursor(params, work);
-        for (WorkTile tile; cursor.next(params, work, tile);) {
+        Cursor<Batch> cursor(batch, work);
+        for (WorkTile tile; cursor.next(batch, work, tile);) {
             const int steps = kHow == kToCache ? 1 : tile.steps;
             Box box, upcoming = find_box(tile, 0);
             if (kHow != kToCache) load_queries(tile);
@@ -117,13 +118,13 @@ private:
         const Sequence& sequence = tile.sequence;
         const int key = tile.first + step * kBlockN + lane() * kPageRows;
         if (kIsPaged && (key >= sequence.keys || step + lane() / kBoxes >= tile.steps)) return {};
-        const Slot slot = params.batch.slot(sequence, key);
+        const Slot slot = batch.slot(sequence, key);
         return {slot.batch, slot.row, kIsPaged && slot.batch < 0 ? 0 : sequence.keys - key};
     }
 
     PRIMS_INLINE void load_queries(const WorkTile& tile) {
-        const int batch = kPacksQueries ? 0 : tile.sequence.batch, row = tile.sequence.query_row(tile.query);
-        Coordinates<5> corner = {0, tile.member, row, tile.kv_head, batch};
+        const int index = kPacksQueries ? 0 : tile.sequence.batch, row = tile.sequence.query_row(tile.query);
+        Coordinates<5> corner = {0, tile.member, row, tile.kv_head, index};
         if (kPackBits) corner[1] = row, corner[2] = tile.member;
         if (lane() == 0) QueryTile{pipes.queries.data()}.load(maps.queries, corner, pipes.queries.acquire());
         pipes.queries.advance();
@@ -152,15 +153,15 @@ private:
 // A warpgroup that turns tiles of codes into tiles of Operands. With two, one has the keys and the other the values.
 struct Converter {
     const Maps& maps;
-    const Params& params;
+    const Batch& batch;
     const Work& work;
     Pipelines pipes;
     u8* shared;
     int group;
 
     PRIMS_INLINE void run() {
-        Cursor<> cursor(params, work);
-        for (WorkTile tile; cursor.next(params, work, tile);) {
+        Cursor<Batch> cursor(batch, work);
+        for (WorkTile tile; cursor.next(batch, work, tile);) {
             const Index<4> head = {tile.sequence.batch, tile.kv_head};
             const f32 key_scale = load_or(maps.key_scale, head, 1.f);
             const f32 value_scale = load_or(maps.value_scale, head, 1.f);

@@ -69,12 +69,12 @@ struct Work {
 };
 
 // `next` gives the block's tiles in turn, and false after its last. In a ragged batch a whole warp makes each call.
-template <int kWhich = kOrder>
+template <class Batch, int kWhich = kOrder>
 class Cursor {
 public:
-    PRIMS_INLINE Cursor(const Params&, const Work&) {}
+    PRIMS_INLINE Cursor(const Batch&, const Work&) {}
 
-    PRIMS_INLINE bool next(const Params& params, const Work& work, WorkTile& tile) {
+    PRIMS_INLINE bool next(const Batch& batch, const Work& work, WorkTile& tile) {
         u32 number = blockIdx.x;
         Assignment& assignment = tile;
         if constexpr (kWhich == kSorted) {
@@ -86,7 +86,7 @@ public:
             if (kWhich == kInCluster ? turn_++ > 0 : !work.scheduler.next(turn_, number, rank)) return false;
             work.place(tile, number);
             if (kWhich == kInCluster) rank = work.scheduler.tiles.take(number);
-            assignment = work.tiling().assign(params.batch.sequence(number), work.scheduler.tiles.size - 1 - rank);
+            assignment = work.tiling().assign(batch.sequence(number), work.scheduler.tiles.size - 1 - rank);
             if (kMaySplit) work.tiling().keep_split(assignment, tile.split.index, work.splits);
             tile.split.count = work.splits.size, tile.split.first_slot = number * work.splits.size;
         }
@@ -99,20 +99,20 @@ private:
     u32 turn_ = 0;
 };
 
-template <>
-class Cursor<kStreamK> {
+template <class Batch>
+class Cursor<Batch, kStreamK> {
 public:
-    PRIMS_INLINE Cursor(const Params& params, const Work& work)
-        : share_(params.batch, work.tiling(), work.stream_k, work.stream_k.units.divide(blockIdx.x)) {}
+    PRIMS_INLINE Cursor(const Batch& batch, const Work& work)
+        : share_(batch, work.tiling(), work.stream_k, work.stream_k.units.divide(blockIdx.x)) {}
 
     // Only the rows after the last sequence, and a sequence that is too long, have more tiles than there are units for.
-    PRIMS_INLINE bool next(const Params& params, const Work& work, WorkTile& tile) {
+    PRIMS_INLINE bool next(const Batch& batch, const Work& work, WorkTile& tile) {
         const int length = work.tiling().rows;
         if (kPacksQueries && has_begun_ && (tile.query += work.scheduler.tiles.size * length) < tile.sequence.queries)
             return true;
         has_begun_ = true;
         do {
-            if (!share_.next(params.batch, work.tiling(), work.stream_k, tile, tile.split)) return false;
+            if (!share_.next(batch, work.tiling(), work.stream_k, tile, tile.split)) return false;
             u32 share = blockIdx.x, unit = work.stream_k.units.take(share);
             work.place(tile, unit);
             tile.query = unit * length;
@@ -121,7 +121,7 @@ public:
     }
 
 private:
-    ShareCursor share_;
+    ShareCursor<Batch> share_;
     bool has_begun_ = false;
 };
 

@@ -17,6 +17,7 @@ struct StreamK {
 };
 
 // A block's way through its share. A whole warp makes each call.
+template <class Batch>
 class ShareCursor {
 public:
     PRIMS_INLINE ShareCursor(const Batch& batch, const Tiling& tiling, const StreamK& plan, int share) : share_(share) {
@@ -27,19 +28,16 @@ public:
             if (index >= batch.size + kIsPacked) return 0;
             return cost(plan, whole(batch, tiling, index));
         };
-        int total = 0;
+        // Each lane sums a run of sequences, so that the search below starts at most a run before the share.
+        const int run = ceil_div(batch.size + kIsPacked, kLanes);
+        int own = 0;
 #pragma unroll 4
-        for (int first = 0; first < batch.size + kIsPacked; first += kLanes) total += cost_of(first + lane_id());
-        total = reduce::wave(total, reduce::Add());
+        for (int i = 0; i < run; ++i) own += cost_of(lane_id() * run + i);
+        const int run_end = reduce::prefix_sum(own), total = shuffle(run_end, kLanes - 1);
         quota_ = maximum(int(plan.shares.divide(total + plan.shares.size - 1)), plan.least_quota);
-
-        // Passes over the sequences that end before the share starts.
-        for (int passed = kLanes; passed == kLanes && index_ < batch.size + kIsPacked; index_ += passed) {
-            const int end = start_ + reduce::prefix_sum(cost_of(index_ + lane_id()));
-            passed = reduce::wave(int(end <= share * quota_), reduce::Add());
-            const int last_end = shuffle(end, maximum(passed - 1, 0));
-            start_ = passed ? last_end : start_;
-        }
+        index_ = pass_over(run_end) * run;
+        for (int passed = kLanes; run > 1 && passed == kLanes && index_ < batch.size + kIsPacked; index_ += passed)
+            passed = pass_over(start_ + reduce::prefix_sum(cost_of(index_ + lane_id())));
     }
 
     // The next sequence that has steps in the share, and those steps. Returns false after the last.
@@ -61,6 +59,13 @@ public:
     }
 
 private:
+    // Given where each lane's sequences end, it moves past the lanes that end before the share, and counts them.
+    PRIMS_INLINE int pass_over(int end) {
+        const int passed = __popc(ballot(end <= share_ * quota_)), last_end = shuffle(end, maximum(passed - 1, 0));
+        start_ = passed ? last_end : start_;
+        return passed;
+    }
+
     PRIMS_INLINE Assignment whole(const Batch& batch, const Tiling& tiling, int index) const {
         const Sequence sequence = batch.sequence(index, offsets_are_valid_);
         return tiling.keys_for(sequence, 0, 0, sequence.queries - 1);
