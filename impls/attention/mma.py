@@ -311,6 +311,7 @@ class Planner(NamedTuple):
             inputs.append(piece.value)
         declarations |= {"kWarps": tile.warps, "kStrips": tile.strips, "kBlockN": tile.step, "kStages": tile.stages}
         limit = _MAX_ACC_WITH_PREFETCH_ON_WMMA if self.cores.family == "wmma" else _MAX_ACC_WITH_PREFETCH
+        limit -= 16 * (attention.op.is_ragged and self.cores.family == "wmma")  # a sequence's extent takes registers
         declarations |= {"kPrefetches": self._registers(tile) <= limit, "kSharedBytes": shared_bytes}
         declarations["kTileK"] = tile.k_tile_bytes // self.cores.dtype.itemsize
         entry, file = ("sdpa_backward", "attention/mma_backward.cu") if which else ("sdpa", "attention/mma_forward.cu")
