@@ -15,15 +15,17 @@ from prims.dispatch.program import kernel_source
 from prims.dispatch.registry import read_table
 from prims.impls.conv.implicit_gemm import sm90 as conv
 from prims.impls.conv.implicit_gemm import sm90_small_f32
+from prims.impls.gemm.grouped import sm90 as grouped
 from prims.impls.gemm.sm90 import matmul
 from prims.impls.gemm.sm90.mma_types import MmaConfig
 from prims.impls.gemm.sm90.tiles import Store, can_pack, storage, tiles
-from prims.impls.linear import gated_mlp_sm90
+from prims.impls.linear import gated_mlp_sm90, moe_sm90
 from prims.kinds.post_ops import Binary, Eltwise, Sum
 from prims.runtime.compilers import compile_kernel
 
 H100 = prims.Target.named("sm_90a")
 TABLES = tuple(read_table("gemm/sm90/tiles.yaml"))
+GROUPED_TABLES = [table for table in TABLES if table.startswith("grouped")]
 desc = MemoryDesc.parse
 
 
@@ -141,8 +143,8 @@ def test_sizes_and_constants_are_no_part_of_the_source():
         pd = PrimitiveDesc(op, H100, Attr([prims.post_ops.Eltwise("relu", leak)]), impl="hopper:*/128x128_pingpong")
         return next(pd.plan.launches()).source
 
-    assert source(gemm(100, 64, 64), 0) == source(gemm(5000, 4096, 1000), 0.5)
-    assert source(layer(2, 64, 9, 3), 0) == source(layer(7, 256, 30, 5), 0.5)
+    assert source(gemm(100, 64, 640), 0.25) == source(gemm(5000, 4096, 1000), 0.5)
+    assert source(layer(2, 64, 9, 3), 0.25) == source(layer(7, 256, 30, 5), 0.5)
 
 
 @pytest.mark.parametrize(("dtype", "tag"), [("f32", "ba"), ("f16", "ba"), ("s8", "ba"), ("f8_e4m3", "Ab128a")])
@@ -256,7 +258,7 @@ def sampled_launches():
                 family = [word for word in words if word in main.source]
                 family += ["gathered"] * bool(re.search(r"(?s)tf32.*MatrixLoader<\d+, \d, 0", main.source))
                 reached[re.sub(r"split\d", "split", plan.name), *family].append((op, attr, plan.name))
-    assert len(reached) == sum(len(tiles(table)) for table in TABLES) + len(
+    assert len(reached) == sum(len(tiles(table)) for table in TABLES if table not in GROUPED_TABLES) + len(
         {each.warpgroups for each in sm90_small_f32.INSTANCES}
     )
     dice = random.Random(0)
@@ -270,3 +272,15 @@ def test_it_compiles_without_spills_or_serialized_wgmma(op, attr, instance):
         binary = compile_kernel(kernel_source(launch), H100)
         assert binary.resources(launch.entry).stack_bytes == 0
         assert "Potential Performance Loss" not in binary.log
+
+
+def test_the_grouped_tiles_compile_likewise(sample):
+    reached = {}
+    for impl in (grouped.GroupedMatmul(), moe_sm90.Moe()):
+        for op, attr in impl.examples(H100):
+            for plan in impl.instances(op, attr, H100):
+                if not re.search(r"unaligned|\+", plan.name):
+                    reached[plan.name, op.kind, op.src.dtype.bits, op.dst.ndim] = op, attr, plan.name
+    assert len(reached) == sum(len(tiles(table)) for table in GROUPED_TABLES)
+    for problem in sample(reached.values(), 1):
+        test_it_compiles_without_spills_or_serialized_wgmma(*problem)
