@@ -67,7 +67,9 @@ def plain(value: object) -> object:
 
 def machine_code(launch: prims.Launch, target: prims.Target) -> str:
     binary = compile_kernel(kernel_source(launch), target)
-    return digest(elf.functions(binary.image)[launch.entry], binary.resources(launch.entry))
+    return digest(
+        elf.functions(binary.image)[kernel_source(launch).symbol(launch.entry)], binary.resources(launch.entry)
+    )
 
 
 def record(options: argparse.Namespace) -> int:

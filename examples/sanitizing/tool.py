@@ -40,7 +40,7 @@ def read_output(output: str, pds: Sequence[prims.PrimitiveDesc]) -> tuple[list[F
             findings.append(Finding(current, files_of(current), message))
         elif title and not re.match(r"COMPUTE-SANITIZER|\w+ SUMMARY", title):
             # A report can be printed late, so it goes to the last problem that has the kernel which it names.
-            named = re.findall(r"(\w+)\+0x", title + details)
+            named = re.findall(r"(?:prims_)?(\w+)\+0x", title + details)
             suspects = [(pd, {file_of(at) for at in pd.plan.launches() if at.entry in named}) for pd in pds[:begun]]
             pd, files = next((each for each in reversed(suspects) if each[1]), (current, files_of(current)))
             findings.append(Finding(pd, files, title))

@@ -60,7 +60,7 @@ PRIMS_INLINE bool locate(const Work& work, u64 number, Assignment& tile, i64& he
     return number < work.batch.size;
 }
 
-extern "C" __global__ void preprocess(DiffDst diff_dst, Dst dst, Workspace workspace, Work work) {
+extern "C" __global__ void prims_preprocess(DiffDst diff_dst, Dst dst, Workspace workspace, Work work) {
     const i64 groups = work.batch.size * work.kv_heads;
     let_next_kernel_start();
     wait_for_previous_kernel();
@@ -100,7 +100,7 @@ extern "C" __global__ void preprocess(DiffDst diff_dst, Dst dst, Workspace works
 
 #if PRIMS_HAS_SINKS
 // A block for each head.
-extern "C" __global__ void diff_sinks(SinkEpilogue epilogue, Work work) {
+extern "C" __global__ void prims_diff_sinks(SinkEpilogue epilogue, Work work) {
     pdl_prologue();
     const f32* terms = work.sink_terms + blockIdx.x * work.head_rows;
     f32 sum = 0;

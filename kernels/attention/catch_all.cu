@@ -204,7 +204,7 @@ PRIMS_INLINE void store_lse(const Given& workspace, const At& query, Real lse) {
     workspace.store({query[0], query[1], query[2]}, lse);
 }
 
-extern "C" __global__ void sdpa(Attention attention, Rows rows, Epilogue epilogue, Workspace workspace) {
+extern "C" __global__ void prims_sdpa(Attention attention, Rows rows, Epilogue epilogue, Workspace workspace) {
     attention.for_each_span<false>(rows, epilogue, [&](const Sequence& sequence, const At& query, bool is_real) {
         Real lse;
         const Acc acc = attend(attention, sequence, query, lse);
@@ -285,7 +285,7 @@ struct Saved {
     }
 };
 
-extern "C" __global__ void diff_queries(Attention a, Saved saved, QueryRows rows, QueryEpilogue epilogue) {
+extern "C" __global__ void prims_diff_queries(Attention a, Saved saved, QueryRows rows, QueryEpilogue epilogue) {
     a.for_each_span<false>(rows, epilogue, [&](const Sequence& sequence, const At& query, bool is_real) {
         const RowStats stats = saved.compute_stats(a, sequence, query);
         if (saved.cache && is_real && query[3] == 0) saved.cached(a, query) = stats;
@@ -298,7 +298,7 @@ extern "C" __global__ void diff_queries(Attention a, Saved saved, QueryRows rows
     });
 }
 
-extern "C" __global__ void diff_keys(Attention a, Saved saved, KeyRows rows, KeyEpilogue epilogue) {
+extern "C" __global__ void prims_diff_keys(Attention a, Saved saved, KeyRows rows, KeyEpilogue epilogue) {
     a.for_each_span<true>(rows, epilogue, [&](const Sequence& sequence, const At& key, bool) {
         Acc acc = {};
         a.for_each_query(sequence, key, [&](const Pair& pair) {
@@ -309,7 +309,7 @@ extern "C" __global__ void diff_keys(Attention a, Saved saved, KeyRows rows, Key
     });
 }
 
-extern "C" __global__ void diff_values(Attention a, Saved saved, ValueRows rows, ValueEpilogue epilogue) {
+extern "C" __global__ void prims_diff_values(Attention a, Saved saved, ValueRows rows, ValueEpilogue epilogue) {
     a.for_each_span<true>(rows, epilogue, [&](const Sequence& sequence, const At& key, bool) {
         Acc acc = {};
         a.for_each_query(sequence, key, [&](const Pair& pair) {
@@ -322,7 +322,7 @@ extern "C" __global__ void diff_values(Attention a, Saved saved, ValueRows rows,
 
 #if PRIMS_HAS_SINKS
 // A sink's gradient is the sum of -P * delta over its head's queries. A team takes a head, or one of the padding.
-extern "C" __global__ void diff_sinks(Attention a, Saved saved, SinkRows heads, SinkEpilogue epilogue) {
+extern "C" __global__ void prims_diff_sinks(Attention a, Saved saved, SinkRows heads, SinkEpilogue epilogue) {
     const bool offsets_are_valid = a.has_valid_offsets();
     const i64 teams = blockDim.x / a.team;
     for (i64 first = blockIdx.x * teams; first < heads.padded_dims[0]; first += gridDim.x * teams) {

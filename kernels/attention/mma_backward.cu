@@ -23,8 +23,9 @@ struct Work {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    sdpa_backward(OwnFirst own_first_reader, OwnSecond own_second_reader, OtherFirst other_first_reader,
-                  OtherSecond other_second_reader, Params params, RowStats stats, Gradients gradients, Work work) {
+    prims_sdpa_backward(OwnFirst own_first_reader, OwnSecond own_second_reader, OtherFirst other_first_reader,
+                        OtherSecond other_second_reader, Params params, RowStats stats, Gradients gradients,
+                        Work work) {
     if (kIsRagged) pdl_prologue();
     Assignment tile;
     u32 number = blockIdx.x;

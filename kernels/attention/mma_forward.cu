@@ -49,7 +49,7 @@ PRIMS_INLINE bool any_lane(bool) { return true; }  // no kernel for AMD is strea
 #endif
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    sdpa(Queries queries, Keys keys, Values values, Params params, Output output, Work work) {
+    prims_sdpa(Queries queries, Keys keys, Values values, Params params, Output output, Work work) {
     if (kIsRagged) pdl_prologue();
     const Tiling tiling = {false, kBlockM, kBlockN, 1, work.group};
     Assignment own;
@@ -150,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 }
 
 #if PRIMS_COMBINES
-extern "C" __global__ void combine(Params params, Output output, CombineWork work) {
+extern "C" __global__ void prims_combine(Params params, Output output, CombineWork work) {
     combine_splits<minimum(Layout::kVector, 2)>(params, output, work);
 }
 #endif

@@ -31,7 +31,7 @@ PRIMS_INLINE void for_each_tile(const Batch& batch, const Table& table, bool off
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    schedule(PRIMS_GRID_CONSTANT Batch batch, PRIMS_GRID_CONSTANT Array<Table, kTables> tables) {
+    prims_schedule(PRIMS_GRID_CONSTANT Batch batch, PRIMS_GRID_CONSTANT Array<Table, kTables> tables) {
     __shared__ int cursors[kBuckets];
     const Table table = tables[blockIdx.x];
     if (threadIdx.x < kBuckets) cursors[threadIdx.x] = 0;

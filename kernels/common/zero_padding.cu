@@ -2,7 +2,7 @@
 //
 // Generated: Dst, Box.
 
-extern "C" __global__ void zero_box(Dst dst, Box box, Box::At corner) {
+extern "C" __global__ void prims_zero_box(Dst dst, Box box, Box::At corner) {
     for_each_index(box, [&](Box::At at) {
 #pragma unroll
         for (int axis = 0; axis < Box::kRank; ++axis) at[axis] += corner[axis];

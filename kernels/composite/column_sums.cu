@@ -20,8 +20,8 @@ struct SummingLoop : TileLoop {
     }
 };
 
-PRIMS_ROW_KERNEL column_sums_kernel(Expression expression, Sums0 sums0, Sums1 sums1, Sums2 sums2, Sums3 sums3,
-                                    Rows rows) {
+PRIMS_ROW_KERNEL prims_column_sums_kernel(Expression expression, Sums0 sums0, Sums1 sums1, Sums2 sums2, Sums3 sums3,
+                                          Rows rows) {
     Accumulators sums = {};
     pdl_prologue();
     const u32 first = rows.cluster_of(blockIdx.x), step = rows.cluster_of(gridDim.x);

@@ -11,7 +11,7 @@ struct Table {
     u32 first_blocks[kCapacity];  // unused items start past the last
 };
 
-extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads) foreach(PRIMS_GRID_CONSTANT Table table) {
+extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads) prims_foreach(PRIMS_GRID_CONSTANT Table table) {
     int index = 0;
 #pragma unroll
     for (int half = 64; half > 0; half /= 2)

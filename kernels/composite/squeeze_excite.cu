@@ -69,7 +69,7 @@ using First = Layer<kFirstRun, kFirstRank, FirstEpilogue>;
 using Second = Layer<kSecondRun, kSecondRank, SecondEpilogue>;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-squeeze_excite_kernel(Image image, First first, Second second, Expression expression) {
+prims_squeeze_excite_kernel(Image image, First first, Second second, Expression expression) {
     const u32 channels = image.channels, blocks = image.blocks, rank = blockIdx.x % blocks, number = blockIdx.x / blocks;
     // What other blocks read is never overwritten, so one barrier serves each exchange.
     f32* const sums = dynamic_shared<f32>();

@@ -2,8 +2,8 @@
 //
 // Generated: Input (src or diff_dst), Weights, Epilogue, Outputs, Geometry; the accumulator's type Acc; kIsFprop.
 
-extern "C" __global__ void conv_fprop_dgrad(Input input, Weights weights, Epilogue epilogue, Outputs outputs,
-                                            Geometry conv, Array<Geometry::Spatial, 2> padded) {
+extern "C" __global__ void prims_conv_fprop_dgrad(Input input, Weights weights, Epilogue epilogue, Outputs outputs,
+                                                  Geometry conv, Array<Geometry::Spatial, 2> padded) {
     const i64 n_channels = kIsFprop ? conv.group_outputs : conv.group_inputs;
     const i64 k_channels = kIsFprop ? conv.group_inputs : conv.group_outputs;
     for_each_output(outputs, epilogue, [&](const Outputs::At& at) {

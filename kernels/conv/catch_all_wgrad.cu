@@ -3,8 +3,8 @@
 // Generated: Src, DiffDst, Geometry, Epilogue, Outputs, Positions (one channel of dst); the accumulator's type Acc.
 #include "common/rows.cuh"
 
-extern "C" __global__ void conv_wgrad(Src src, DiffDst diff_dst, Geometry conv, Epilogue epilogue, Outputs outputs,
-                                      Positions positions, int team) {
+extern "C" __global__ void prims_conv_wgrad(Src src, DiffDst diff_dst, Geometry conv, Epilogue epilogue,
+                                            Outputs outputs, Positions positions, int team) {
     sum_each_output<Acc>(outputs, epilogue, positions, team, [&](const Outputs::At& at) {
         return [&, weight = conv.weight_at(at)](Positions::At in_dst) {
             Positions::At in_src = in_dst;

@@ -11,7 +11,7 @@ struct Geometry {
     Index<kAxes> margin, skipped;    // this many are left out, from index `margin` on
 };
 
-extern "C" __global__ void fold_border(Gradient gradient, Epilogue epilogue, Outputs outputs, Geometry geometry) {
+extern "C" __global__ void prims_fold_border(Gradient gradient, Epilogue epilogue, Outputs outputs, Geometry geometry) {
     pdl_prologue();
     for_each_index(outputs, [&](Outputs::At at) {
         if (outputs.is_padding(at)) return epilogue.output.store(at, 0);

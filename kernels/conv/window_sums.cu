@@ -5,7 +5,7 @@
 // Generated: Input, Sums, Geometry; Pixels, the space of the sums; kIsFprop; kTeam; kVectorSize.
 #include "common/tensor.cuh"
 
-extern "C" __global__ void window_sums(Input input, Sums sums, Geometry conv, Pixels pixels) {
+extern "C" __global__ void prims_window_sums(Input input, Sums sums, Geometry conv, Pixels pixels) {
     const i64 number = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kTeam;
     const int channels = kIsFprop ? conv.group_inputs : conv.group_outputs, lane = threadIdx.x % kTeam;
     const Geometry::At at = pixels.locate(minimum(number, pixels.count - 1));

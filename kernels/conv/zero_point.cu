@@ -8,8 +8,8 @@
 #include "conv/zero_point_table.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-zero_point_table(Weights weights, ZeroPoint zero_point, Table table, Geometry conv, Taps taps, Entries entries,
-                 Array<Border, kSpatialRank> borders) {
+prims_zero_point_table(Weights weights, ZeroPoint zero_point, Table table, Geometry conv, Taps taps, Entries entries,
+                       Array<Border, kSpatialRank> borders) {
     i64* slice_sums = dynamic_shared<i64>();
     const i64 channel = blockIdx.x;
     const u32 outputs = kIsFprop ? conv.group_outputs : conv.group_inputs;

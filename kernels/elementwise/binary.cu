@@ -7,12 +7,12 @@ using Value = Epilogue::Value;
 
 #ifdef ALGORITHM
 extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads)
-binary_op(Src0 src0, Src1 src1, Epilogue epilogue, Outputs outputs) {
+prims_binary_op(Src0 src0, Src1 src1, Epilogue epilogue, Outputs outputs) {
     outputs.transform<Value>(epilogue, [](Value a, Value b) { return binary::ALGORITHM(a, b); }, src0, src1);
 }
 #else
 extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads)
-binary_select(Src0 src0, Src1 src1, Src2 src2, Epilogue epilogue, Outputs outputs) {
+prims_binary_select(Src0 src0, Src1 src1, Src2 src2, Epilogue epilogue, Outputs outputs) {
     const auto select = [](Value a, Value b, Value condition) { return condition != 0 ? a : b; };
     outputs.transform<Value>(epilogue, select, src0, src1, src2);
 }

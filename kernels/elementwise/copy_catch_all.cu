@@ -3,7 +3,7 @@
 // Generated: Src, Epilogue, Box; the type Value, which is src's own unless it is dequantized, so that bits are kept.
 #include "common/space.cuh"
 
-extern "C" __global__ void copy_box(Src src, Epilogue epilogue, Box box, Box::At corner) {
+extern "C" __global__ void prims_copy_box(Src src, Epilogue epilogue, Box box, Box::At corner) {
     for_each_index(box, [&](const Box::At& at) {
         Box::At in_dst;
 #pragma unroll

@@ -6,6 +6,6 @@
 using Value = Epilogue::Value;
 
 extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads)
-eltwise_forward(Src src, Component<Value> alpha, Component<Value> beta, Epilogue epilogue, Outputs outputs) {
+prims_eltwise_forward(Src src, Component<Value> alpha, Component<Value> beta, Epilogue epilogue, Outputs outputs) {
     outputs.transform<Value>(epilogue, [=](Value x) { return eltwise::ALGORITHM(x, alpha, beta); }, src);
 }

@@ -11,8 +11,8 @@ using Run = Array<Real, kRun>;
 
 constexpr int kUnroll = 2;
 
-extern "C" __global__ void prelu_gradients(DiffDst diff_dst, Src src, Weights weights, Epilogue epilogue,
-                                           Real* partials, Word count, Word grid_stride) {
+extern "C" __global__ void prims_prelu_gradients(DiffDst diff_dst, Src src, Weights weights, Epilogue epilogue,
+                                                 Real* partials, Word count, Word grid_stride) {
     const Word thread = Word(blockIdx.x) * blockDim.x + threadIdx.x;
     pdl_prologue();
     if (thread * kRun >= grid_stride) return;

@@ -7,8 +7,8 @@
 using Value = Epilogue::Value;
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-prelu_weights_gradient(DiffDst diff_dst, Src src, Sharing sharing, Epilogue epilogue, Rows rows, i64 length,
-                       int group_size) {
+prims_prelu_weights_gradient(DiffDst diff_dst, Src src, Sharing sharing, Epilogue epilogue, Rows rows, i64 length,
+                             int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<Rows::At>& row) {
         const Value total = row.reduce(reduce::Add(), [&](i64 position) {
             Src::At at = sharing.locate(position);

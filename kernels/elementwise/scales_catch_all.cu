@@ -6,7 +6,7 @@
 #include "common/reduce.cuh"
 #include "common/space.cuh"
 
-extern "C" __global__ void find_scales(Src src, Epilogue epilogue, Scales scales, Groups groups, Group group) {
+extern "C" __global__ void prims_find_scales(Src src, Epilogue epilogue, Scales scales, Groups groups, Group group) {
     for (i64 number = blockIdx.x; number < groups.count; number += gridDim.x) {
         const Groups::At which = groups.locate(number);
         Real amax = 0;

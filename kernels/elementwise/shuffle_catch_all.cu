@@ -2,7 +2,7 @@
 //
 // Generated: Src, Epilogue, Outputs; kAxis, and the type Value, which is src's own where bits are to be kept.
 
-extern "C" __global__ void shuffle_axis(Src src, Epilogue epilogue, Outputs outputs, i64 rows, i64 columns) {
+extern "C" __global__ void prims_shuffle_axis(Src src, Epilogue epilogue, Outputs outputs, i64 rows, i64 columns) {
     for_each_output(outputs, epilogue, [&](Outputs::At at) {
         u64 column = at[kAxis];
         const u64 row = take_digit(column, rows);

@@ -2,7 +2,7 @@
 //
 // Generated: Dst, Bounds; Word and kRun.
 
-extern "C" __global__ void zero_padding(Dst dst, Bounds bounds, Word count) {
+extern "C" __global__ void prims_zero_padding(Dst dst, Bounds bounds, Word count) {
     const Word index = (Word(blockIdx.x) * blockDim.x + threadIdx.x) * kRun;
     if (index >= count) return;
     constexpr u32 kElements = (1u << kRun) - 1;

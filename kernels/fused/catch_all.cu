@@ -45,6 +45,6 @@ private:
 };
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-fused_rows(Expression expression, Reduced reduced, Rows rows, i64 length, int group_size) {
+prims_fused_rows(Expression expression, Reduced reduced, Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const auto& row) { expression(ElementLoop{row, reduced, row.at}); });
 }

@@ -6,7 +6,7 @@
 // Generated: Expression.
 #include "fused/rows.cuh"
 
-PRIMS_ROW_KERNEL rows_kernel(Expression expression, Rows rows) {
+PRIMS_ROW_KERNEL prims_rows_kernel(Expression expression, Rows rows) {
     const Row row = my_row(rows, [&](const Row& row) {
         if constexpr (kPass == kSinglePass)
             fused::wait_for_inputs([&] { expression.prefetch(TileLoop{row, Tile{row, 0}}); });

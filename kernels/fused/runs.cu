@@ -14,7 +14,8 @@ PRIMS_INLINE void prefetch_inputs(const Expression& expression,
     if (first < loop.count) expression.prefetch(fused::RunLoop<N, flat::At<Word>>{{first}});
 }
 
-extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads) fused_runs(Expression expression, Outputs outputs) {
+extern "C" __global__ void __launch_bounds__(Outputs::kMaxThreads) prims_fused_runs(Expression expression,
+                                                                                    Outputs outputs) {
     fused::wait_for_inputs([&] { prefetch_inputs(expression, outputs); });
     outputs.transform<Absent>(fused::AsEpilogue<Expression>{expression}, [] { return Absent(); });
 }

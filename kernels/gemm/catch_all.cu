@@ -4,7 +4,7 @@
 // kTransposesSrc and kTransposesWeights.
 #include "common/space.cuh"
 
-extern "C" __global__ void matmul(Src src, Weights weights, Epilogue epilogue, Outputs outputs, i64 length) {
+extern "C" __global__ void prims_matmul(Src src, Weights weights, Epilogue epilogue, Outputs outputs, i64 length) {
     constexpr int kRow = Outputs::kRank - 2, kColumn = Outputs::kRank - 1;
     for_each_output(outputs, epilogue, [&](const Outputs::At& at) {
         Outputs::At in_src = at, in_weights = at;

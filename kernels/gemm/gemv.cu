@@ -41,7 +41,7 @@ PRIMS_INLINE void prefetch(const Tensor& tensor, const At& at) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA ? kBlocksPerSm : 1)
-    gemv(Rows rows, Matrix matrix, Bias bias, Epilogue epilogue, Sizes sizes) {
+    prims_gemv(Rows rows, Matrix matrix, Bias bias, Epilogue epilogue, Sizes sizes) {
     constexpr int kStride = kTeam * kDepth, kStripThreads = kTeam * kAcross;
     const int member = threadIdx.x / kAcross % kTeam;
     const u32 strip = blockIdx.x * (kThreads / kStripThreads) + threadIdx.x / kStripThreads;

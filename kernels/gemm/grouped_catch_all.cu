@@ -5,8 +5,8 @@
 
 constexpr bool kGroupsK = Offsets::kDividesK;
 
-extern "C" __global__ void grouped_matmul(Src src, Weights weights, Offsets groups, Epilogue epilogue, Outputs outputs,
-                                          i64 length) {
+extern "C" __global__ void prims_grouped_matmul(Src src, Weights weights, Offsets groups, Epilogue epilogue,
+                                                Outputs outputs, i64 length) {
     for_each_index(outputs, [&](const Outputs::At& index) {
         const i64 row = index[Outputs::kRank - 2], column = index[Outputs::kRank - 1];
         Index<3> at = {kGroupsK ? index[0] : 0, row, column};

@@ -116,7 +116,7 @@ PRIMS_INLINE void finish_vector(const Epilogue& epilogue, const Sizes& sizes, At
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-grouped_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, Offsets offsets) {
+prims_grouped_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, Offsets offsets) {
     if constexpr (kIsGiven<Offsets>) {
         __shared__ __attribute__((aligned(16))) Real stages[2 * kStageSize];
         pdl_prologue();
@@ -141,7 +141,7 @@ grouped_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, Offsets off
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-matmul_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, FallbackFlags flags) {
+prims_matmul_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, FallbackFlags flags) {
     if constexpr (!kSplitK && !kIsGiven<Offsets>) {
         __shared__ __attribute__((aligned(16))) Real stages[2 * kStageSize];
         if (!flags.lets_it_run<kThreads, kIsFallback>()) return;
@@ -163,7 +163,7 @@ matmul_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, FallbackFlag
 constexpr u32 kTileSize = kTileM * kTileN;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-split_k_partials(A a, B b, Tiles tiles, Sizes sizes, Real* partials, u32 k_per_split) {
+prims_split_k_partials(A a, B b, Tiles tiles, Sizes sizes, Real* partials, u32 k_per_split) {
     if constexpr (kSplitK) {
         __shared__ __attribute__((aligned(16))) Real stages[2 * kStageSize];
         let_next_kernel_start();
@@ -182,7 +182,8 @@ split_k_partials(A a, B b, Tiles tiles, Sizes sizes, Real* partials, u32 k_per_s
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-split_k_reduce(Epilogue epilogue, Tiles tiles, Sizes sizes, const Real* partials, u32 splits, split_k::WarpTeam team) {
+prims_split_k_reduce(Epilogue epilogue, Tiles tiles, Sizes sizes, const Real* partials, u32 splits,
+                     split_k::WarpTeam team) {
     if constexpr (kSplitK) {
         const u32 first = team.output() * kVectorSize, size = u32(tiles.count) * kTileSize;
         let_next_kernel_start();

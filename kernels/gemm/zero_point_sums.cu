@@ -4,7 +4,7 @@
 #include "gemm/zero_points.cuh"
 
 extern "C" __global__ void __launch_bounds__(kSumThreads)
-zero_point_sums(First first, Second second, u32 first_blocks) {
+prims_zero_point_sums(First first, Second second, u32 first_blocks) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     if (blockIdx.x < first_blocks) sum_lines(first, blockIdx.x);

@@ -2,7 +2,7 @@
 //
 // Generated: Src, Indices, Epilogue, Outputs; Value; kRun.
 
-extern "C" __global__ void gather(Src src, Indices indices, Epilogue epilogue, Outputs outputs) {
+extern "C" __global__ void prims_gather(Src src, Indices indices, Epilogue epilogue, Outputs outputs) {
     for_each_run(outputs, epilogue.output, [&](const Outputs::At& at) {
         const i64 row = indices.row_at(indices.own_part(at));
         if (row == kNoRow) epilogue.output.store_run(at, repeated<kRun>(bit_cast<f32>(0x7fc00000)), kRun);

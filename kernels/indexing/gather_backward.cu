@@ -41,8 +41,8 @@ PRIMS_INLINE Array<Value, kRun> row_sum(const DiffDst& diff_dst, const Indices& 
     return sum;
 }
 
-extern "C" __global__ void gather_gradient(DiffDst diff_dst, Indices indices, Sorted sorted, ChunkSums chunk_sums,
-                                           Epilogue epilogue, Outputs outputs) {
+extern "C" __global__ void prims_gather_gradient(DiffDst diff_dst, Indices indices, Sorted sorted, ChunkSums chunk_sums,
+                                                 Epilogue epilogue, Outputs outputs) {
     for_each_run(outputs, epilogue.output, [&](const Outputs::At& at) {
         finish_run(epilogue, at, row_sum(diff_dst, indices, sorted, chunk_sums, at), kRun);
     });

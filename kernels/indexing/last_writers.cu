@@ -7,7 +7,7 @@
 
 constexpr s32 kEmpty = -1;
 
-extern "C" __global__ void last_writers(Indices indices, s32* slots, u8* is_overwritten, u32 slot_bits) {
+extern "C" __global__ void prims_last_writers(Indices indices, s32* slots, u8* is_overwritten, u32 slot_bits) {
     pdl_prologue();
     const s32 number = blockIdx.x * blockDim.x + threadIdx.x;
     if constexpr (!kInserts) {

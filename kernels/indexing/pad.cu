@@ -5,8 +5,8 @@
 
 using At = Outputs::At;
 
-extern "C" __global__ void pad(Src src, At sizes, At before, Component<Epilogue::Value> value, Epilogue epilogue,
-                               Outputs outputs) {
+extern "C" __global__ void prims_pad(Src src, At sizes, At before, Component<Epilogue::Value> value, Epilogue epilogue,
+                                     Outputs outputs) {
     for_each_run(outputs, epilogue.output, [&](const At& at) {
         At in_src = at;
         bool is_constant = false;

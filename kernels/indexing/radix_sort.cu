@@ -8,7 +8,7 @@
 constexpr int kDigits = 256;
 
 extern "C" __global__ void __launch_bounds__(kDigits)
-radix_sort(Indices indices, const SortedIndex* from, SortedIndex* to, u32* counts, u32 share, u32 shift) {
+prims_radix_sort(Indices indices, const SortedIndex* from, SortedIndex* to, u32* counts, u32 share, u32 shift) {
     __shared__ SortedIndex tile[kDigits];
     const u32 digit = threadIdx.x, end = minimum(i64(blockIdx.x + 1) * share, indices.count);
     pdl_prologue();

@@ -126,7 +126,8 @@ PRIMS_INLINE void rotate(const Part& part, const Tables& tables, const Cache& sl
 }
 
 // Each part has its own blocks.
-extern "C" __global__ void rope(Tables tables, Slots slots, Writers writers, Part0 p0, Part1 p1, Part2 p2, Part3 p3) {
+extern "C" __global__ void prims_rope(Tables tables, Slots slots, Writers writers, Part0 p0, Part1 p1, Part2 p2,
+                                      Part3 p3) {
     i64 number = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     const auto run = [&](const auto& part) {
         if constexpr (!is_same<decltype(part), const Absent&>) {

@@ -2,7 +2,7 @@
 //
 // Generated: Src, Indices, Writers, Epilogue, Inputs; Value; kRun.
 
-extern "C" __global__ void scatter(Src src, Indices indices, Writers writers, Epilogue epilogue, Inputs inputs) {
+extern "C" __global__ void prims_scatter(Src src, Indices indices, Writers writers, Epilogue epilogue, Inputs inputs) {
     for_each_run(inputs, Absent(), [&](const Inputs::At& at) {
         const auto own = indices.own_part(at);
         const i64 row = indices.row_at(own);

@@ -2,8 +2,8 @@
 //
 // Generated: DiffDst, Indices, Writers, Epilogue, Outputs; Value; kRun.
 
-extern "C" __global__ void scatter_gradient(DiffDst diff_dst, Indices indices, Writers writers, Epilogue epilogue,
-                                            Outputs outputs) {
+extern "C" __global__ void prims_scatter_gradient(DiffDst diff_dst, Indices indices, Writers writers, Epilogue epilogue,
+                                                  Outputs outputs) {
     for_each_run(outputs, epilogue.output, [&](const Outputs::At& at) {
         const auto own = indices.own_part(at);
         const i64 row = indices.row_at(own);

@@ -1,7 +1,7 @@
 // Where each row's segment of the sorted indices starts, by binary search. The entry after the last row's is its end.
 #include "indexing/indices.cuh"
 
-extern "C" __global__ void segment_starts(const SortedIndex* sorted, u32* starts, u32 count, u32 rows) {
+extern "C" __global__ void prims_segment_starts(const SortedIndex* sorted, u32* starts, u32 count, u32 rows) {
     pdl_prologue();
     const u32 row = blockIdx.x * blockDim.x + threadIdx.x;
     if (row > rows) return;

@@ -41,9 +41,9 @@ PRIMS_INLINE Choice choice_at(const ExpertIds& ids, const ExpertShares& shares, 
     }
 }
 
-extern "C" __global__ void gated_mlp(Src src, Gate gate, Up up, Down down, Ids ids, Shares shares,
-                                     Activation activation, Epilogue epilogue, Outputs outputs, Spans spans,
-                                     Sizes sizes) {
+extern "C" __global__ void prims_gated_mlp(Src src, Gate gate, Up up, Down down, Ids ids, Shares shares,
+                                           Activation activation, Epilogue epilogue, Outputs outputs, Spans spans,
+                                           Sizes sizes) {
     __shared__ Real gated[kThreads];
     for (i64 span = blockIdx.x; span < spans.count; span += gridDim.x) {
         const At row = spans.locate(span);

@@ -13,8 +13,8 @@ struct Sizes {
 };
 
 // The grid is (tokens, vectors of columns). An id that is out of range has no row, and makes its token NaN.
-extern "C" __global__ void combine(Ids ids, Shares shares, const int* row_of_slot, Results results, Epilogue epilogue,
-                                   Sizes sizes) {
+extern "C" __global__ void prims_combine(Ids ids, Shares shares, const int* row_of_slot, Results results,
+                                         Epilogue epilogue, Sizes sizes) {
     const u32 token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * kVectorSize;
     pdl_prologue();
     if (column >= sizes.columns) return;

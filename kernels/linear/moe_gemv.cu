@@ -60,7 +60,7 @@ PRIMS_INLINE i64 expert_or(const Ids& ids, u32 token, u32 choice, u32 experts, i
 
 // The grid is (choices of all tokens, pairs of hidden units).
 extern "C" __global__ void __launch_bounds__(kThreads)
-gate_and_up(Src src, Ids ids, Gate gate, Up up, Gated gated, Activation activation, Sizes sizes) {
+prims_gate_and_up(Src src, Ids ids, Gate gate, Up up, Gated gated, Activation activation, Sizes sizes) {
     static_assert(is_same<Gate::Element, Up::Element>);
     pdl_prologue();
     u32 token = blockIdx.x;
@@ -85,7 +85,7 @@ gate_and_up(Src src, Ids ids, Gate gate, Up up, Gated gated, Activation activati
 // `gate_and_up` lets this kernel start only once it has itself waited for whatever wrote the ids. So they may be read
 // early, to prefetch the weights while that kernel ends.
 extern "C" __global__ void __launch_bounds__(kThreads)
-down(Gated gated, Ids ids, Shares shares, Down weights, Epilogue epilogue, Sizes sizes) {
+prims_down(Gated gated, Ids ids, Shares shares, Down weights, Epilogue epilogue, Sizes sizes) {
     const u32 token = blockIdx.x, column = blockIdx.y * kSums, count = sizes.top_k.size * sizes.hidden_vectors.size;
     constexpr u32 kPerLine = 128 / sizeof(Vector<Down::Element, kDepth>);
     if (u32 choice = threadIdx.x * kPerLine; choice < count) {

@@ -40,7 +40,7 @@ PRIMS_INLINE void for_each_slot(const Ids& ids, const Routing& routing, Visit vi
     }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) route(Ids ids, Routing routing) {
+extern "C" __global__ void __launch_bounds__(kThreads) prims_route(Ids ids, Routing routing) {
     __shared__ u32 lower_in_warp[kWarps], own_in_warp[kWarps];
     const u32 expert = blockIdx.x, warp = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
     const auto sum = [](u32 value) { return reduce::wave(value, reduce::Add{}); };

@@ -8,8 +8,8 @@ using Real = Epilogue::Real;
 constexpr int kLast = Outputs::kRank - 1;
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-projection(Src src, NormScale scale, Weights weights, Gate gate, Activation activation, Epilogue epilogue,
-           Outputs outputs, f64 eps, i64 length, int group_size) {
+prims_projection(Src src, NormScale scale, Weights weights, Gate gate, Activation activation, Epilogue epilogue,
+                 Outputs outputs, f64 eps, i64 length, int group_size) {
     for_each_row(outputs, length, group_size, [&](const Row<Outputs::At>& row) {
         const auto x = [&](i64 k) { return src.load<f64>(along<kLast>(row, k)); };
         const f64 squares = kNormalizes ? row.reduce(reduce::Add(), [&](i64 k) { return x(k) * x(k); }) : 0;

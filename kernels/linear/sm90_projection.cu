@@ -138,8 +138,8 @@ PRIMS_INLINE f32 combined(const Gate& activation, f32 first, f32 second) {
 }
 
 extern "C" __global__ void __launch_bounds__(kConsumers + kLanes, 2)
-projection(PRIMS_GRID_CONSTANT Weights weights, Tokens tokens, Activation activation, Epilogue epilogue,
-           Pacing pacing) {
+prims_projection(PRIMS_GRID_CONSTANT Weights weights, Tokens tokens, Activation activation, Epilogue epilogue,
+                 Pacing pacing) {
     // Shared memory: the stages, their scales and zero points, the barriers, the tokens.
     extern __shared__ __align__(1024) u8 shared[];
     constexpr int kBarriersAt = Pipeline::kBytes + kStages * 2 * kValueBytes;

@@ -7,9 +7,10 @@
 // RowPicked, RowMean, Dst, DiffLogits; Criterion; kSmooths, kIsFirst, kIsLast.
 #include "logits/labels.cuh"
 
-PRIMS_ROW_KERNEL cross_entropy_kernel(Src src, Sums sums, Picked picks, Means means, DiffDst diff_dst, Labels labels,
-                                      RowMax max_out, RowSum sum_out, RowPicked picked_out, RowMean mean_out, Dst dst,
-                                      DiffLogits diff_logits, Criterion criterion, Rows rows) {
+PRIMS_ROW_KERNEL prims_cross_entropy_kernel(Src src, Sums sums, Picked picks, Means means, DiffDst diff_dst,
+                                            Labels labels, RowMax max_out, RowSum sum_out, RowPicked picked_out,
+                                            RowMean mean_out, Dst dst, DiffLogits diff_logits, Criterion criterion,
+                                            Rows rows) {
     const Row row = my_row(rows);
     const RowLabels label(row, labels, criterion);
     PerRow row_max = each_row(-math::infinity<Real>()), sum = each_row(0), picked = sum, mean = sum;

@@ -25,9 +25,9 @@ PRIMS_INLINE void store_row(const Output& output, const Row<Rows::At>& row, i64 
 }
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-cross_entropy(Logits logits, Labels labels, DiffDst diff_dst, SavedMax saved_max, SavedSum saved_sum, RowMax max_out,
-              RowSum sum_out, Loss loss, DiffLogits diff_logits, Criterion criterion, i64 padded_length, Rows rows,
-              i64 length, int group_size) {
+prims_cross_entropy(Logits logits, Labels labels, DiffDst diff_dst, SavedMax saved_max, SavedSum saved_sum,
+                    RowMax max_out, RowSum sum_out, Loss loss, DiffLogits diff_logits, Criterion criterion,
+                    i64 padded_length, Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<Rows::At>& row) {
         RowIndex at = {};
         for (int axis = 0; axis < kAxis; ++axis) at[axis] = row.length ? row.at[axis] : 0;

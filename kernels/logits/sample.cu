@@ -89,8 +89,8 @@ PRIMS_INLINE f64 uniform_of(const At& row, const Seed& seeds, const Offset& offs
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-sample(Src src, Temperature temperature, const Summary* summaries, Segments segments, Rows rows, TopK top_ks,
-       TopP top_ps, MinP min_ps, Seed seeds, Offset offsets, At numbering, Dst dst) {
+prims_sample(Src src, Temperature temperature, const Summary* summaries, Segments segments, Rows rows, TopK top_ks,
+             TopP top_ps, MinP min_ps, Seed seeds, Offset offsets, At numbering, Dst dst) {
     with_row(src, temperature, summaries, segments, rows, [&](const SearchedRow& row) {
         const auto give = [&](u32 token) { finish(dst, row_index(row.at), token); };
         const Real heat = per_row<Real>(temperature, row.at), top_p = per_row<Real>(top_ps, row.at, 1);

@@ -4,7 +4,7 @@
 #include "logits/segments.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-summarize(Src src, Temperature temperature, Summary* summaries, Segments segments, Rows rows) {
+prims_summarize(Src src, Temperature temperature, Summary* summaries, Segments segments, Rows rows) {
     const u32 blocks = ceil_div(segments.count, u32(kTeams)), number = blockIdx.x / blocks;
     const u32 segment = blockIdx.x % blocks * kTeams + threadIdx.x / kTeam;
     const SegmentedRow row{src, rows.locate(number), segments};

@@ -32,8 +32,8 @@ PRIMS_INLINE void sort(Rank* ranks, u32 count) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-top_k(Src src, Temperature none, const Summary* summaries, Segments segments, Rows rows, Dst dst, Indices indices,
-      u32 k) {
+prims_top_k(Src src, Temperature none, const Summary* summaries, Segments segments, Rows rows, Dst dst, Indices indices,
+            u32 k) {
     Rank* ranks = dynamic_shared<Rank>();
     with_row(src, none, summaries, segments, rows, [&](const SearchedRow& row) {
         Rank previous = {};  // the last of the round before

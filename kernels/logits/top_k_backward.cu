@@ -5,7 +5,8 @@
 #include "indexing/indices.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-top_k_gradient(DiffDst diff_dst, Indices indices, Epilogue epilogue, Stretches stretches, i64 length, int k, int team) {
+prims_top_k_gradient(DiffDst diff_dst, Indices indices, Epilogue epilogue, Stretches stretches, i64 length, int k,
+                     int team) {
     __shared__ s32 sources[kRun][kThreads];
     const int member = threadIdx.x % team;
     const i64 number = i64(blockIdx.x) * (kThreads / team) + threadIdx.x / team;

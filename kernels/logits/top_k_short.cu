@@ -10,7 +10,7 @@ using Rank = conditional<kKeyShift >= kPositionBits, u32, u64>;
 static_assert(sizeof(Key) == 4 && kTeam * kRuns * kRun <= 1 << kPositionBits);
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-top_k_short(Src src, Rows rows, Dst dst, Indices indices, int length, int k) {
+prims_top_k_short(Src src, Rows rows, Dst dst, Indices indices, int length, int k) {
     const i64 number = (i64(blockIdx.x) * kThreads + threadIdx.x) / kTeam;
     const At row = rows.locate(minimum(number, rows.count - 1));
     const int member = threadIdx.x % kTeam;

@@ -4,7 +4,7 @@
 #include "common/quantize.cuh"
 #include "reduce/skeleton.cuh"
 
-PRIMS_ROW_KERNEL amax_kernel(Src src, Dst dst, Rows rows) {
+PRIMS_ROW_KERNEL prims_amax_kernel(Src src, Dst dst, Rows rows) {
     const Row row = my_row(rows);
     PerRow amax = each_row(0);
     for_each_tile(row, [&](const Tile& tile) {

@@ -51,9 +51,10 @@ PRIMS_INLINE Centred centre_carefully(const Tile& tile, const Src& src, Real eps
             per_row([&](int i) { return moments(i).rstd(eps); })};
 }
 
-PRIMS_ROW_KERNEL normalization_kernel(Src src, Src1 src1, Scale scale, Shift shift, Means means, Variances variances,
-                                      Rstds rstds, Dst dst, Workspace workspace, NewMeans new_means,
-                                      NewVariances new_variances, Real eps, Real length, Rows rows) {
+PRIMS_ROW_KERNEL prims_normalization_kernel(Src src, Src1 src1, Scale scale, Shift shift, Means means,
+                                            Variances variances, Rstds rstds, Dst dst, Workspace workspace,
+                                            NewMeans new_means, NewVariances new_variances, Real eps, Real length,
+                                            Rows rows) {
     const auto normalize = [&](Row& row, auto centre_tile) {
         const Operand<kAffineVaries, Scale> scales(row, scale, 1);
         const Operand<kAffineVaries, Shift> shifts(row, shift);

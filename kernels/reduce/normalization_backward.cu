@@ -80,7 +80,7 @@ PRIMS_INLINE void store_partial_sums(const Tile& tile, const PerElement& dy, con
     }
 }
 
-PRIMS_ROW_KERNEL normalization_backward_kernel(
+PRIMS_ROW_KERNEL prims_normalization_backward_kernel(
     DiffDst diff_dst, Src src, Workspace workspace, Scale scale, Means means, Variances variances, Sums sums,
     Products products, DiffSrc diff_src, DiffSrc1 diff_src1, DiffShift diff_shift, DiffScale diff_scale, Real eps,
     Real inverse_length, u32 segment, Rows rows) {

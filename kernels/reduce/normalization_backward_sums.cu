@@ -9,9 +9,9 @@
 
 using namespace normalization;
 
-PRIMS_ROW_KERNEL normalization_backward_sums_kernel(DiffDst diff_dst, Src src, Workspace workspace, Scale scale,
-                                                    Means means, Variances variances, Sums sums, Products products,
-                                                    Real eps, Rows rows) {
+PRIMS_ROW_KERNEL prims_normalization_backward_sums_kernel(DiffDst diff_dst, Src src, Workspace workspace, Scale scale,
+                                                          Means means, Variances variances, Sums sums,
+                                                          Products products, Real eps, Rows rows) {
     const Row row = my_row(rows);
     const Operand<kAffineVaries, Scale> scales(row, scale, 1);
     const Operand<kStatisticsVary, Means> row_means(row, means);

@@ -7,7 +7,8 @@
 // Generated: Src, Weights (the sums of those splits), Bounds, Dst, Algorithm; kIsFirst, kIsLast.
 #include "reduce/skeleton.cuh"
 
-PRIMS_ROW_KERNEL online_sum_kernel(Src src, Weights weights, Bounds bounds, Dst dst, Algorithm algorithm, Rows rows) {
+PRIMS_ROW_KERNEL prims_online_sum_kernel(Src src, Weights weights, Bounds bounds, Dst dst, Algorithm algorithm,
+                                         Rows rows) {
     const Row row = my_row(rows);
     PerRow bound = each_row(Algorithm::least()), sum = each_row(0);
     const auto raise_to = [&](const PerRow& larger) {

@@ -10,7 +10,7 @@ PRIMS_INLINE Total finished(Total total, [[maybe_unused]] i64 length) {
     else return total;
 }
 
-PRIMS_ROW_KERNEL reduction_kernel(Src src, Factor factor, Dst dst, i64 length, Rows rows) {
+PRIMS_ROW_KERNEL prims_reduction_kernel(Src src, Factor factor, Dst dst, i64 length, Rows rows) {
     const Row row = my_row(rows);
     const Combine combine;
     PerRow total = each_row(combine.identity<Real>());

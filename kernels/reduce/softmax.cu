@@ -4,7 +4,7 @@
 #include "reduce/skeleton.cuh"
 #include "reduce/softmax.cuh"
 
-PRIMS_ROW_KERNEL softmax_kernel(Src src, Maxima maxima, Sums sums, Dst dst, Rows rows) {
+PRIMS_ROW_KERNEL prims_softmax_kernel(Src src, Maxima maxima, Sums sums, Dst dst, Rows rows) {
     const Row row = my_row(rows);
     PerRow row_max = row.load(maxima), sum = row.load(sums);
     for_each_tile(row, [&](const Tile& tile) {

@@ -4,7 +4,7 @@
 #include "reduce/skeleton.cuh"
 #include "reduce/softmax.cuh"
 
-PRIMS_ROW_KERNEL softmax_backward_kernel(DiffDst diff_dst, Dst dst, Sums sums, DiffSrc diff_src, Rows rows) {
+PRIMS_ROW_KERNEL prims_softmax_backward_kernel(DiffDst diff_dst, Dst dst, Sums sums, DiffSrc diff_src, Rows rows) {
     const Row row = my_row(rows);
     PerRow sum = row.load(sums);
     for_each_tile(row, [&](const Tile& tile) {

@@ -40,9 +40,9 @@ PRIMS_INLINE Set accumulate(const Row& row, const Src& src, const Weights& weigh
     return set;
 }
 
-PRIMS_ROW_KERNEL welford_kernel(Src src, Weights weights, PartialM2s partial_m2s, PartialShrunkM2s partial_shrunk_m2s,
-                                Means means, Counts counts, M2s m2s, ShrunkM2s shrunk_m2s, Rstds rstds, Real eps,
-                                Rows rows) {
+PRIMS_ROW_KERNEL prims_welford_kernel(Src src, Weights weights, PartialM2s partial_m2s,
+                                      PartialShrunkM2s partial_shrunk_m2s, Means means, Counts counts, M2s m2s,
+                                      ShrunkM2s shrunk_m2s, Rstds rstds, Real eps, Rows rows) {
     const Row row = my_row(rows);
     const reduce::Add add;
     const Set own = accumulate(row, src, weights, partial_m2s, 1);

@@ -190,8 +190,8 @@ private:
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-rnn_cooperative(PRIMS_GRID_CONSTANT Cell cell, PRIMS_GRID_CONSTANT Matrix0 first, PRIMS_GRID_CONSTANT Matrix1 second,
-                Operand* mailbox, int direction) {
+prims_rnn_cooperative(PRIMS_GRID_CONSTANT Cell cell, PRIMS_GRID_CONSTANT Matrix0 first,
+                      PRIMS_GRID_CONSTANT Matrix1 second, Operand* mailbox, int direction) {
     Exchange exchange(mailbox, cell.sizes.batch);
     exchange.fill(first, second, direction);
     Loop<1, Cell, Exchange>(cell, exchange, {direction, Exchange::row(), Exchange::unit()}).run();

@@ -61,7 +61,7 @@ struct Exchange {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) rnn_persistent(Cell cell, Matrix0 first, Matrix1 second) {
+extern "C" __global__ void __launch_bounds__(kThreads) prims_rnn_persistent(Cell cell, Matrix0 first, Matrix1 second) {
     Real* const vectors = dynamic_shared<Real>();
     Operand* const weights = reinterpret_cast<Operand*>(vectors + 2 * kGates * kThreads);
     Exchange exchange = {vectors, vectors + kGates * kThreads, {weights, int(first.k_size), int(first.width)}};

@@ -128,8 +128,8 @@ private:
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-rnn_cluster(const __grid_constant__ Cell cell, const __grid_constant__ Matrix0 first,
-            const __grid_constant__ Matrix1 second) {
+prims_rnn_cluster(const __grid_constant__ Cell cell, const __grid_constant__ Matrix0 first,
+                  const __grid_constant__ Matrix1 second) {
     const int warp = warp_index(), rank = blockIdx.x % kClusterSize, direction = blockIdx.y;
     const Thread thread = {lane_id(), warp / 2, warp % 2, 16 * (rank * kWarpPairs + warp / 2)};
     Exchange exchange(thread, dynamic_shared());

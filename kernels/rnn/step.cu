@@ -45,7 +45,7 @@ PRIMS_INLINE void advance(const Cell& cell, const Exchange& exchange, const Site
     cell.store<kPhase>(site, step, frame);
 }
 
-extern "C" __global__ void rnn_step(Cell cell, Exchange exchange, Sites sites, int stage, i64 step) {
+extern "C" __global__ void prims_rnn_step(Cell cell, Exchange exchange, Sites sites, int stage, i64 step) {
     for_each_index(sites, [&](const Sites::At& at) {
         const Site site = {int(at[0]), at[1], int(at[2])};
         if (stage == kPhase0) return advance<0, kTiles0>(cell, exchange, site, step);

@@ -22,8 +22,8 @@ PRIMS_INLINE Real window_sum(At at, const At& dims, i64 radius, Term term) {
     }
 }
 
-extern "C" __global__ void lrn(Src src, DiffDst diff_dst, Epilogue epilogue, Outputs outputs, i64 radius,
-                               Real coefficient, Real beta, Real k) {
+extern "C" __global__ void prims_lrn(Src src, DiffDst diff_dst, Epilogue epilogue, Outputs outputs, i64 radius,
+                                     Real coefficient, Real beta, Real k) {
     const auto x = [&](const At& at) { return src.load<Real>(at); };
     const auto base = [&](const At& at) {
         const auto square = [&](const At& near) { return x(near) * x(near); };

@@ -129,7 +129,7 @@ PRIMS_INLINE bool for_each_slot(s32 row, s32 end, Visit visit) {
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
-lrn_sliding(Src src, DiffDst diff_dst, Lrn<Real> lrn, Epilogue epilogue, Grid grid) {
+prims_lrn_sliding(Src src, DiffDst diff_dst, Lrn<Real> lrn, Epilogue epilogue, Grid grid) {
     __shared__ Neighbours::Stored buffers[2][kMaxThreads + 1];
     if (threadIdx.x == 0) buffers[0][kMaxThreads] = buffers[1][kMaxThreads] = {};
 

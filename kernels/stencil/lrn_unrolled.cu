@@ -66,6 +66,6 @@ PRIMS_INLINE Values compute(const Src& src, const DiffDst& diff_dst, const Coord
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
-lrn_unrolled(Src src, DiffDst diff_dst, Constants lrn, Epilogue epilogue, Grid grid) {
+prims_lrn_unrolled(Src src, DiffDst diff_dst, Constants lrn, Epilogue epilogue, Grid grid) {
     Outputs::for_each_tile(grid, epilogue, [&](const auto& tile) { return compute(src, diff_dst, tile, lrn); });
 }

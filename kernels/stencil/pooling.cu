@@ -79,7 +79,7 @@ PRIMS_INLINE auto max_gradient(const Input& diff_dst, const Workspace& workspace
     return sums;
 }
 
-extern "C" __global__ void pooling(Input input, Workspace workspace, Geometry box, Epilogue epilogue, Grid grid) {
+extern "C" __global__ void prims_pooling(Input input, Workspace workspace, Geometry box, Epilogue epilogue, Grid grid) {
     for_each_vector<kVectorSize>(grid, epilogue, [&](const auto& at, int count) {
         if constexpr (kForward && kMax) return maxima(input, workspace, box, at, count);
         else if constexpr (kForward) return means(input, box, at, count);

@@ -157,7 +157,7 @@ PRIMS_INLINE Values compute(const Input& input, const Workspace& workspace, cons
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
-pooling_unrolled(Input input, Workspace workspace, Counted counted, Epilogue epilogue, Grid grid) {
+prims_pooling_unrolled(Input input, Workspace workspace, Counted counted, Epilogue epilogue, Grid grid) {
     Outputs::for_each_tile(grid, epilogue, [&](const Coord<kRank>& tile) {
         return compute(input, workspace, tile, grid.dims, counted);
     });

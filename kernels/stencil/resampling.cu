@@ -6,7 +6,7 @@
 using namespace stencil;
 using Geometry = Box<ResamplingAxis<Quotient, Epilogue::Value, kForward, kLinear>, kAxes>;
 
-extern "C" __global__ void resampling(Input input, Geometry box, Epilogue epilogue, Grid grid) {
+extern "C" __global__ void prims_resampling(Input input, Geometry box, Epilogue epilogue, Grid grid) {
     for_each_vector<kVectorSize>(grid, epilogue, [&](const auto& at, int count) {
         return box.weighted_sum<kVectorSize>(input, at, count);
     });

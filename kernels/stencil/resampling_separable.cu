@@ -48,7 +48,7 @@ struct Rows {
 };
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
-resampling_separable(Input input, Geometry box, Epilogue epilogue, BlockTile block, Grid grid) {
+prims_resampling_separable(Input input, Geometry box, Epilogue epilogue, BlockTile block, Grid grid) {
     const Coord<kAxes + 2> tile = grid.claim(blockIdx.x);
     const Rows rows = {tile[kRowAxis] * block.height, block.input_width.size, block.height * block.input_width.size};
     const s32 height = minimum(block.height, grid.dims[kRowAxis] - rows.first);

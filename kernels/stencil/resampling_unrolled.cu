@@ -35,7 +35,7 @@ PRIMS_INLINE auto resampled(const Array<Real, Input::Sizes::kProduct>& inputs) {
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kBlocksPerSm)
-resampling_unrolled(Input input, Epilogue epilogue, Grid grid) {
+prims_resampling_unrolled(Input input, Epilogue epilogue, Grid grid) {
     Outputs::for_each_tile(grid, epilogue, [&](const Coord<Tile::kRank>& tile) {
         return resampled(input.load<Edge::kMirror, Real>(tile));
     });

@@ -33,7 +33,7 @@ class CupyBackend(ABC):
         try:
             with self.cupy.cuda.Device(self.device), binary.as_file() as path:
                 self.cupy.cuda.runtime.setDevice(self.device)  # gives a new thread its context
-                return self.wrap(self.cupy.RawModule(path=path).get_function(entry), entry)
+                return self.wrap(self.cupy.RawModule(path=path).get_function(source.symbol(entry)), entry)
         except self.cupy.cuda.driver.CUDADriverError as error:
             raise EngineError(f"the kernel {entry!r} did not load on {self.name}: {error}") from error
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from prims.runtime.target import Target
 
+PREFIX = "prims_"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]+"([^"]+)"', re.MULTILINE)
 
 
@@ -20,8 +21,15 @@ class KernelSource(NamedTuple):
 
     def unit(self, entry: str, target: Target) -> "KernelSource":
         """What is compiled to run `entry`. For the emulator, that ends in a description of the entry point."""
-        is_emulated = target.engine == "emulator"
-        return self._replace(text=f"{self.text}\nPRIMS_EMULATOR_ENTRY({entry})\n") if is_emulated else self
+        if target.engine != "emulator":
+            return self
+        return self._replace(text=f"{self.text}\nPRIMS_EMULATOR_ENTRY({self.symbol(entry)})\n")
+
+    def symbol(self, entry: str) -> str:
+        """The kernel's own name. Those that we ship add a prefix to `entry`, by which a profiler's user knows them."""
+        prefixed = re.compile(rf"{PREFIX}{entry}\b")
+        is_shipped = "__global__" not in self.text and any(map(prefixed.search, self.headers().values()))
+        return PREFIX + entry if is_shipped else entry
 
     def headers(self) -> dict[str, str]:
         """The text of every shipped file that this source includes, directly or not, by its include name."""

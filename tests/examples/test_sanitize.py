@@ -49,9 +49,9 @@ def test_the_problems_reach_every_file_entry_point_and_variant():
     assert {name for name in files.keys() - reached if not name.startswith(elsewhere)} == set()
     assert {problems.file_of(launch) for launch in launches} == set(problems.kernel_files(H100))
 
-    entry = re.compile(r"(?:__global__ void|PRIMS_LINE_KERNEL)\s+(?:__launch_bounds__\(.*?\)\s|[A-Z_]+\s)?\s*(\w+)\(")
+    entry = re.compile(r"(?:__global__ void|PRIMS_ROW_KERNEL)\s+(?:__launch_bounds__\(.*?\)\s|[A-Z_]+\s)?\s*(\w+)\(")
     entries = {(name, found) for name in problems.kernel_files(H100) for found in entry.findall(files[name])}
-    assert len(entries) > 60 and entries <= {(problems.file_of(launch), launch.entry) for launch in launches}
+    assert len(entries) > 60 and entries <= {(problems.file_of(launch), f"prims_{launch.entry}") for launch in launches}
 
     names = " ".join(pd.instance_name for pd in pds if pd.impl_name.startswith(("hopper:", "generic:depthwise")))
     assert all(

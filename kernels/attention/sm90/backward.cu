@@ -262,9 +262,9 @@ struct Consumer {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    sdpa_backward(const __grid_constant__ Maps maps, const __grid_constant__ Params params,
-                  const __grid_constant__ RowStats stats, const __grid_constant__ Gradients gradients,
-                  const __grid_constant__ Work work) {
+    prims_sdpa_backward(const __grid_constant__ Maps maps, const __grid_constant__ Params params,
+                        const __grid_constant__ RowStats stats, const __grid_constant__ Gradients gradients,
+                        const __grid_constant__ Work work) {
     extern __shared__ __align__(1024) u8 shared[];
     const Stages stages(__cvta_generic_to_shared(shared));
     if (threadIdx.x < 32) {

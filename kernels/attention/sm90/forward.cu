@@ -253,8 +253,8 @@ struct Consumer {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    sdpa(const __grid_constant__ Maps maps, const __grid_constant__ Params params,
-         const __grid_constant__ Output output, const __grid_constant__ Work work) {
+    prims_sdpa(const __grid_constant__ Maps maps, const __grid_constant__ Params params,
+               const __grid_constant__ Output output, const __grid_constant__ Work work) {
     extern __shared__ __align__(1024) u8 shared[];
     const u32 base = __cvta_generic_to_shared(shared);
     const Pipelines pipes(base, maps);
@@ -285,8 +285,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 }
 
 #if PRIMS_COMBINES
-extern "C" __global__ void combine(const __grid_constant__ Params params, const __grid_constant__ Output output,
-                                   const __grid_constant__ CombineWork work) {
+extern "C" __global__ void prims_combine(const __grid_constant__ Params params, const __grid_constant__ Output output,
+                                         const __grid_constant__ CombineWork work) {
     combine_splits<2>(params, output, work);
 }
 #endif

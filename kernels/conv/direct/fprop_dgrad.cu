@@ -144,7 +144,7 @@ PRIMS_INLINE void mac_strip(const Input& input, const StepWeights& weights, cons
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-direct_fprop_dgrad(Input input, Weights weights, Epilogue epilogue, Sizes sizes) {
+prims_direct_fprop_dgrad(Input input, Weights weights, Epilogue epilogue, Sizes sizes) {
     Acc* shared = dynamic_shared<Acc>();
     const Worker worker = Worker::mine();
     epilogue.output.strides[1 + kAxes] = kOutputPitch;  // as it was, but now offsets along a row are constants

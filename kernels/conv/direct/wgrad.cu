@@ -137,7 +137,7 @@ PRIMS_INLINE void store_partial(const Accumulators& acc, Acc* partial, u32 chann
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-direct_wgrad(Input input, DiffDst diff_dst, Acc* partials, Sizes sizes) {
+prims_direct_wgrad(Input input, DiffDst diff_dst, Acc* partials, Sizes sizes) {
     const Worker worker = Worker::mine();
     let_next_kernel_start();
     wait_for_previous_kernel();
@@ -151,8 +151,8 @@ direct_wgrad(Input input, DiffDst diff_dst, Acc* partials, Sizes sizes) {
     store_partial(acc, partials + u64(blockIdx.y) * kPartialRows * sizes.channels, sizes.channels);
 }
 
-extern "C" __global__ void split_k_reduce(const Acc* partials, split_k::BlockTeams<1> teams, u32 channels,
-                                          Epilogue epilogue, BiasEpilogue bias_epilogue) {
+extern "C" __global__ void prims_split_k_reduce(const Acc* partials, split_k::BlockTeams<1> teams, u32 channels,
+                                                Epilogue epilogue, BiasEpilogue bias_epilogue) {
     const u32 row = teams.element() / channels, channel = teams.element() % channels;
     const u32 tap = kReversesTaps ? kTaps - 1 - row / kGroupInputs : row / kGroupInputs;
     auto at = WeightsIndex::index(channel, row % kGroupInputs, tap);

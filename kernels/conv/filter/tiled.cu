@@ -149,7 +149,7 @@ PRIMS_INLINE void mac_plane(Accumulators& acc, const Acc* inputs, const Tap* tap
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-filter_tiled(Src src, Weights weights, Epilogue epilogue, Outputs tiles, Window window, At dims) {
+prims_filter_tiled(Src src, Weights weights, Epilogue epilogue, Outputs tiles, Window window, At dims) {
     static_assert(kPitch > skewed(kWidth - 1) && kPitch % kAccVector == 0, "the launch sizes shared memory by this");
     Acc* const tile = dynamic_shared<Acc>();
     Tap* const taps = reinterpret_cast<Tap*>(tile + kHeight * kPitch);

@@ -88,7 +88,7 @@ PRIMS_INLINE Weight weight_of(const Weights& weights, const Filter& filter, u32 
 // Writes the weights in the order of the panels, a piece for each thread, with zeros where a column meets no weight.
 // With PDL, it works out their addresses while the kernel before it still runs.
 extern "C" __global__ void
-pack_weights(Weights weights, Array<T, kPiece>* packed, Filter filter, Point starts, u32 count) {
+prims_pack_weights(Weights weights, Array<T, kPiece>* packed, Filter filter, Point starts, u32 count) {
     constexpr u32 kBundlePieces = kBundleBytes / kPieceBytes;
     const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
     u32 chunk = kChunks;  // none, for a piece that pads a step
@@ -358,8 +358,8 @@ PRIMS_INLINE void store_from_staging(const u8* staging, const Outputs& outputs, 
 }
 
 extern "C" __global__ void PRIMS_MMA_BOUNDS
-halo_fprop_dgrad(Weights weights, const u8* packed, Filter filter, Image image, TileScheduler tiles, Coord sizes,
-                 Epilogue epilogue) {
+prims_halo_fprop_dgrad(Weights weights, const u8* packed, Filter filter, Image image, TileScheduler tiles, Coord sizes,
+                       Epilogue epilogue) {
     constexpr int kWeightBytes = kBundles * kBundleBytes;
     constexpr bool kLoadsAhead = kStages == 2 || Input::kFolds;  // a stage is free during the multiplication
     u8* const stages = dynamic_shared();

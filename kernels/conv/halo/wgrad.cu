@@ -125,7 +125,8 @@ PRIMS_INLINE void store_partial(const WarpAcc& acc, f32* rows, const WarpTile& o
     }
 }
 
-extern "C" __global__ void PRIMS_MMA_BOUNDS halo_wgrad(Image src, Image diff_dst, TileScheduler tiles, f32* partials) {
+extern "C" __global__ void PRIMS_MMA_BOUNDS prims_halo_wgrad(Image src, Image diff_dst, TileScheduler tiles,
+                                                             f32* partials) {
     constexpr int kStageBytes = Src::kBytes + DiffDst::kBytes;
     const WarpTile own(threadIdx.x / kLanes);
     const u32 first_bundle = blockIdx.x * kBundles;
@@ -175,8 +176,8 @@ extern "C" __global__ void PRIMS_MMA_BOUNDS halo_wgrad(Image src, Image diff_dst
 }
 
 // A thread works out where its element goes before the PDL wait.
-extern "C" __global__ void split_k_reduce(const f32* partials, split_k::BlockTeams<4> teams, Filter filter,
-                                          Epilogue epilogue, BiasEpilogue bias_epilogue) {
+extern "C" __global__ void prims_split_k_reduce(const f32* partials, split_k::BlockTeams<4> teams, Filter filter,
+                                                Epilogue epilogue, BiasEpilogue bias_epilogue) {
     const u32 index = teams.element(), bundle = index / (kRows * kRowSize);
     const u32 row = index / kRowSize % kRows, output = bundle * kOutputs + index % kRowSize / kPiece;
     const Piece piece(row % Piece::kCount);

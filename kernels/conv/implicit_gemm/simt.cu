@@ -110,8 +110,8 @@ PRIMS_INLINE void compute_tile(const TraitsA::Element* a, const TraitsB::Element
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-conv_tiled(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTANT Phases phases, Counts counts,
-           Real* partials, Epilogue epilogue, FallbackFlags flags) {
+prims_conv_tiled(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTANT Phases phases, Counts counts,
+                 Real* partials, Epilogue epilogue, FallbackFlags flags) {
     __shared__ __attribute__((aligned(16))) Real stages[2 * kStageSize];
     if (!flags.lets_it_run<kThreads, kIsFallback>()) return;
     const u32 count = counts.column_tiles * counts.row_tiles * counts.batches * counts.splits;
@@ -123,8 +123,8 @@ conv_tiled(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONS
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-split_k_reduce(PRIMS_GRID_CONSTANT Phases phases, Counts counts, const Real* partials, Epilogue epilogue,
-               FallbackFlags flags) {
+prims_split_k_reduce(PRIMS_GRID_CONSTANT Phases phases, Counts counts, const Real* partials, Epilogue epilogue,
+                     FallbackFlags flags) {
     if (!flags.lets_it_run<kThreads, kIsFallback>()) return;
     const Phase& phase = phases.items[blockIdx.y];
     const u32 size = counts.batches * counts.rows() * counts.columns(), step = gridDim.x * kThreads * kVectorSize;

@@ -20,5 +20,5 @@ struct Result {
     }
 };
 
-#define PRIMS_ENTRY conv
+#define PRIMS_ENTRY prims_conv
 #include "gemm/sm90/entry.cuh"

@@ -182,9 +182,9 @@ PRIMS_INLINE void store_slice(const BlockTile& tile, const Epilogue& epilogue, u
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    conv_small(const __grid_constant__ Operand image, const __grid_constant__ Operand filter,
-               const __grid_constant__ Geometry geometry, const __grid_constant__ OutputPixels pixels,
-               const __grid_constant__ Epilogue epilogue) {
+    prims_conv_small(const __grid_constant__ Operand image, const __grid_constant__ Operand filter,
+                     const __grid_constant__ Geometry geometry, const __grid_constant__ OutputPixels pixels,
+                     const __grid_constant__ Epilogue epilogue) {
     extern __shared__ __align__(1024) u8 memory[];
     const u32 shared = __cvta_generic_to_shared(memory), splits = geometry.splits, rank = blockIdx.x % splits;
     const Barrier inbox = {shared + kBarrierAt};

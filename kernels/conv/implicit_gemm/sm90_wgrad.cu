@@ -30,5 +30,5 @@ struct Result {
     PRIMS_INLINE bool is_hole(const WorkTile&, u32, u32 column) const { return columns_per_tap.take(column) >= inputs; }
 };
 
-#define PRIMS_ENTRY conv_weights
+#define PRIMS_ENTRY prims_conv_weights
 #include "gemm/sm90/entry.cuh"

@@ -135,7 +135,7 @@ PRIMS_INLINE Total dot(const Src& src, const Weights& weights, Index<kRank> at, 
 
 // The blocks are numbered by rows, then columns, splits and batches, so that neighbours share their weights.
 extern "C" __global__ void PRIMS_MMA_BOUNDS
-mixed_input(Src src, Weights weights, Shape shape, Total* partials, Epilogue epilogue, Offsets offsets) {
+prims_mixed_input(Src src, Weights weights, Shape shape, Total* partials, Epilogue epilogue, Offsets offsets) {
     const u32 column_tiles = ceil_div(shape.columns, kTileN);
     const u32 row_tiles = kIsGiven<Offsets> ? gridDim.x / column_tiles : ceil_div(shape.rows, kTileM);
     const u32 tiles = row_tiles * column_tiles;
@@ -195,7 +195,7 @@ mixed_input(Src src, Weights weights, Shape shape, Total* partials, Epilogue epi
 }
 
 // A thread for each vector.
-extern "C" __global__ void split_k_reduce(Shape shape, const Total* partials, Epilogue epilogue) {
+extern "C" __global__ void prims_split_k_reduce(Shape shape, const Total* partials, Epilogue epilogue) {
     const u32 vec = blockIdx.x * blockDim.x + threadIdx.x, all_rows = vec / shape.vectors();
     const u32 batch = all_rows / shape.rows, row = all_rows % shape.rows, column = vec % shape.vectors() * kVectorSize;
     if (batch >= shape.batches) return;

@@ -288,8 +288,8 @@ PRIMS_INLINE void store_if(bool exists, Tensor<T, kRank, Runs<kAxis, kVector, kV
 #endif
 
 extern "C" __global__ void PRIMS_MMA_BOUNDS
-contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTANT Array<Phase, kPhases> phases,
-         Rasterization raster, Partials partials, Epilogue epilogue, Offsets offsets) {
+prims_contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTANT Array<Phase, kPhases> phases,
+               Rasterization raster, Partials partials, Epilogue epilogue, Offsets offsets) {
     let_next_kernel_start();
     const Phase& phase = phases[kPhases == 1 ? 0 : blockIdx.y];
     const auto block = raster.order.coordinates(blockIdx.x);
@@ -351,8 +351,8 @@ contract(const TraitsA::Element* a, const TraitsB::Element* b, PRIMS_GRID_CONSTA
 }
 
 extern "C" __global__ void
-split_k_reduce(PRIMS_GRID_CONSTANT Array<Phase, kPhases> phases, Partials partials, Epilogue epilogue,
-               split_k::WarpTeam team) {
+prims_split_k_reduce(PRIMS_GRID_CONSTANT Array<Phase, kPhases> phases, Partials partials, Epilogue epilogue,
+                     split_k::WarpTeam team) {
     if constexpr (kSplitK) {
         const Outputs& outputs = phases[kPhases == 1 ? 0 : blockIdx.y].outputs;
         const u32 all_rows = team.output() / partials.vectors_per_row;

@@ -13,7 +13,7 @@ struct Shape {
 using Loader = SmemLoader<Traits, Shape, NoAtom>;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-repack(const T* from, T* to, OperandView<Traits> view, u32 pitch) {
+prims_repack(const T* from, T* to, OperandView<Traits> view, u32 pitch) {
     constexpr u32 kPiece = 16 / sizeof(T), kPiecesPerRow = kTileK / kPiece;
     const u32 tiles_per_row = ceil_div(pitch, u32(kTileK));
     const u32 first_row = blockIdx.x / tiles_per_row * kTileMn, first_k = blockIdx.x % tiles_per_row * kTileK;

@@ -29,8 +29,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #endif
 
 extern "C" __global__ void __launch_bounds__(kConsumerThreads)
-    split_k_reduce(const __grid_constant__ Result result, const __grid_constant__ Epilogue epilogue,
-                   const __grid_constant__ TileScheduler scheduler, const __grid_constant__ Extras extras,
-                   split_k::WarpTeam team) {
+    prims_split_k_reduce(const __grid_constant__ Result result, const __grid_constant__ Epilogue epilogue,
+                         const __grid_constant__ TileScheduler scheduler, const __grid_constant__ Extras extras,
+                         split_k::WarpTeam team) {
     if constexpr (kWorkspaceSplitK) reduce_partials(result, epilogue, scheduler, extras, team);
 }

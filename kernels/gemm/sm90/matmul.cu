@@ -45,5 +45,5 @@ struct Result {
     PRIMS_INLINE bool is_hole(const WorkTile&, u32, u32) const { return false; }
 };
 
-#define PRIMS_ENTRY matmul
+#define PRIMS_ENTRY prims_matmul
 #include "gemm/sm90/entry.cuh"

@@ -3,7 +3,7 @@
 // Generated: First and Second, each a Job or Absent.
 #include "gemm/sm90/repack.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads) repack(First first, Second second, u32* flags) {
+extern "C" __global__ void __launch_bounds__(kThreads) prims_repack(First first, Second second, u32* flags) {
     let_next_kernel_start();
     hopper::prefetch(first), hopper::prefetch(second);
     wait_for_previous_kernel();

@@ -110,7 +110,8 @@ PRIMS_INLINE s32 value_of(const Single& zero) {
 
 // The grid is (tokens in a rasterization group, columns, group and split). Strips and k-tiles are dealt out evenly.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, Epilogue epilogue, Grouping grouping) {
+prims_quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, Epilogue epilogue,
+                Grouping grouping) {
     auto share = [](u32 count, u32 index, u32 ways) { return count / ways * index + minimum(index, count % ways); };
     if constexpr (kIsGiven<Offsets>) outputs.splits = 1;
     const u32 split = blockIdx.z % outputs.splits, strips = ceil_div(outputs.columns, kStrip);
@@ -174,7 +175,7 @@ quantized(Inputs whole, SingleZero single_zero, u32 all_tiles, Outputs outputs, 
 }
 
 // A thread for each vector.
-extern "C" __global__ void split_k_reduce(Outputs outputs, Epilogue epilogue) {
+extern "C" __global__ void prims_split_k_reduce(Outputs outputs, Epilogue epilogue) {
     const u32 vec = blockIdx.x * blockDim.x + threadIdx.x, token = vec / outputs.vectors(),
               column = vec % outputs.vectors() * kVectorSize;
     let_next_kernel_start();

@@ -18,8 +18,8 @@ PRIMS_INLINE void copy_run(const From& from, const To& to, const Vectors::At& at
     if constexpr (kIsGiven<To>) vector::store(to, at, from.template load_run<f32, kVectorSize>(at, count));
 }
 
-extern "C" __global__ void widen(Values values, Scale scale, Zero zero, Tokens tokens, TokenScales token_scales,
-                                 Vectors vectors, i64 length) {
+extern "C" __global__ void prims_widen(Values values, Scale scale, Zero zero, Tokens tokens, TokenScales token_scales,
+                                       Vectors vectors, i64 length) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const Quantized<Values, Absent, Zero> centred = {values, {}, zero};

@@ -6,9 +6,9 @@
 #include "reduce/catch_all/normalization.cuh"
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-normalize(Src src, Src1 src1, Scale scale, Shift shift, Means means, Variances variances, Dst dst, Workspace workspace,
-          NewMeans new_means, NewVariances new_variances, Real eps, Members members, i64 channels, Rows rows,
-          i64 length, int group_size) {
+prims_normalize(Src src, Src1 src1, Scale scale, Shift shift, Means means, Variances variances, Dst dst,
+                Workspace workspace, NewMeans new_means, NewVariances new_variances, Real eps, Members members,
+                i64 channels, Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<At>& row) {
         const auto index = [&](i64 i) { return covered(members, row.at, i, channels); };
         Real mean = row.exists ? read(means, row.at) : 0, variance = row.exists ? read(variances, row.at) : 0;

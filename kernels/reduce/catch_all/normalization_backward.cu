@@ -5,9 +5,9 @@
 #include "reduce/catch_all/normalization.cuh"
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-normalization_gradient(DiffDst diff_dst, Src src, Workspace workspace, Scale scale, Means means, Variances variances,
-                       DiffSrc diff_src, DiffSrc1 diff_src1, Real eps, Members members, i64 channels, Rows rows,
-                       i64 length, int group_size) {
+prims_normalization_gradient(DiffDst diff_dst, Src src, Workspace workspace, Scale scale, Means means,
+                             Variances variances, DiffSrc diff_src, DiffSrc1 diff_src1, Real eps, Members members,
+                             i64 channels, Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<At>& row) {
         const auto index = [&](i64 i) { return covered(members, row.at, i, channels); };
         const Real mean = row.exists ? read(means, row.at) : 0;

@@ -4,9 +4,9 @@
 #include "reduce/catch_all/normalization.cuh"
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-parameter_gradients(DiffDst diff_dst, Src src, Workspace workspace, Means means, Variances variances,
-                    DiffScale diff_scale, DiffShift diff_shift, Real eps, Members members, i64 channels, Rows rows,
-                    i64 length, int group_size) {
+prims_parameter_gradients(DiffDst diff_dst, Src src, Workspace workspace, Means means, Variances variances,
+                          DiffScale diff_scale, DiffShift diff_shift, Real eps, Members members, i64 channels,
+                          Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<At>& row) {
         const auto dy = [&](const At& at) { return masked(read(diff_dst, at), read(workspace, at, 1)); };
         const Real sum = row.reduce(reduce::Add(), [&](i64 i) { return dy(members.locate(row.at, i)); });

@@ -19,7 +19,7 @@ PRIMS_INLINE auto reduce_row(const Row<Rows::At>& row, i64 length, const Norm& n
 }
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-reduce_rows(Src src, Reduced reduced, Epilogue epilogue, Norm norm, Rows rows, i64 length, int group_size) {
+prims_reduce_rows(Src src, Reduced reduced, Epilogue epilogue, Norm norm, Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<Rows::At>& row) {
         const auto corner = Kept::corner<Src::At>(row.at);
         const auto x = [&](i64 position) { return src.load<Total>(reduced.locate(corner, position)); };

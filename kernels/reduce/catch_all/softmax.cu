@@ -6,7 +6,7 @@
 using Real = Epilogue::Real;
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-softmax_forward(Src src, Epilogue epilogue, i64 padded_length, Rows rows, i64 length, int group_size) {
+prims_softmax_forward(Src src, Epilogue epilogue, i64 padded_length, Rows rows, i64 length, int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<Rows::At>& row) {
         const auto x = [&](i64 i) { return src.load<Real>(along<kAxis>(row, i)); };
         const Real largest = row.reduce(reduce::Max(), x);

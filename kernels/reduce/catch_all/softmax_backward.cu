@@ -6,8 +6,8 @@
 using Real = Epilogue::Real;
 
 extern "C" __global__ void __launch_bounds__(kLargestRowGroup, 1)
-softmax_gradient(DiffDst diff_dst, Dst dst, Epilogue epilogue, i64 padded_length, Rows rows, i64 length,
-                 int group_size) {
+prims_softmax_gradient(DiffDst diff_dst, Dst dst, Epilogue epilogue, i64 padded_length, Rows rows, i64 length,
+                       int group_size) {
     for_each_row(rows, length, group_size, [&](const Row<Rows::At>& row) {
         const auto dy = [&](i64 i) { return diff_dst.load<Real>(along<kAxis>(row, i)); };
         const auto y = [&](i64 i) { return dst.load<Real>(along<kAxis>(row, i)); };

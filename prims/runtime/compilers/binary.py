@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from prims.errors import InvalidArguments, unknown
 from prims.runtime.compilers import elf
+from prims.runtime.source import PREFIX
 from prims.runtime.target import Target
 
 
@@ -46,6 +47,7 @@ class Binary(NamedTuple):
         if self.target.engine == "emulator":
             raise InvalidArguments(f"a binary for {self.target} is host code; compile for {self.target.arch} instead")
         kernels = _amd_resources(self.image) if self.target.vendor == "amd" else _ptxas_resources(self.log)
+        kernels = {name.removeprefix(PREFIX): each for name, each in kernels.items()}
         if entry not in kernels:
             raise unknown("kernel", entry, kernels)
         return kernels[entry]
