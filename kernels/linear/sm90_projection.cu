@@ -157,7 +157,8 @@ prims_projection(PRIMS_GRID_CONSTANT Weights weights, Tokens tokens, Activation 
     }
 
     const u32 rows = tokens.space.count, first_k = warp * kWarpK % kStageK;
-    const u32 own_tokens = base + kTokensAt + WarpShare::token_offset(rows, tokens.pitch());
+    const u32 own_tokens = computed_here(base + kTokensAt + WarpShare::token_offset(rows, tokens.pitch()));
+    const u32 own_weights = computed_here(WarpShare::weight_offset());
     const f32* totals = reinterpret_cast<f32*>(shared + kTokensAt + tokens.sums_offset()) + lane % 4 * 2 % kRows;
     const u32 result_row = threadIdx.x / kTileN, result_column = threadIdx.x % kTileN;
     auto result = tokens.locate(result_row);
@@ -170,6 +171,7 @@ prims_projection(PRIMS_GRID_CONSTANT Weights weights, Tokens tokens, Activation 
     sync_consumers();
 
     __shared__ f32 partials[2][kWarps][kRows][kTileN];  // a tile's are read while the next one's are written
+    WarpShare share = {};
 #pragma unroll 1
     for (u32 tile = blockIdx.x, parity = 0; tile < weights.tiles; tile += gridDim.x, parity ^= 1) {
         result[TokenSpace::kRank - 1] = tile * kTileN + result_column;
@@ -181,7 +183,7 @@ prims_projection(PRIMS_GRID_CONSTANT Weights weights, Tokens tokens, Activation 
             const u8* values = shared + Pipeline::kBytes + (pipeline.stage() * 2 + warp / kHalfWarps) * kValueBytes;
             pipeline.wait();
             if (k < tokens.length) {
-                const WarpShare share(shared + (pipeline.data() - base) + warp * kWarpBytes, own_tokens + 2 * k);
+                share.load(pipeline.data() + own_weights, own_tokens + 2 * k);
                 accumulate(acc, share, values, totals + k / kSpan * kRows, tile * kTileN);
             }
             sync_warp();

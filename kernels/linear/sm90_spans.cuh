@@ -37,8 +37,8 @@ PRIMS_INLINE u32 pair_of(u32 word, int j, s32 zero) {
 }
 
 struct WarpShare {
-    Array<mma::Bits<4>, kWarpBytes / 512> words;
-    u32 tokens;  // the address of the lane's first
+    Array<Array<u32, 4>, kWarpBytes / 512> words;
+    Array<Array<u32, 4>, kWarpK / 32> tokens;  // the lane's four pairs of each 32
 
     // A lane's place among the tokens of its warp.
     static PRIMS_INLINE u32 token_offset(u32 rows, u32 pitch) {
@@ -47,14 +47,21 @@ struct WarpShare {
         else return minimum(lane / 4, rows - 1) * pitch + lane % 4 * 4 * kPairs;
     }
 
+    // And in a stage.
+    static PRIMS_INLINE u32 weight_offset() {
+        const u32 lane = threadIdx.x % kLanes, swizzled = lane % 16 * 128 + (lane / 16 ^ lane % 8) * 16;
+        return threadIdx.x / kLanes * kWarpBytes + (kIsPacked ? 16 * lane : swizzled);
+    }
+
     // K-major, each ldmatrix gives two pieces of 16 bytes of both columns. Packed, it gives 32 of K.
-    PRIMS_INLINE WarpShare(const u8* weights, u32 tokens) : tokens(tokens) {
-        const u32 lane = threadIdx.x % kLanes;
+    PRIMS_INLINE void load(u32 weights, u32 first_token) {
 #pragma unroll
-        for (int i = 0; i < kWarpBytes / 512; ++i) {
-            const u32 swizzled = lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16;
-            words[i] = mma::ldmatrix<kIsPacked>(weights + (kIsPacked ? 512 * i + 16 * lane : swizzled));
-        }
+        for (int i = 0; i < kWarpBytes / 512; ++i)
+            words[i] = hopper::load_matrices<kIsPacked>(kIsPacked ? weights + 512 * i : weights ^ 32 * i);
+        // A load of 16 bytes takes a cycle for every 8 lanes that share in it, so those without a row keep their zeros.
+        if (!kIsInOrder && threadIdx.x % kLanes / 4 >= kRows) return;
+#pragma unroll
+        for (int i = 0; i < kWarpK / 32; ++i) tokens[i] = tokens_at(first_token + 64 * i);
     }
 
     // The products of the span from `first` on, before their scales. `totals` are the sums of the lane's two tokens.
@@ -67,7 +74,7 @@ struct WarpShare {
                 sums[i / 4][i % 4] = -f32(zeros[i / 2] + s32(kSignBit)) * weight_of(i / 2) * totals[i % 2];
 #pragma unroll
         for (int k = first; k < first + kSpan; k += 32) {
-            const Array<u32, 4> x = tokens_at(k);
+            const Array<u32, 4> x = tokens[k / 32];
 #pragma unroll
             for (int i = 0; i < kOwn; ++i) {
                 const int step = i % 2, quad = i / 2;  // a step is 16 of K
@@ -91,13 +98,12 @@ struct WarpShare {
 private:
     static PRIMS_INLINE f32 weight_of(int j) { return kIsPacked && j % 2 ? 16 : 1; }
 
-    // The lane's four pairs of the 32 tokens from `k` on.
-    PRIMS_INLINE Array<u32, 4> tokens_at(int k) const {
-        if constexpr (kIsInOrder) return hopper::load_matrices<false>(tokens + 2 * k);
+    static PRIMS_INLINE Array<u32, 4> tokens_at(u32 address) {
+        if constexpr (kIsInOrder) return hopper::load_matrices<false>(address);
         Array<u32, 4> x;
 #pragma unroll
         for (int i = 0; i < 4; i += kPairs) {
-            const auto of_piece = hopper::load_shared<u32, kPairs>(tokens + 2 * k + 16 * i);
+            const auto of_piece = hopper::load_shared<u32, kPairs>(address + 16 * i);
 #pragma unroll
             for (int j = 0; j < kPairs; ++j) x[i + j] = of_piece[j];
         }
