@@ -140,9 +140,8 @@ prims_sample(Src src, Temperature temperature, const Summary* summaries, Segment
             const Real negligible = (1 - maximum(top_p, Real(0))) * total / (2 * Real(segments.row_length));
             const Real unit = 0x1p31f / total;
             const u32 goal = top_p > 0 ? maximum(u32(top_p * 0x1p31f), 1u) : 1;
-            cut = row.cut(maximum(cut, key_of(with_weight(negligible))), goal, [&](Real x) {
-                return u32(convert<s32>(weight(x, row.largest) * unit));
-            }).key;
+            const auto share = [&](Real x) { return u32(convert<s32>(weight(x, row.largest) * unit)); };
+            cut = row.cut(row.bound(maximum(cut, key_of(with_weight(negligible))), goal, share), goal, share).key;
         }
         if (has_top_k || top_p < 1 || min_p > 0) mass = kept_mass(least);
 

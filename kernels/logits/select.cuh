@@ -43,7 +43,7 @@ struct Cut {
     u32 rest;
 };
 
-// `for_each(low, add)` calls `add(key, weight)` for this thread's items, of which it may leave out those below `low`.
+// `for_each(low, high, add)` calls `add(key, weight)` for this thread's items, at least for those in that range.
 // The cut lies from `low` to `high`, no key is above that, and their weights sum to at least 1 and less than 2^32.
 // With `slack`, it may stop at a lower key, once no more than that weight lies between the two.
 template <class ForEach>
@@ -55,7 +55,7 @@ PRIMS_INLINE Cut find_cut(Key low, Key high, u32 goal, u32 slack, ForEach for_ea
         const int shift = maximum(64 - __clzll(high - low) - kBinBits, 0);
         store_vector(bins + kOwn * threadIdx.x, Array<u32, kOwn>{});
         sync_block();
-        for_each(low, [&](Key key, auto weight) {
+        for_each(low, high, [&](Key key, auto weight) {
             if (high - key <= high - low) atomic_add(bins + ((high - key) >> shift), weight());
         });
         sync_block();
@@ -148,16 +148,42 @@ struct SearchedRow : SegmentedRow {
         if (count > segments.count) return 0;
         const Key key = key_of(own.largest);
         const Key lowest = reduce::group(key, [](Key a, Key b) { return minimum(a, b); }, kThreads);
-        return find_cut(lowest, top(), count, 8, [&](Key, auto add) {
+        return find_cut(lowest, top(), count, 8, [&](Key, Key, auto add) {
             if (has_own) add(key, [] { return 1; });
         }).key;
     }
 
-    // The cut of the elements from `low` up, each with the weight `weigh(x)`.
+    // A key from `low` up at which the maxima alone have the weight `goal`; or `low`.
+    template <class Weigh>
+    PRIMS_INLINE Key bound(Key low, u32 goal, Weigh weigh) const {
+        const u32 weight = has_own && key_of(own.largest) >= low ? weigh(own.largest) : 0;
+        if (reduce::group(weight, reduce::Add(), kThreads) < goal) return low;
+        return find_cut(low, top(), goal, ~0u, [&](Key, Key, auto add) {
+            add(key_of(own.largest), [&] { return weight; });
+        }).key;
+    }
+
+    // The cut of the elements from `low` up, each with the weight `weigh(x)`. The second pass over the row lists the
+    // elements that are still in question, after the bins. If they fit, it is the last.
     template <class Weigh>
     PRIMS_INLINE Cut cut(Key low, u32 goal, Weigh weigh) const {
-        return find_cut(low, top(), goal, 0, [&](Key from, auto add) {
-            for_each_from(from, [&](Ordered x, u32) { add(key_of(x), [&] { return weigh(x); }); });
+        constexpr u32 kCapacity = 4 * kThreads;
+        Ordered* listed = dynamic_shared<Ordered>() + kCapacity;
+        __shared__ u32 count;
+        int pass = 0;
+        return find_cut(low, top(), goal, 0, [&](Key from, Key to, auto add) {
+            const auto visit = [&](Ordered x) { add(key_of(x), [&] { return weigh(x); }); };
+            if (++pass > 2 && count <= kCapacity) {
+                for (u32 i = threadIdx.x; i < count; i += kThreads) visit(listed[i]);
+                return;
+            }
+            if (pass == 1 && threadIdx.x == 0) count = 0;
+            for_each_from(from, [&](Ordered x, u32) {
+                if (key_of(x) > to) return;
+                visit(x);
+                if (pass != 2) return;
+                if (const u32 slot = atomic_add(&count, 1); slot < kCapacity) listed[slot] = x;
+            });
         });
     }
 };

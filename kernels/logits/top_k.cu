@@ -48,7 +48,7 @@ prims_top_k(Src src, Temperature none, const Summary* summaries, Segments segmen
                     last.key = cut.key, ties = cut.rest;
                 } else if (attempt == 2) {
                     const u32 end = segments.row_length;
-                    last.position = end - find_cut(1, end, ties, 0, [&](Key, auto add) {
+                    last.position = end - find_cut(1, end, ties, 0, [&](Key, Key, auto add) {
                         row.for_each_from(last.key, [&](Ordered x, u32 position) {
                             if (key_of(x) == last.key) add(end - position, [] { return 1; });
                         });
