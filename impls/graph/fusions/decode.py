@@ -15,6 +15,7 @@ from ..matching import Nodes, is_plain, is_tuned, is_wide_float, source, unviewe
 
 _FEW_ROWS = 8
 _MANY_WEIGHTS = 2**22  # Fewer take about as long as a launch, and `gemv` spreads them over more SMs.
+_PRODUCTS = ("matmul", "gated_mlp", "projection")
 _DEMANDS = {"post_ops", "scales", "zero_points", "deterministic"}
 
 
@@ -60,7 +61,8 @@ def _project(graph: Rewriter, node: Node, is_later: bool) -> bool:
     else:
         is_settled = are_stored and is_later
         new.append(_projection(node.attr, {**node.inputs, **inputs}, node.outputs, eps=eps, is_settled=is_settled))
-    if not all(_is_fast(graph, each) for each in new if isinstance(each.op, Projection)):
+    is_alone = len(new) == 1 and eps is None and sum(each.op.kind in _PRODUCTS for each in graph.nodes()) == 1
+    if is_alone or not all(_is_fast(graph, each) for each in new if isinstance(each.op, Projection)):
         return False
     graph.replace([node], new)
     _join_gate(graph, node.result)
