@@ -11,9 +11,9 @@ from ..common.hardware import VECTOR_BYTES
 from ..common.integers import round_up
 from .matching import paths_from
 
-_LINE_BYTES, _LONG_ROW, _WORTH_A_GAP = 128, 8, 2**20  # a long row has so many cache lines, and the last is in elements
+_LINE_BYTES, _LONG_ROW, _WORTH_A_GAP = 128, 8, 2**20  # a gap is under one part in the second. The last is in elements
 _FILTERS = ("convolution", "deconvolution")
-_TRANSPOSING = ("binary", "concat", "eltwise", "prelu", "reorder", "sum")
+_TRANSPOSING = ("binary", "concat", "eltwise", "prelu", "reorder", "resampling", "sum")
 _ACTIVATIONS = ("src", "diff_dst")
 
 
@@ -31,9 +31,11 @@ class Layouts:
 
     def preferred(self, value: Value, natural: prims.MemoryDesc) -> prims.MemoryDesc:
         """What its readers would rather have than `natural`, which may be that itself."""
+        if any(is_mask(node, value) for node in self._graph.consumers(value)):
+            return prims.MemoryDesc(natural.dims, natural.dtype)
         if value in self._channels_last:
             return natural.with_format(channels_last(natural.ndim))
-        return self._pitched(value, self._reshapable(value, natural) or natural)
+        return self.pitched(value, self._reshapable(value, natural) or natural)
 
     def shares_a_reorder(self, value: Value, desc: prims.MemoryDesc) -> bool:
         """Whether one copy with channels last would save several convolutions from each making its own."""
@@ -42,16 +44,17 @@ class Layouts:
         readers = (node for node in self._graph.consumers(value) if value in filtered(node).values())
         return next(readers, None) is not None and next(readers, None) is not None
 
-    def _pitched(self, value: Value, desc: prims.MemoryDesc) -> prims.MemoryDesc:
+    def pitched(self, value: Value, desc: prims.MemoryDesc) -> prims.MemoryDesc:
         """With a gap after each row, if a matmul would otherwise copy it to align them: the logits' gradient, say."""
-        line = _LINE_BYTES * 8 // desc.dtype.bits
         paths = [path for path in paths_from(self._graph, value) if path[-1].op.kind == "matmul"]
         if not paths or desc.ndim < 2 or desc != prims.MemoryDesc(desc.dims, desc.dtype):
             return desc
         *rows, length = desc.dims
-        if length * desc.dtype.bits % (8 * VECTOR_BYTES) == 0 or length < _LONG_ROW * line or desc.size < _WORTH_A_GAP:
+        vector, line = (8 * nbytes // desc.dtype.bits for nbytes in (VECTOR_BYTES, _LINE_BYTES))
+        if length % vector == 0 or length < _LONG_ROW * vector or desc.size < _WORTH_A_GAP:
             return desc
-        pitched = prims.MemoryDesc((*rows, round_up(length, line)), desc.dtype).submemory(desc.dims, [0] * desc.ndim)
+        pitch = round_up(length, vector if length < _LONG_ROW * line else line)
+        pitched = prims.MemoryDesc((*rows, pitch), desc.dtype).submemory(desc.dims, [0] * desc.ndim)
         views = [[node.op for node in path[:-1]] for path in paths_from(self._graph, value)]
         return pitched if all(view_through(each, pitched) for each in views) else desc  # type: ignore[arg-type]
 
@@ -65,6 +68,18 @@ class Layouts:
                 if found := self._reshapable(node.result, node.op.hint(desc), depth - 1):
                     return inverse.hint(found)
         return None
+
+
+def is_mask(node: Node, value: Value) -> bool:
+    """Attention reads its mask along the keys, once for each query."""
+    return node.op.kind == "sdpa" and node.inputs.get("mask") is value
+
+
+def is_across_keys(mask: prims.MemoryDesc) -> bool:
+    """As a table of relative positions gives it, with the heads innermost."""
+    return (
+        mask.is_plain and not mask.may_overlap_itself and mask.ndim > 1 and mask.dims[-1] > 1 and mask.strides[-1] > 1
+    )
 
 
 def filtered(node: Node) -> dict[str, Value]:

@@ -66,7 +66,7 @@ class Scheduler:
     def _view(self, node: Node, view: View) -> None:
         source = self._read(value := node.inputs["src"])
         if (place := source.viewed(view)) is None:
-            layout = prims.MemoryDesc(value.dims, value.dtype)
+            layout = self._layouts.pitched(value, prims.MemoryDesc(value.dims, value.dtype))
             home = self._buffers.destination(node.result, view.hint(layout), [source])
             copy = home.viewed(inverse) if home and (inverse := view.inverse(value.dims)) else None
             copy = self._copy(source, copy or Place.new(layout), f"strides cannot express this {view.kind}")
@@ -165,11 +165,17 @@ class Scheduler:
             if parameters[name].is_quantization and place.layout != parameters[name].desc:
                 inputs[name] = self._copy(place, Place.new(parameters[name].desc), f"{name} must be row-major")
             elif name in layouts.filtered(node) and self._layouts.shares_a_reorder(value, place.desc):
-                if value not in self._reordered:
-                    copy = Place.new(place.desc.with_format(channels_last(place.desc.ndim)))
-                    self._reordered[value] = self._copy(place, copy, "several convolutions want channels last")
-                inputs[name] = self._reordered[value]
+                layout = place.desc.with_format(channels_last(place.desc.ndim))
+                inputs[name] = self._shared_copy(value, layout, "several convolutions want channels last")
+            elif name == "mask" and layouts.is_mask(node, value) and layouts.is_across_keys(place.desc):
+                layout = prims.MemoryDesc(value.dims, value.dtype)
+                inputs[name] = self._shared_copy(value, layout, "attention reads its mask along the keys")
         return inputs
+
+    def _shared_copy(self, value: Value, layout: prims.MemoryDesc, why: str) -> Place:
+        if value not in self._reordered:
+            self._reordered[value] = self._copy(self._read(value), Place.new(layout), why)
+        return self._reordered[value]
 
     def _accumulator(self, node: Node, name: str, read: list[Place], aliased: list[Place]) -> Place:
         """The place of an output whose old value counts, holding that value."""

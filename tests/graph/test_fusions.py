@@ -175,6 +175,22 @@ def test_a_gated_mlp_is_found_behind_reshapes(inner):
     assert kinds(function, normal(6, 8), W, normal(8, 8), normal(8, 8)) == ["gated_mlp"]
 
 
+def test_gate_and_up_may_be_the_halves_of_one_projection():
+    def function(x, both, down, bias=None):
+        y = ops.matmul(x, both, bias).reshape(2, 3, 16)
+        return (y[..., :8] * ops.eltwise(y[..., 8:], "gelu_erf")).reshape(6, 8) @ down
+
+    assert kinds(function, X, normal(8, 16), W) == ["gated_mlp"]
+    assert kinds(function, X, normal(8, 16), W, normal(16)) == ["matmul"] * 3
+
+
+def test_a_mask_whose_heads_are_innermost_is_copied_once():
+    def function(x, table):
+        return ops.sdpa(ops.sdpa(x, x, x, mask=(bias := table.transpose(2, 0, 1))), x, x, mask=bias)
+
+    assert kinds(function, normal(2, 3, 6, 8), normal(6, 6, 3)) == ["reorder", "sdpa", "sdpa"]
+
+
 def test_another_gate_is_an_epilogue():
     def function(x, a, b):
         return (relu(x @ a) * (x @ b)) @ a

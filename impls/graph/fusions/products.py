@@ -1,12 +1,12 @@
 """Fusions of several products: a gated MLP as one primitive, and siblings on one input as one wider product."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import prims
-from prims.graph import Fusion, Node, Reshape, Rewriter, Slice, Update, Value
+from prims.graph import Fusion, Node, Reshape, Rewriter, Slice, Update, Value, span
 
-from ..matching import Nodes, is_plain, is_wide_float, operand_orders, paths_from, source, unviewed
+from ..matching import Nodes, is_plain, is_wide_float, operand_orders, paths_from, readers_of, source, unviewed
 
 _GATES = {("swish", 1.0), ("gelu_erf", 0.0), ("gelu_tanh", 0.0)}  # each with its alpha
 _SLICE_BYTES = 16  # a slice that starts on these suits every vectorized load and tensor map
@@ -23,6 +23,8 @@ class GatedMlp(Fusion):
             return source(graph, unviewed(graph, value, Reshape), kind, **fields)
 
         gating = before(node.inputs["src"], "binary", alg="mul")
+        if gating and is_plain(node) and _split_halves(graph, gating):
+            return self.rewrite(graph, node)
         for gated, raised in operand_orders(gating) if is_plain(node) else ():
             activation, up = before(gated, "eltwise"), before(raised, "matmul")
             gate = activation and before(activation.inputs["src"], "matmul")
@@ -49,6 +51,44 @@ class GatedMlp(Fusion):
         descs = [value.desc for value in (x, *weights.values())]
         op = prims.GatedMlp(*descs, activation=activation.op.alg, dst_dtype=down.result.dtype)
         graph.replace([*inner, down], [Node.of(op, down.attr, src=x, **weights, dst=down.result)])
+
+
+def _split_halves(graph: Rewriter, gating: Node) -> bool:
+    """If the gate and the up projection are slices of one product, gives each its own, on a slice of the weights."""
+    for gated, raised in operand_orders(gating):
+        activation = source(graph, gated, "eltwise")
+        if not activation or (activation.op.alg, activation.op.alpha) not in _GATES:
+            continue
+        halves = [graph.producer(each) for each in (activation.inputs["src"], raised)]
+        slices = [each for each in halves if each and isinstance(each.op, Slice)]
+        if len(set(slices)) == 2 and (product := _sliced_product(graph, slices)):
+            for each in slices:
+                new, columns, x = Nodes(), cast(Slice, each.op).ranges[-1], product.inputs["src"]
+                parts = {
+                    name: new.add(Slice((*[span(0, size) for size in value.dims[:-1]], columns)), src=value)
+                    for name, value in product.inputs.items()
+                    if name != "src"
+                }
+                op = prims.Matmul(
+                    x.desc, parts["weights"].desc, parts["bias"].desc if "bias" in parts else None, dst_dtype=x.dtype
+                )
+                new.give(new.add(op, product.attr, src=x, **parts), each.result)
+                graph.replace([each], new)
+            return True
+    return False
+
+
+def _sliced_product(graph: Rewriter, slices: Sequence[Node]) -> Node | None:
+    """The matmul that only they read, if each takes a run of its columns."""
+    whole = slices[0].inputs["src"]
+    product = source(graph, unviewed(graph, whole, Reshape), "matmul")
+    if not product or readers_of(graph, product.result) != graph.ordered(slices) or graph.is_output(whole):
+        return None
+    is_columns = all(each.inputs["src"] is whole and each.result.dims[:-1] == whole.dims[:-1] for each in slices)
+    is_columns = is_columns and all(part.step == 1 for each in slices for part in cast(Slice, each.op).ranges)
+    ends = {value.dims[-1:] for name, value in product.inputs.items() if name != "src"}
+    is_dense = len(product.inputs["weights"].dims) == 2 and product.inputs["src"].dtype == whole.dtype
+    return product if is_columns and is_dense and ends == {whole.dims[-1:]} else None
 
 
 class Siblings(Fusion):
