@@ -198,7 +198,7 @@ class Planner(NamedTuple):
     def _fits(self, tile: AttentionTile) -> bool:
         limit = _MAX_ACC if self._is_lean or tile.step == 16 else _MAX_ACC_IF_HEAVY
         if self.cores.family == "wmma":
-            limit = min(limit, _MAX_ACC_ON_WMMA)
+            limit = min(limit, _MAX_ACC_ON_WMMA) - 16 * (self.attention.op.alibi_slopes is not None)
         elif self.cores.family == "fma" and tile.slice:
             limit = _MAX_ACC_IF_STREAMED_ON_FMA[self.target.vendor]
         elif self.cores.family == "fma" and self.cores.dtype.bits == 16 and self.target.vendor == "amd":
