@@ -116,3 +116,17 @@ def test_the_catch_alls(impl, kernel_engine, sample):
     cases = [*testing.problems(impl.kind, 40), *testing.hard_cases(impl.kind)]
     for op, attr, inputs in sample(cases, 3):
         testing.assert_correct(op, kernel_engine, attr, impl=impl.name, inputs=inputs)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("bf16", 1.02), ("f16", 1.003)])
+def test_the_checker_sees_a_small_error_in_a_mixture_of_16_bits(dtype, factor):
+    weights, ids = prims.MemoryDesc((4, 32, 32), dtype), prims.MemoryDesc((8, 2), "s32")
+    op = prims.Moe(
+        prims.MemoryDesc((8, 32), dtype), weights, weights, weights, ids, ids.with_dtype("f32"), dst_dtype="f32"
+    )
+    pd = prims.PrimitiveDesc(op, "cpu")
+    for scale in (1, factor):
+        report = testing.Checker(pd).check(
+            pd, execute=lambda _, inputs, by=scale: {"dst": testing.run(pd, **inputs)["dst"] * by}
+        )
+        assert report.passed == (scale == 1)

@@ -343,6 +343,8 @@ def test_references_pass_and_tolerances_are_not_vacuous(kind):
             continue
         if kind == "rnn" and op.operand_dtype(attr).bits == 16:
             continue  # each step rounds its state by more than that; test_rnn_results.py holds those bounds
+        if kind == "moe" and op.intermediate_dtype.bits == 16:
+            continue  # it may round each expert's result; ops/test_grouped.py holds that bound
         expectations = Expectations(rule_for(pd.op, attr), testing.make_inputs(pd))
         value, error = expectations.at(everything(pd.desc(op.result).dims))[0].estimate
         sharp.append(numpy.mean(numpy.isfinite(value) & (error <= 1e-3 * abs(value) + 1e-6)) > 0.9)
