@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from typing import Any, NamedTuple
 
+from prims.errors import EngineError
 from prims.runtime import cuda_driver, tensor_map
 from prims.runtime.backend import Launcher, LaunchShape
 from prims.runtime.cuda_driver import check
@@ -73,6 +74,7 @@ class CudaGraph:
         self._graph, self._context, self._current, self._status = c_void_p(), c_void_p(), c_void_p(), c_int()
         self._current_reference, self._status_reference = byref(self._current), byref(self._status)
         self._aside = c_void_p()  # the stream that captures child graphs, and that their pools' memory belongs to
+        self._is_uncapturable = False
         self._handles: list[c_void_p] = []
         self._instances: list[_Instance] = []
         self._seen: set[Addresses] = set()
@@ -80,7 +82,7 @@ class CudaGraph:
             check(self._driver.cuCtxGetCurrent(byref(self._context)), "finding the CUDA context")
 
     def launch(self, addresses: Addresses, stream: int) -> bool:
-        """False, with nothing enqueued, if the stream is being captured: that graph takes the launches themselves."""
+        """False, with nothing enqueued, if a call cannot be captured, or if the stream itself is being captured."""
         with self._lock:
             self._driver.cuCtxGetCurrent(self._current_reference)
             if self._current.value == self._context.value:
@@ -97,8 +99,16 @@ class CudaGraph:
             if instance.addresses == addresses:
                 break
         else:
-            instance = self._nearest(addresses)
-            instance.update(addresses)
+            if self._is_uncapturable:
+                return False
+            try:
+                instance = self._nearest(addresses)
+                instance.update(addresses)
+            except (EngineError, RuntimeError):  # a library may wait for the GPU, or pick other kernels than before
+                if not self._aside:
+                    raise
+                self._is_uncapturable = True
+                return False
         if status := self._driver.cuGraphLaunch(instance.executable, stream):
             check(status, "launching a graph")
         return True

@@ -1,6 +1,7 @@
 """`torch.nn.functional`'s layers on prims' kernels, with autograd and autocast, and `convert` for whole models."""
 
 import importlib.util
+from typing import TYPE_CHECKING, Any
 
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
@@ -9,7 +10,6 @@ if importlib.util.find_spec("torch") is None:
 
 from prims.torch import flops
 from prims.torch.attention import scaled_dot_product_attention, sdpa
-from prims.torch.backend import explain
 from prims.torch.conversion import convert
 from prims.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from prims.torch.grouped import grouped_mm, moe
@@ -18,6 +18,9 @@ from prims.torch.inner_product import linear
 from prims.torch.logits import cross_entropy, sample, top_k
 from prims.torch.normalizations import batch_norm, group_norm, layer_norm, rms_norm
 from prims.torch.rebinding import ConversionWarning
+
+if TYPE_CHECKING:
+    from prims.torch.backend import explain
 
 flops.register()
 
@@ -47,3 +50,10 @@ __all__ = [
     "sdpa",
     "top_k",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The back end imports Dynamo, which takes a second."""
+    if name != "explain":
+        raise AttributeError(f"module 'prims.torch' has no attribute {name!r}")
+    return importlib.import_module("prims.torch.backend").explain

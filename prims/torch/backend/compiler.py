@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -24,6 +24,7 @@ from prims.torch.backend.replacements import keep_whole
 aten = torch.ops.aten
 
 _OPTIONS = ("freeze", "engine")
+_DECOMPOSED = ("_fused_rms_norm", "_batch_norm_with_update_functional", "_batch_norm_no_update", "batch_norm_backward")
 _UNDECOMPOSED = (
     *(aten.native_layer_norm_backward, aten.native_group_norm_backward, aten.nll_loss_forward, aten.nll_loss_backward),
     *(aten._scaled_dot_product_flash_attention_for_cpu, aten.bernoulli, aten.take),
@@ -96,5 +97,6 @@ def _weights(module: fx.GraphModule) -> list[int]:
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """Into core ATen, but for what we keep whole."""
     table = dict(core_aten_decompositions())
+    table |= get_decompositions([getattr(aten, name) for name in _DECOMPOSED if hasattr(aten, name)])
     kept = {*LOWERINGS, *FILLS}
     return {op: rule for op, rule in table.items() if op not in kept and op.overloadpacket not in _UNDECOMPOSED}

@@ -14,7 +14,7 @@ from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import prims.torch  # noqa: E402
-from prims.torch.backend import partition  # noqa: E402
+from prims.torch.backend import fallback, partition  # noqa: E402
 from prims.torch.backend.explanation import trace_passes  # noqa: E402
 from prims.torch.backend.segment import Segment  # noqa: E402
 
@@ -315,6 +315,33 @@ def test_a_backward_pass_frees_what_was_saved_as_it_goes(device, monkeypatch):
     loss.backward()
     assert len(alive) == 4 and alive == sorted(set(alive), reverse=True)
     assert_close([p.grad for p in model.parameters()], torch.autograd.grad(model(x).sum(), [*model.parameters()]))
+
+
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this PyTorch has no grouped matmul")
+def test_grouped_matmul_in_all_three_passes(device):
+    inputs = [torch.randn(dims, device=device).bfloat16().requires_grad_() for dims in ((48, 16), (3, 16, 32))]
+    ends = torch.tensor([16, 16, 48], dtype=torch.int32, device=device)
+
+    def function(x, weights):
+        return torch._grouped_mm(x, weights, ends)
+
+    def loop(x, weights):
+        return torch.cat([x[:16] @ weights[0], x[16:] @ weights[2]])
+
+    found = [(y := run(*inputs), torch.autograd.grad(y, inputs, y.detach())) for run in (compiled(function), loop)]
+    assert_close(*found, atol=0.5, rtol=0.02)
+    assert [each.left for each in programs(function, *inputs)] == [[], []]
+
+
+@pytest.mark.gpu
+def test_an_operator_that_cannot_be_captured_after_all_still_runs(monkeypatch):
+    run = fallback._Operator.__call__
+    monkeypatch.setattr(
+        fallback._Operator, "__call__", lambda *args: (run(*args), torch.cuda.current_stream().synchronize())
+    )
+    fast = compiled(lambda x: x.relu().cumsum(0).sin())
+    for x in randn("cuda", 4, 8):
+        assert_close(fast(x), x.relu().cumsum(0).sin())
 
 
 def test_explain_changes_nothing(device):

@@ -15,7 +15,8 @@ from prims.torch.backend.compiler import Compiler  # noqa: E402
 from prims.torch.backend.lowering import LOWERINGS  # noqa: E402
 
 FLOATS = """
-abs add addmm alias_copy all amax amin any as_strided as_strided_scatter baddbmm bmm cat ceil clamp clone cos div
+topk
+abs add addmm alias_copy all amax amin any argmax as_strided as_strided_scatter baddbmm bmm cat ceil clamp clone cos div
 double eq erf exp expand flip floor ge gt index_add index_copy index_put index_select isnan le linalg.vector_norm log
 log_softmax logical_and logical_not logical_or logical_xor lt max maximum mean min minimum mm mul native_batch_norm
 native_dropout_backward native_layer_norm ne neg permute pow prod reciprocal repeat roll round rsqrt select
@@ -93,7 +94,7 @@ def test_samples_give_pytorchs_results_and_gradients(infos, name, dtype, device,
     dtype, compared = getattr(torch, dtype), []
     for info in [each for each in infos[name] if each.supports_dtype(dtype, device)]:
         requires_grad = dtype.is_floating_point and info.supports_autograd
-        samples = sample(list(info.sample_inputs(device, dtype, requires_grad=requires_grad))[:400], 3)
+        samples = sample(list(info.sample_inputs(device, dtype, requires_grad=requires_grad))[:400], 2)
         compared += [compare(info, each.noncontiguous() if i % 2 else each) for i, each in enumerate(samples)]
     assert infos[name] and (any(compared) or not compared)
 

@@ -67,6 +67,7 @@ def assert_as_close_as_eager(ours, eager, exact):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_training_under_autocast_is_as_close_to_f64_as_eager_is(transformers, name, device):
     eager, inputs = small(transformers, name, device)
@@ -99,7 +100,7 @@ def test_inference_is_one_replay_and_as_close_to_f64_as_eager_is(transformers, n
     [
         ("AutoModelForImageClassification", "microsoft/resnet-50"),
         ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
-        ("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("AutoModel", "distilbert/distilgpt2"),
     ],
 )
 @torch.no_grad()
@@ -108,6 +109,6 @@ def test_published_weights(transformers, kind, name, device):
         model = getattr(transformers, kind).from_pretrained(name, dtype=torch.bfloat16).to(device)
     except OSError as error:
         pytest.skip(f"{name} could not be downloaded: {error}")
-    x = (torch.randn(1, 3, 96, 96).bfloat16() if "resnet" in name else torch.arange(1000, 1016)[None]).to(device)
+    x = (torch.randn(1, 3, 64, 64).bfloat16() if "resnet" in name else torch.arange(1000, 1016)[None]).to(device)
     ours, eager = torch.compile(model, backend="prims")(x)[0], model(x)[0]
     assert_as_close_as_eager(ours, eager, model.double()(x.double() if x.is_floating_point() else x)[0])

@@ -27,6 +27,19 @@ def _addmm(ctx: Context, addend: Traced, a: Traced, b: Traced, *, beta: float = 
     return product if beta == 0 else product + (addend if beta == 1 else addend * beta)
 
 
+def _grouped(ctx: Context, a: Traced, b: Traced, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    if offs is None:
+        return _matmul(ctx, a, b, None if bias is None else bias[:, None])
+    if a.ndim == 3:  # the groups divide the columns
+        require(bias is None, "it has a bias")
+        return _grouped(ctx, b.mT, a.mT, offs).mT
+    return ops.grouped_matmul(a, b, offs, bias, dtype=ctx.dtype, attr=ctx.product_attr())
+
+
+if hasattr(aten, "_grouped_mm"):  # from PyTorch 2.8
+    lowers(aten._grouped_mm.default)(_grouped)
+
+
 class _Convolution:
     """ATen's arguments as those of a convolution or a deconvolution, whose weights have their output channels first."""
 

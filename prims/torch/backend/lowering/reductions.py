@@ -1,4 +1,4 @@
-"""Reductions, softmax and cross-entropy."""
+"""Reductions, top-k, softmax and cross-entropy."""
 
 import functools
 import math
@@ -69,6 +69,22 @@ def _norm(
     x = cast(x, dtypes.promote(ctx.dtype, dtypes.f32))
     total = ops.reduction(abs(x) if order == 1 else x**2, "sum", _axes(x, axes), keepdims=keepdim)
     return total if order == 1 else ops.eltwise(total, "sqrt")
+
+
+@lowers(aten.topk.default)
+def _top_k(ctx: Context, x: Traced, k: int, axis: int = -1, is_largest: bool = True, is_sorted: bool = True) -> Any:
+    require(x.dtype.is_float and is_largest, "it takes the smallest, or integers")
+    return ops.top_k(x, k, axis)
+
+
+@lowers(aten.max.dim)
+def _max_with_index(ctx: Context, x: Traced, axis: int, keepdim: bool = False) -> Any:
+    return [each.reshape(ctx.shape) for each in _top_k(ctx, x, 1, axis)]
+
+
+@lowers(aten.argmax.default)
+def _argmax(ctx: Context, x: Traced, axis: int | None = None, keepdim: bool = False) -> Any:
+    return _max_with_index(ctx, x.reshape(-1) if axis is None else x, axis or 0)[1]
 
 
 def _softmax(ctx: Context, x: Traced, axis: int, _: Any = None, **options: bool) -> Any:
