@@ -142,7 +142,7 @@ class Planner(NamedTuple):
 
     def _resident(self, heights: Sequence[tuple[int, int]]) -> list[AttentionTile]:
         """Tiles that hold whole heads in shared memory."""
-        tiles, stages = [], self._stages
+        tiles, stages = list[AttentionTile](), self._stages
         for warps, strips in () if self.attention.is_wide else heights:
             steps = [step for step in self._steps if step < 64 or warps > 1]
             choices = [AttentionTile(warps, strips, step, count) for count in stages for step in steps]
