@@ -73,7 +73,7 @@ def test_info(run):
 
 def test_explain_for_a_gpu_that_is_not_there(run):
     status, out, err = run("explain gemm_llm --target sm_80 --sample 2 my.yaml --filter bf16 --json out.json")
-    assert (status, err) == (0, "") and "not on sm_80" in out
+    assert (status, err) == (0, "") and "needs wgmma, which sm_80 lacks" in out
     assert len(saved("case")) == 2
     assert run("explain my.yaml --target gfx942 --skip generic:* --json out.json")[0] == 2
     assert saved("status") == [("unsupported",), ("unsupported",), ("invalid",), ("invalid",)]
