@@ -64,17 +64,25 @@ def outlines(device: str) -> frozenset[Outline]:
     return frozenset([outline(op) for op, _ in entries(device)])
 
 
-@functools.cache
 def calibrated(engine: Engine) -> Target:
     """The engine's target, with its refitted constants. Those of a model that has changed since are left out."""
-    rows = _document().get("costs", {}).get(engine.description, [])
-    costs = frozenset([_fitted(row) for row in rows if _is_current(row)])
-    return dataclasses.replace(engine.target, costs=costs) if costs else engine.target
+    costs = _costs(engine.description)
+    return _with_costs(engine.target, costs) if costs else engine.target
+
+
+@functools.cache
+def _costs(device: str) -> frozenset[Fitted]:
+    return frozenset([_fitted(row) for row in _document().get("costs", {}).get(device, []) if _is_current(row)])
+
+
+@functools.lru_cache(maxsize=64)
+def _with_costs(target: Target, costs: frozenset[Fitted]) -> Target:
+    return dataclasses.replace(target, costs=costs)
 
 
 def reload() -> None:
     """Makes dispatch read the file again, and `prims.ops` forget what it chose before."""
-    for cached in (_document, entries, outlines, calibrated):
+    for cached in (_document, entries, outlines, _costs):
         cached.cache_clear()
     primitive_cache.clear()
 
