@@ -116,6 +116,7 @@ lists:
   sdpa: ["hopper:sdpa", "mma:sdpa", "generic:sdpa", "reference:sdpa"]
   shuffle: ["generic:shuffle_streamed", "generic:shuffle", "reference:shuffle"]
   softmax: ["hopper:softmax", "generic:softmax_lines", "generic:softmax", "reference:softmax"]
+  sparse_matmul: ["generic:sparse_matmul_lines", "generic:sparse_matmul", "reference:sparse_matmul"]
   sum: ["generic:sum_streamed", "generic:sum", "reference:sum"]
   top_k: ["generic:top_k_vectorized", "generic:top_k", "reference:top_k"]
   zero_pad: ["generic:zero_pad_streamed", "generic:zero_pad", "reference:zero_pad"]
@@ -228,6 +229,9 @@ modules:
   generic:pad_vectorized: indexing.pad
   generic:scatter: indexing.scatter
   generic:scatter_vectorized: indexing.scatter
+  generic:sparse_matmul: indexing.sparse_matmul
+  generic:sparse_matmul_lines: indexing.sparse_matmul
+  reference:sparse_matmul: reference.sparse
   generic:gated_mlp: linear.gated_mlp_catch_all
   generic:moe: linear.gated_mlp_catch_all
   generic:moe_gemv: linear.moe_gemv

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from prims.kinds.gemm.inner_product import InnerProduct
     from prims.kinds.gemm.matmul import Matmul
     from prims.kinds.gemm.moe import Moe
+    from prims.kinds.gemm.sparse_matmul import SparseMatmul
     from prims.kinds.indexing.gather import Gather
     from prims.kinds.indexing.pad import Pad
     from prims.kinds.indexing.rope import Rope
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from prims.kinds.stencil.lrn import Lrn
     from prims.kinds.stencil.pooling import Pooling
     from prims.kinds.stencil.resampling import Resampling
+    from prims.ops.sparse import SparseMatrix
     from prims.tuning import precompile, tune
 
 __all__ = [
@@ -139,6 +141,8 @@ __all__ = [
     "SelfTestWarning",
     "Shuffle",
     "Softmax",
+    "SparseMatmul",
+    "SparseMatrix",
     "Struct",
     "Sum",
     "Target",
@@ -170,6 +174,7 @@ _HOMES = {
     "Checkpoint": "io",
     "Graph": "graph",
     "QuantizedWeights": "io",
+    "SparseMatrix": "ops.sparse",
     "constant": "graph.tensors",
     "jit": "graph.jit",
     "load": "io",

@@ -24,6 +24,13 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def doubled(size: int, least: int, most: int) -> int:
+    """`size`, doubled until it reaches `least` or `most`."""
+    while size < most and size < least:
+        size *= 2
+    return size
+
+
 def widest_dividing(most: int, *sizes: int) -> int:
     """The largest power of two up to `most`, itself one, that divides all the sizes. Unlike gcd, it pins none."""
     while any(size % most for size in sizes):

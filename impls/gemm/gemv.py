@@ -10,7 +10,7 @@ from prims.codegen import ABSENT, holds_vectors
 
 from ..common.hardware import CACHE_LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from ..common.instanced import Instanced
-from ..common.integers import ceil_div, divisors, ints
+from ..common.integers import ceil_div, divisors, doubled, ints
 
 _TYPES = ("f64", "f32", "f16", "bf16")
 _ROWS = 4  # of a team, unless there is only one
@@ -206,19 +206,12 @@ def _require_full_width(work: Work, teams: Teams, rows_have_vectors: bool) -> No
         prims.require(is_wide, "{} columns with a K of {} fill the GPU only with split-K", work.columns, work.k)
 
 
-def _doubled(size: int, least: int, most: int) -> int:
-    """`size`, doubled until it reaches `least` or `most`."""
-    while size < most and size < least:
-        size *= 2
-    return size
-
-
 def _along_k(work: Work, target: prims.Target) -> list[Teams]:
     """A team loads a whole cache line at least, and all of K at once if it can."""
     nbytes, rows = work.vector * work.itemsize, 1 if work.rows == 1 else _ROWS
-    line = _doubled(1, ceil_div(work.k, work.vector), min(16, 2 * CACHE_LINE_BYTES // nbytes))
-    unroll = _doubled(1, ceil_div(work.k, work.vector * line), 4 if nbytes == VECTOR_BYTES or rows > 1 else 8)
-    size = _doubled(line, ceil_div(work.k, work.vector * unroll), _MAX_THREADS)
+    line = doubled(1, ceil_div(work.k, work.vector), min(16, 2 * CACHE_LINE_BYTES // nbytes))
+    unroll = doubled(1, ceil_div(work.k, work.vector * line), 4 if nbytes == VECTOR_BYTES or rows > 1 else 8)
+    size = doubled(line, ceil_div(work.k, work.vector * unroll), _MAX_THREADS)
     is_few = rows == 1 and work.batch * work.columns <= _FEW_COLUMNS * target.sm_count
     counts = (1, 2) if is_few else (2, 1) if unroll > 2 else (4, 2, 1)
     return [Teams(size, 1, rows, columns, work.vector, unroll) for columns in counts]
@@ -232,9 +225,9 @@ def _across_columns(work: Work, target: prims.Target) -> list[Teams]:
     def teams(across: int) -> Teams:
         alone = Teams(1, across, rows, work.vector, 1, unroll)
         room = ceil_div(_RESIDENT_THREADS * target.sm_count, alone.strips(work)[2] * across)
-        return alone._replace(size=_doubled(1, min(ceil_div(work.k, unroll), room), _MAX_THREADS // across))
+        return alone._replace(size=doubled(1, min(ceil_div(work.k, unroll), room), _MAX_THREADS // across))
 
-    widest = _doubled(1, ceil_div(work.columns, work.vector), 32)
+    widest = doubled(1, ceil_div(work.columns, work.vector), 32)
     choices = [
         teams(across) for across in (32, 16, 8, 4, 2, 1) if min(SECTOR_BYTES // nbytes, widest) <= across <= widest
     ]

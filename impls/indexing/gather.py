@@ -6,14 +6,13 @@ import prims
 from prims import codegen
 from prims.dispatch.plan import SCRATCH_ALIGNMENT
 
-from ..common.catch_all import BLOCK, CatchAll
-from ..common.integers import ceil_div, ints, round_up
+from ..common.catch_all import CatchAll
+from ..common.integers import round_up
 from ..elementwise.planner import Vectorized
 from ..elementwise.reorder import moved_type
 from .runs import Loop, LoopOver, any_layout, in_runs, index_tensor
+from .sorting import sort
 
-_DIGIT_BITS = 8  # kDigits of "indexing/radix_sort.cu" is its block
-_MAX_SORT_BLOCKS = 256  # each reads the counts of all the others
 _CHUNK = 64  # sorted indices. Fewer than this are not worth sorting
 _SORTED = "{ const SortedIndex* indices; const u32* starts; }"
 
@@ -60,32 +59,12 @@ def _one_launch(op: prims.Gather, problem: codegen.Problem, loop_over: LoopOver)
 
 def _segmented_sum(op: prims.Gather, problem: codegen.Problem, loop_over: LoopOver, target: prims.Target) -> prims.Plan:
     count, rows, real, diff_src = op.indices.size, op.axis_size, op.real_dtype(), problem.descs["diff_src"]
-    prims.require(max(count, rows) < 2**30, "it sorts in 32 bits, but has {} indices of {} rows", count, rows)
+    launches, ordered, starts, used = sort(index_tensor(problem), count, rows, target)
     prims.require(not op.is_exact(problem.attr), "its partial sums are floats, but this sum is exact in s64")
     loop = loop_over(diff_src)
     chunks = diff_src.like([count // _CHUNK if axis == op.axis else n for axis, n in enumerate(diff_src.dims)], real)
 
-    places, end = [], 0
-    for nbytes in (8 * count, 8 * count, 4 * _MAX_SORT_BLOCKS << _DIGIT_BITS, 4 * (rows + 1), chunks.nbytes):
-        places.append(prims.Scratch(end))
-        end += round_up(nbytes, SCRATCH_ALIGNMENT)
-    ordered, spare, counts, starts, sums = places
-
-    launches, share = [], round_up(ceil_div(count, _MAX_SORT_BLOCKS), 2**_DIGIT_BITS)
-    for shift in range(0, rows.bit_length(), _DIGIT_BITS):
-        parameters: dict[str, codegen.Parameter] = {"Indices": index_tensor(problem), "from": ordered, "to": spare}
-        parameters |= {"counts": counts, "share": ints([share]), "shift": ints([shift])}
-        for moves in (False, True):
-            constants, grid = {"kIsFirst": shift == 0, "kMoves": moves}, ceil_div(count, share)
-            launches.append(
-                codegen.launch("indexing/radix_sort.cu", "radix_sort", grid, 2**_DIGIT_BITS, parameters, constants)
-            )
-        ordered, spare = spare, ordered
-    parameters = {"sorted": ordered, "starts": starts, "count": ints([count]), "rows": ints([rows])}
-    launches.append(
-        codegen.launch("indexing/segment_starts.cu", "segment_starts", rows // BLOCK + 1, BLOCK, parameters)
-    )
-    launches = [launch._replace(early_start=target.starts_early) for launch in launches]
+    sums, end = prims.Scratch(used), used + round_up(chunks.nbytes, SCRATCH_ALIGNMENT)
 
     segments, chunk_loop = codegen.Piece(_SORTED, prims.Struct((ordered, starts))), loop_over(chunks)
     stored = codegen.EpilogueWriter(

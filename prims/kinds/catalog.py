@@ -12,7 +12,7 @@ _FOLDERS = {
     "": ("composite", "rnn", "sdpa"),
     "conv.": ("convolution", "deconvolution", "filter"),
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
-    "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe", "projection"),
+    "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe", "projection", "sparse_matmul"),
     "indexing.": ("gather", "pad", "rope", "rope_qkv", "scatter"),
     "logits.": ("cross_entropy", "sample", "top_k"),
     "reduce.": ("batch_normalization", "group_normalization", "layer_normalization", "reduction", "softmax"),

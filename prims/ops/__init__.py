@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     )
     from prims.ops.recurrent import rnn, rnn_backward
     from prims.ops.reduce import reduction, softmax, softmax_backward
+    from prims.ops.sparse import sparse_matmul
     from prims.ops.stencil import lrn, lrn_backward, pooling, pooling_backward, resampling, resampling_backward
     from prims.ops.torch_weights import rnn_from_torch, rnn_gradients_to_torch
 
@@ -125,6 +126,7 @@ __all__ = [
     "shuffle_backward",
     "softmax",
     "softmax_backward",
+    "sparse_matmul",
     "sum",
     "top_k",
     "top_k_backward",

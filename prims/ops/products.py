@@ -13,6 +13,7 @@ from prims.memory import DTypeLike
 from prims.memory.desc import integers
 from prims.ops._call import call, forward
 from prims.ops._layers import backward_data, backward_weights, weight_gradients
+from prims.ops.sparse import is_sparse, sparse_matmul
 
 _matmul = forward(Matmul)
 _grouped_matmul = forward(GroupedMatmul)
@@ -34,10 +35,12 @@ def matmul(
 ) -> Any:
     """src @ weights + bias. Both factors have two or more dims; batch dims and the bias broadcast.
 
-    With `offsets` it is `grouped_matmul`.
+    With `offsets` it is `grouped_matmul`, and with a sparse factor `sparse_matmul`.
     """
     if offsets is not None:
         return grouped_matmul(src, weights, offsets, bias, out=out, dtype=dtype, **options)
+    if is_sparse(src) or is_sparse(weights):
+        return sparse_matmul(src, weights, bias, out=out, dtype=dtype, **options)
     return call(_matmul, (dtype,), {"src": src, "weights": weights, "bias": bias, "dst": out}, **options)
 
 

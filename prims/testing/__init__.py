@@ -25,6 +25,7 @@ from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     sdpa,
     selection,
     softmax,
+    sparse,
     stencil,
 )
 from prims.testing.rule import Data, Rule, register_rule

@@ -114,6 +114,9 @@ CALLS = {
     ),
     "gemm": lambda x, w: ops.gemm(x[0, 0], ROWS, beta=2, out=ops.eltwise(ROWS, "abs")),
     "gated_mlp": lambda x, w: ops.gated_mlp(x[0], ROWS, ROWS.T, ROWS),
+    "sparse_matmul": lambda x, w: ops.sparse_matmul(
+        prims.SparseMatrix(w[:2, 0, 0, 0], numpy.array([0, 1, 2]), numpy.array([1, 0]), (2, x.shape[2])), x[0, 0]
+    ),
     "grouped_matmul": lambda x, w: ops.grouped_matmul(x[0, 0], w[:2, :1, :1, 0] * ROWS, numpy.array([1, 3])),
     "moe": lambda x, w: ops.moe(
         x[0, 0], *[ROWS[None], ROWS.T[None], ROWS[None]], numpy.zeros((x.shape[2], 2), int), x[0, 1, :, :2]

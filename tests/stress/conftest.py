@@ -56,6 +56,8 @@ scatter: {src: "100x72:f16", indices: "100:s32", dst: "150x72:f16"}
 sdpa: {queries: "1x2x8x64:f16", keys: "1x2x1100x64:f16", values: "1x2x1100x64:f16"}
 shuffle: {src: "2x16x7x7:f16", group_size: 4}
 softmax: {src: "2x40000:f32"}
+sparse_matmul: {src: "900:f16", weights: "64x40:f16", rows: "900:s32", columns: "900:s32", shape: [70, 64],
+  encoding: coo}
 sum: {srcs: ["33x72:f16", "33x72:f16"], scales: [2, -1]}
 top_k: {src: "3x20000:bf16", k: 40}
 zero_pad: {dst: "2x3x5x5:f32:nChw16c"}

@@ -48,18 +48,21 @@ class ProductRule(Rule):
 
     def estimate(self, op: Any, inputs: Mapping[str, Estimate]) -> dict[str, Estimate]:
         factors = {name: inputs[name].value for name in op.factors}
-        sums = reference(op, factors)
+        sums = self.sums(op, factors)
         moved = dict.fromkeys(sums, EXACT)
         for name in filter(self.may_round, op.factors):
-            shifts = reference(op, factors | {name: self.rounding(name, factors[name])})
+            shifts = self.sums(op, factors | {name: self.rounding(name, factors[name])})
             moved[op.result] = magnitude(shifts[op.result])
         if self._sums_exactly(*factors.values()):
             return {name: Estimate(total, moved[name]) for name, total in sums.items()}
-        magnitudes = reference(op, {name: abs(values) for name, values in factors.items()})
+        magnitudes = self.sums(op, {name: abs(values) for name, values in factors.items()})
         return {
             name: Estimate(x, moved[name] + self.sum_error(magnitude(magnitudes[name]), magnitude(x)))
             for name, x in sums.items()
         }
+
+    def sums(self, op: Any, factors: Mapping[str, NDArray]) -> dict[str, NDArray]:
+        return reference(op, factors)
 
     def may_round(self, name: str) -> bool:
         """Whether this factor is narrow weights that may be rounded, once scaled, to the other's 16-bit type.

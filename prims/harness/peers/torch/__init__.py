@@ -51,6 +51,7 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "sdpa": attention.formulas,
     "shuffle": elementwise.shuffle,
     "softmax": elementwise.softmax,
+    "sparse_matmul": indexing.sparse_matmul,
     "sum": elementwise.scaled_sum,
     "top_k": logits.top_k,
 }

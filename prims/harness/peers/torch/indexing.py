@@ -1,5 +1,6 @@
 """Gather, scatter and pad, by PyTorch's indexing kernels; and rope, also by FlashInfer and Liger."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -121,3 +122,29 @@ def _as_rows(op: Any, slices: Any) -> Any:
     """With one axis for all the indices."""
     dims = op.indexed.dims
     return slices.reshape(*dims[: op.axis], op.indices.size, *dims[op.axis + 1 :])
+
+
+def sparse_matmul(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    """On a GPU this is cuSPARSE. Whatever the encoding, it gets the CSR matrix of the lines, made ahead of time."""
+    types = {descs[name].dtype for name in (*op.factors, "dst")}
+    require(len(types) == 1 and types <= FLOATS, "torch.sparse takes one floating-point type")
+
+    def prepare(t: Tensors) -> Tensors:
+        places = op.coordinates(t["rows"].cpu().numpy(), t["columns"].cpu().numpy())
+        indices = torch.stack([torch.from_numpy(each) for each in places]).to(t[op.sparse].device)
+        with warnings.catch_warnings(action="ignore"):  # that CSR is in beta
+            matrix = torch.sparse_coo_tensor(indices, t[op.sparse], op.shape)
+            matrix = (matrix.t() if op.axis else matrix).coalesce().to_sparse_csr()
+            narrow = matrix.crow_indices().int(), matrix.col_indices().int()
+            return {**t, "lines": torch.sparse_csr_tensor(*narrow, matrix.values(), matrix.shape)}
+
+    def multiply(t: Tensors) -> Any:
+        dense = t["src"].T if op.axis else t["weights"]
+        if dense.shape[1] == 1:
+            product = torch.mv(t["lines"], dense[:, 0])[:, None]
+        else:  # `mm` would clear its result first
+            product = dense.new_empty(t["lines"].shape[0], dense.shape[1]).addmm_(t["lines"], dense, beta=0)
+        product = product.T if op.axis else product
+        return product + t["bias"] if op.bias else product
+
+    yield with_post_ops(Formula("torch.sparse", multiply, False, prepare), attr)

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from prims.errors import InvalidArguments, Unimplemented
@@ -10,8 +12,6 @@ from prims.harness.readers.benchdnn.driver import Dims, Driver, Option, Values
 
 
 def _build(problem: list[Dims], values: Values) -> dict[str, Any]:
-    if values["encoding"].strip(":"):
-        raise Unimplemented("prims has no sparse encodings")
     if values["grouped"]:
         return _build_grouped(problem, values)
     src, weights = problem
@@ -24,10 +24,36 @@ def _build(problem: list[Dims], values: Values) -> dict[str, Any]:
     policies |= dict.fromkeys(("per_dim_0", "per_dim_2", "per_dim_3", "per_dim_01"))
     dims = {"src": src, "weights": weights, "dst": dst}
     fields = {"kind": "matmul", **driver.gemm_tensors(dims, values)}
+    if any(values["encoding"]):
+        fields |= _sparse_fields(dims, values)
     quantizable = {key: attributes.Quantizable(n, dims[n], policies) for key, n in driver.GEMM_TENSORS.items()}
     if values["bia-dt"] != "undef":
         fields["bias"] = driver.tensor(driver.masked(dst, values["bia_mask"]), values["bia-dt"])
     return fields | attributes.attributes(values, quantizable, dst)
+
+
+def _encoding(text: str) -> tuple[str, float] | None:
+    """A sparse encoding, and the share of the matrix that is zero."""
+    name, sparsity = driver.fields(text, 1, 2, "+")
+    if name in ("", "undef"):
+        return None
+    if not 0 <= (share := driver.real(sparsity or "0.9")) <= 1:
+        raise InvalidArguments(f"a sparsity is from 0 to 1, not {sparsity}")
+    return driver.one_of("encoding", ("csr", "coo", "packed"))(name), share
+
+
+def _sparse_fields(dims: Mapping[str, Dims], values: Values) -> dict[str, Any]:
+    """oneDNN's COO matrices have their rows in order."""
+    (index, (encoding, sparsity)), *others = [(i, each) for i, each in enumerate(values["encoding"]) if each]
+    name = list(dims)[index]
+    if others or name == "dst":
+        raise InvalidArguments("only one of src and weights can be sparse")
+    if encoding == "packed":
+        raise Unimplemented("the encoding packed is an opaque format of oneDNN's CPU kernels")
+    count = max(1, int(math.prod(dims[name]) * (1 - sparsity))) * all(dims[name])
+    fields = {"kind": "sparse_matmul", "sparse": name, "encoding": encoding, "shape": list(dims[name])}
+    fields |= {name: driver.tensor([count], values["dt"][index]), "columns": f"{count}:s32"}
+    return fields | {"rows": f"{dims[name][0] + 1 if encoding == 'csr' else count}:s32", "is_sorted": encoding == "coo"}
 
 
 def _groups(text: str) -> tuple[int, list[int]] | None:
@@ -65,7 +91,7 @@ MATMUL = Driver(
         "bia_mask": Option(driver.integer, "2"),
         # Every size is a launch argument here, so a problem with run-time dims is the same problem.
         "runtime_dims_masks": Option(driver.one_or_each(driver.integer, 2), "0"),
-        "encoding": Option(str),
+        "encoding": Option(lambda text: [_encoding(field) for field in driver.fields(text, 1, 3)]),
         "grouped": Option(_groups),
         **attributes.OPTIONS,
     },
