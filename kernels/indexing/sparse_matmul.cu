@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA && sizeof(Acc)
 
         Sums sums = {};
         u32 position = u32(span.begin) + threadIdx.x % kLanesOfLine;
-        for (auto next = fetch(position); ballot(position < end);) {
+        for (auto next = fetch(position); prims::ballot(position < end);) {
             const auto entries = next;
             next = fetch(position += kHeld * kLanesOfLine);
 #pragma unroll
@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA && sizeof(Acc)
         if (threadIdx.x % kTeam == 0) are_long[threadIdx.x / kTeam] = is_long;
         sync_block();
         for (int first = 0; first < kBlockLines; first += kLanes) {
-            u64 found = ballot(first + lane_id() < kBlockLines && are_long[first + lane_id()]);
+            u64 found = prims::ballot(first + lane_id() < kBlockLines && are_long[first + lane_id()]);
             for (u32 other = first_line + first; found; found >>= 1, ++other)
                 if (found & 1) multiply(Array<u8, kThreads / kAcross>(), other, lines.span(other), true);
         }
