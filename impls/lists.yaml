@@ -91,6 +91,11 @@ lists:
     - reference:matmul
   moe: ["generic:moe_gemv", "hopper:moe", "mma:moe", "nested:moe", "generic:moe", "reference:moe"]
   pad: ["generic:pad_vectorized", "generic:pad", "reference:pad"]
+  pointwise_depthwise:
+    - mma:pointwise_depthwise
+    - nested:pointwise_depthwise
+    - generic:pointwise_depthwise
+    - reference:pointwise_depthwise
   pooling:
     - nested:pooling_separable
     - nested:pooling
@@ -159,6 +164,10 @@ modules:
   generic:foreach: composite.foreach
   nested:composite: composite.stages
   reference:composite: reference.graph
+  mma:pointwise_depthwise: composite.pointwise_depthwise
+  nested:pointwise_depthwise: composite.pointwise_depthwise
+  generic:pointwise_depthwise: composite.pointwise_depthwise
+  reference:pointwise_depthwise: reference.conv
   generic:sdpa: attention.catch_all
   mma:sdpa: attention.mma
   hopper:sdpa: attention.sm90

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from prims.kinds.conv.convolution import Convolution
     from prims.kinds.conv.deconvolution import Deconvolution
     from prims.kinds.conv.filter import Filter
+    from prims.kinds.conv.pointwise_depthwise import PointwiseDepthwise
     from prims.kinds.elementwise.binary import Binary
     from prims.kinds.elementwise.concat import Concat
     from prims.kinds.elementwise.eltwise import Eltwise
@@ -122,6 +123,7 @@ __all__ = [
     "PerformanceWarning",
     "Plan",
     "PluginWarning",
+    "PointwiseDepthwise",
     "Pooling",
     "Prelu",
     "Primitive",

@@ -118,3 +118,15 @@ class Deconvolution(Convolution):
 
     name = "reference:deconv"
     kind = "deconvolution"
+
+
+class PointwiseDepthwise(Convolution):
+    name = "reference:pointwise_depthwise"
+    kind = "pointwise_depthwise"
+
+    def _write_outputs(self, op: prims.Operation, attr: prims.Attr, memories: dict[str, prims.Memory]) -> None:
+        assert isinstance(op, prims.PointwiseDepthwise)
+        layers = op.layers(attr, {name: memory.desc for name, memory in memories.items()})
+        memories = memories | {"middle": prims.Memory.empty(layers[0].op.dst, prims.Engine("cpu"))}
+        for layer in layers:
+            super()._write_outputs(layer.op, layer.attr, {own: memories[name] for own, name in layer.names.items()})

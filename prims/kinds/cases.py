@@ -50,6 +50,8 @@ def from_case(case: Any) -> tuple[Operation, Attr]:
     cls, attr = kind_class(fields.pop("kind")), _mapping("attr", fields.pop("attr", {}))
     if cls is Composite and isinstance(fields.get("stages"), list):
         fields["stages"] = [_stage(_mapping("a stage", each)) for each in fields["stages"]]
+    if cls.kind == "pointwise_depthwise" and isinstance(fields.get("between"), list):
+        fields["between"] = [_post_op(item) for item in fields["between"]]
     if "post_ops" in attr:
         chain = attr["post_ops"]
         attr["post_ops"] = [_post_op(item) for item in (chain if isinstance(chain, list) else [chain])]

@@ -10,7 +10,7 @@ from prims.kinds.operation import Operation
 # A kind is the class NAME, in CamelCase, of the module NAME in its folder of prims.kinds.
 _FOLDERS = {
     "": ("composite", "rnn", "sdpa"),
-    "conv.": ("convolution", "deconvolution", "filter"),
+    "conv.": ("convolution", "deconvolution", "filter", "pointwise_depthwise"),
     "elementwise.": ("binary", "concat", "eltwise", "fused", "prelu", "reorder", "shuffle", "sum", "zero_pad"),
     "gemm.": ("gated_mlp", "gemm", "grouped_matmul", "inner_product", "matmul", "moe", "projection", "sparse_matmul"),
     "indexing.": ("gather", "pad", "rope", "rope_qkv", "scatter"),

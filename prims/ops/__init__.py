@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         deconvolution,
         deconvolution_backward_data,
         deconvolution_backward_weights,
+        pointwise_depthwise,
     )
     from prims.ops.copies import (
         concat,
@@ -103,6 +104,7 @@ __all__ = [
     "matmul",
     "moe",
     "pad",
+    "pointwise_depthwise",
     "pooling",
     "pooling_backward",
     "prelu",

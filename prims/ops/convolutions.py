@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+from prims.kinds.attr import Attr
 from prims.kinds.conv.convolution import Convolution
 from prims.kinds.conv.deconvolution import Deconvolution
+from prims.kinds.conv.pointwise_depthwise import PointwiseDepthwise, named
+from prims.kinds.post_ops import PostOp
 from prims.kinds.window import Padding, PerAxis
 from prims.memory import DTypeLike
 from prims.memory.desc import integers
-from prims.ops._call import call, forward
+from prims.ops._call import Descs, call, forward
 from prims.ops._layers import WINDOW, backward_data, backward_weights, weight_gradients
 
 _convolution = forward(Convolution, *WINDOW)
 _deconvolution = forward(Deconvolution, *WINDOW[:-1])
+_two_layers = forward(PointwiseDepthwise, "stride", "padding", "middle_dtype", "between")
 
 
 def convolution(
@@ -159,3 +163,37 @@ def deconvolution_backward_weights(
     constants = (dtype, Deconvolution, shape, bias, stride, padding, dilation, groups, flip, alpha, beta)
     arrays = {"src": src, "diff_dst": diff_dst} | weight_gradients(out, bias)
     return call(backward_weights, constants, arrays, **options)
+
+
+def pointwise_depthwise(
+    src: Any,
+    weights: Any,
+    depthwise_weights: Any,
+    bias: Any = None,
+    depthwise_bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    between: Sequence[PostOp] = (),
+    middle_dtype: DTypeLike = None,
+    middle_scale: Any = None,
+    out: Any = None,
+    dtype: DTypeLike = None,
+    **options: Any,
+) -> Any:
+    """A 1 x 1 convolution, the post-ops `between`, and a depthwise convolution with `stride` and `padding`.
+
+    `weights` is [C, IC, 1, 1] and `depthwise_weights` [C, 1, KH, KW]. Operands of `between` are passed by name.
+    """
+    arrays = {"src": src, "weights": weights, "depthwise_weights": depthwise_weights, "bias": bias}
+    arrays |= {"depthwise_bias": depthwise_bias, "middle_scale": middle_scale, "dst": out}
+    if chain := named(between) if between else ():
+        arrays |= {name: options.pop(name, None) for name in Attr(chain).operands()}
+    return call(_pointwise_depthwise, (dtype, stride, padding, middle_dtype, chain), arrays, **options)
+
+
+def _pointwise_depthwise(descs: Descs, *constants: Any) -> Any:
+    """An operand is its array, whatever its post-op declares."""
+    chain = Attr(constants[-1])
+    chain = chain.with_operands({name: descs[name] for name in chain.operands()})
+    return _two_layers(descs, *constants[:-1], chain.post_ops)

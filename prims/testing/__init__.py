@@ -18,6 +18,7 @@ from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     normalization,
     pointwise,
     projection,
+    pointwise_depthwise,
     reduction,
     reorder,
     rnn,

@@ -29,7 +29,7 @@ BUILT_IN = (
     *("conv_nchw", "deconv"),
     *("gemm", "gemm_llm", "gemm_scaled", "gemm_batched", "gemm_int8", "gemm_block_scaled", "gemm_quantized"),
     *("bandwidth", "backward", "permutations", "fused", "fused_more", "grouped", "moe"),
-    *("tokens", "sparse"),
+    *("tokens", "sparse", "pointwise_depthwise"),
     *("attention_packed", "attention_windows", "attention_packed_backward", "attention_paged", "attention_compressed"),
 )
 

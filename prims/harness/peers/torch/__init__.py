@@ -39,6 +39,7 @@ _KINDS: dict[str, Callable[[Any, Attr, Descs], Iterator[Formula]]] = {
     "matmul": matmul.matmul,
     "moe": grouped.moe,
     "pad": indexing.pad,
+    "pointwise_depthwise": convolution.pointwise_depthwise,
     "pooling": stencil.formulas,
     "prelu": elementwise.prelu,
     "reduction": elementwise.reduction,

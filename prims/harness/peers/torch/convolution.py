@@ -210,3 +210,24 @@ def _prepared(op: Filtering, layout: Tag, padding: _Padding, tensors: Tensors) -
         weights = weights.transpose(1, 2) if op.is_transposed else weights
         found["weights"] = weights.new_empty_strided(desc.dims, desc.strides).copy_(weights.flatten(0, 1))
     return found
+
+
+def pointwise_depthwise(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
+    types = {op.middle_dtype, *[descs[name].dtype for name in ("src", "weights", "depthwise_weights", "dst")]}
+    require(len(types) == 1 and op.src.dtype.is_float and not op.middle_scale, "PyTorch takes one floating-point type")
+    (top, bottom), (left, right) = op.padding
+
+    def pointwise(t: Tensors) -> Any:
+        return torch.conv2d(t["src"], t["weights"], t.get("bias"))
+
+    first = with_post_ops(Formula("", pointwise), Attr(op.between)).function
+
+    def both(t: Tensors) -> Any:
+        middle, padding = first(t), (top, left)
+        if (top, left) != (bottom, right):
+            middle, padding = torch.constant_pad_nd(middle, (left, right, top, bottom)), (0, 0)
+        return torch.conv2d(
+            middle, t["depthwise_weights"], t.get("depthwise_bias"), op.stride, padding, 1, op.dst.dims[1]
+        )
+
+    yield with_post_ops(Formula("cuDNN", both), attr)

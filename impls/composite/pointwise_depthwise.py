@@ -1,0 +1,167 @@
+"""A 1 x 1 convolution and a depthwise one: in one kernel, or one after the other."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import prims
+from prims import codegen
+
+from ..common.hardware import VECTOR_BYTES
+from ..common.instanced import Instanced
+from ..common.integers import ceil_div, divisors, ints, round_up
+from ..common.mma_atoms import atom_for
+from .stages import relocated
+
+_MIDDLE = "middle"
+_TYPES = ("f32", "f16", "bf16", "s8", "u8")
+_THREADS, _MMA_SIZE = 256, 16
+_MAX_ROW_BYTES = 512  # of src. With a longer K, the tiles that shared memory holds are mostly halo
+_MAX_TAPS = 49
+_TILES = ((16, 16), (8, 16), (8, 8), (4, 8), (4, 4))
+_CHANNELS = (64, 48, 32)
+_SIZE_LIMIT = 2**30
+
+
+class OneByOne(Instanced):
+    """The middle is in the scratchpad."""
+
+    name = "generic:pointwise_depthwise"
+    kind = "pointwise_depthwise"
+    attrs = ("post_ops", "scales", "zero_points", "deterministic", "dropout", "rounding")
+    catch_all = True
+
+    def instances(self, op: prims.PointwiseDepthwise, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        descs = prims.resolve_layouts(op, attr)
+        layers = op.layers(attr.replace(max_scratchpad=None), descs)
+        for name in ("", "unaligned"):
+            steps = []
+            for layer in layers:
+                pd, names = prims.PrimitiveDesc(layer.op, target, layer.attr), layer.names.items()
+                if name:
+                    pd = pd.for_addresses({own: pd.desc(own).dtype.itemsize * (to != _MIDDLE) for own, to in names})
+                steps.append(
+                    prims.Nested(pd, {own: prims.Scratch() if to == _MIDDLE else prims.Arg(to) for own, to in names})
+                )
+            yield prims.Plan(steps, descs, max(1, layers[0].op.dst.nbytes), name)
+
+
+class Nested(OneByOne):
+    """The same steps under a name that is no slow path. A step on a catch-all still warns for itself."""
+
+    name = "nested:pointwise_depthwise"
+    catch_all = False
+
+
+class Tiling(NamedTuple):
+    """A block's share of dst, and the middle under it."""
+
+    name: str
+    channels: int
+    sizes: list[int]
+    counts: list[int]  # along the channels, the columns and the rows
+    middle_width: int
+    pixels: int
+    shared_bytes: int
+
+
+class Fused(Instanced):
+    name = "mma:pointwise_depthwise"
+    kind = "pointwise_depthwise"
+    needs = ("matrix_cores",)
+    attrs = ("post_ops", "scales", "deterministic")
+
+    def instances(self, op: prims.PointwiseDepthwise, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        descs = prims.resolve_layouts(op, attr)
+        layers = op.layers(attr, descs)
+        first, second = (codegen.Problem(layer.op, layer.attr) for layer in layers)
+        _require_supported(op, descs, first, second)
+        (images, inputs, *sizes), (_, channels, *outputs), filter = op.src.dims, op.dst.dims, layers[1].op.filter
+        atom = atom_for(op.src.dtype, op.weights.dtype, inputs, attr, target)
+        pitch = round_up(inputs * op.src.dtype.itemsize, 64 if atom.family == "xdl" else 32) + VECTOR_BYTES
+        run = 4 if math.prod(filter) <= 9 else 2 if math.prod(filter) <= 25 else 1
+        patch = (4, 2) if op.stride == (1, 1) else (2, 2)
+
+        vectors, names = codegen.Runs(1, VECTOR_BYTES // op.src.dtype.itemsize), layers[0].names | {"dst": "dst"}
+        pieces = {
+            "Src": (first.input("src", runs=vectors), names),
+            "Weights": (first.input("weights", runs=vectors), names),
+            "Taps": (second.input("weights"), layers[1].names),
+            "First": (first.epilogue(runs=codegen.Runs(1, 4, True)), names),  # its output is never written
+            "Second": (second.epilogue(runs=codegen.Runs(1, run, True)), layers[1].names),
+        }
+        parameters: dict[str, codegen.Parameter] = {
+            key: piece._replace(value=relocated(piece.value, own)) for key, (piece, own) in pieces.items()
+        }
+        spelling = atom.spelling(op.src.dtype, op.weights.dtype, _MMA_SIZE)
+        constants: dict[str, codegen.Constant] = {
+            "Atom": codegen.Piece(spelling, prims.Struct(()), ("arch/mma_atoms.cuh",))
+        }
+        constants |= {"Middle": op.middle_dtype, "kThreads": _THREADS, "kRun": run, "kBlocksPerSm": 2}
+        for name, pair in (("kFilter", filter), ("kStride", op.stride), ("kPatch", patch)):
+            constants |= {f"{name}H": pair[0], f"{name}W": pair[1]}
+        for tiling in _tilings(op, patch, pitch, target):
+            blocks = images * math.prod(tiling.counts)
+            prims.require(max(blocks, channels, *sizes, *outputs) < _SIZE_LIMIT, "it has sizes beyond 30 bits")
+            words = [inputs, channels, *sizes, *outputs, *[low for low, _ in op.padding], *tiling.sizes, tiling.pixels]
+            inner = tiling.middle_width, pitch // VECTOR_BYTES - 1, tiling.sizes[1] // patch[1]
+            launch = codegen.launch(
+                "composite/pointwise_depthwise.cu",
+                "pointwise_depthwise",
+                blocks,
+                _THREADS,
+                parameters | {"sizes": ints([*words, pitch, *divisors(*tiling.counts, *inner)])},
+                constants | {"kChannels": tiling.channels},
+                shared_bytes=tiling.shared_bytes,
+                early_start=target.starts_early,
+            )
+            yield prims.Plan([launch], descs, name=tiling.name)
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        for dtype, taps, stride in (("f16", 3, 1), ("f16", 5, 2), ("s8", 3, 2), ("f16", 7, 1)):
+            dims = (8, 32, 28, 28), (192, 32, 1, 1), (192, 1, taps, taps)
+            tensors = [prims.MemoryDesc(each, dtype, "any") for each in dims]
+            fields = {"stride": stride, "padding": "same", "middle_dtype": dtype, "dst_dtype": dtype}
+            yield prims.PointwiseDepthwise(*tensors, **fields), prims.Attr()  # type: ignore[arg-type]
+
+
+def _require_supported(
+    op: prims.PointwiseDepthwise, descs: Mapping[str, prims.MemoryDesc], *problems: codegen.Problem
+) -> None:
+    for problem in problems:
+        for name in ("src", "weights"):
+            dtype = problem.descs[name].dtype
+            prims.require(dtype.name in _TYPES, "a factor is {}, needs one of {}", dtype, ", ".join(_TYPES))
+            prims.require(not problem.scales_on_load(name), "a scale varies along a sum")
+    for name in ("src", "weights", "dst"):
+        length = 4 if name == "dst" else VECTOR_BYTES // op.src.dtype.itemsize
+        is_fit = descs[name].is_plain and codegen.holds_vectors(descs[name], codegen.Runs(1, length))
+        prims.require(is_fit, "{} is {}, needs channels-last vectors of {}", name, descs[name], length)
+    prims.require(op.dst.dtype.name != "f64", "dst is f64, but its sums are f32")
+    row_bytes, filter = op.src.dims[1] * op.src.dtype.itemsize, op.depthwise_weights.dims[2:]
+    prims.require(row_bytes <= _MAX_ROW_BYTES, "a pixel of src has {} bytes, more than {}", row_bytes, _MAX_ROW_BYTES)
+    is_small = math.prod(filter) <= _MAX_TAPS and max(op.stride) <= 2
+    prims.require(is_small, "it takes up to {} taps and a stride of 2, not {} and {}", _MAX_TAPS, filter, op.stride)
+
+
+def _tilings(op: prims.PointwiseDepthwise, patch: tuple[int, int], pitch: int, target: prims.Target) -> list[Tiling]:
+    """First the largest tile that leaves an SM two blocks, and has that many for each."""
+    (images, channels, *outputs), filter = op.dst.dims, op.depthwise_weights.dims[2:]
+
+    def tiling(chunk: int, most: tuple[int, int]) -> Tiling:
+        counts = [ceil_div(size, limit) for size, limit in zip(outputs, most, strict=True)]
+        sizes = [round_up(ceil_div(size, n), step) for size, n, step in zip(outputs, counts, patch, strict=True)]
+        height, width = ((size - 1) * step + taps for size, step, taps in zip(sizes, op.stride, filter, strict=True))
+        pixels = round_up(height * width, _MMA_SIZE)
+        nbytes = (4 * math.prod(filter) + pitch) * chunk + pixels * (pitch + chunk * op.middle_dtype.itemsize + 16)
+        name = f"{most[0]}x{most[1]}x{chunk}"
+        return Tiling(name, chunk, sizes, [ceil_div(channels, chunk), *counts[::-1]], width, pixels, nbytes)
+
+    chunks = sorted(_CHANNELS, key=lambda chunk: round_up(channels, chunk))
+    found = [tiling(chunk, most) for chunk in chunks for most in _TILES]
+    found = [each for each in found if each.shared_bytes <= target.shared_bytes]
+    prims.require(found, "no tile fits in {} bytes of shared memory", target.shared_bytes)
+    fitting = [each for each in found if 2 * (each.shared_bytes + 1024) <= target.shared_bytes] or found
+    fitting = [each for each in fitting if each.channels == fitting[0].channels]
+    best = next((each for each in fitting if images * math.prod(each.counts) >= target.sm_count), fitting[-1])
+    return [best, *[each for each in found if each is not best]]
