@@ -55,6 +55,7 @@ nav:
       - kinds/lrn.md
       - kinds/matmul.md
       - kinds/moe.md
+      - kinds/pointwise_depthwise.md
       - kinds/sparse_matmul.md
       - kinds/pad.md
       - kinds/pooling.md

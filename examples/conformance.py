@@ -3,9 +3,11 @@
     python examples/conformance.py INPUTS --engine cpu --per-file 2000
     python examples/conformance.py INPUTS --engine gpu --per-driver 300 --all-impls
     python examples/conformance.py INPUTS --engine emulator:gfx942 --per-driver 50 --small --drivers conv pool
+    python examples/conformance.py INPUTS --read
 
 INPUTS is oneDNN's tests/benchdnn/inputs. The files are every test_*_smoke, test_*_ci, test_*_fp4 and test_*_int4,
-and matmul's harness_*.
+and harness_matmul_* and harness_conv_fused_*.
+--read runs nothing: it describes every case, and says why any is refused.
 Samples have seed 0. A failure is printed as the arguments of `prims check` that repeat it.
 """
 
@@ -29,7 +31,7 @@ SMALL_OPERATIONS, SMALL_TENSOR = 4_000_000, 100_000
 
 
 def files(folder: Path) -> list[Path]:
-    patterns = "test_*_smoke", "test_*_ci", "test_*_fp4", "test_*_int4", "harness_matmul_*"
+    patterns = "test_*_smoke", "test_*_ci", "test_*_fp4", "test_*_int4", "harness_matmul_*", "harness_conv_fused_*"
     return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
@@ -59,6 +61,22 @@ def cases_of(driver: str, arguments: argparse.Namespace) -> Iterator[Case]:
         yield from drawn([path], None if path.name.endswith("smoke") else arguments.per_file)
 
 
+def read(arguments: argparse.Namespace) -> None:
+    print("| Driver | Cases | Status | Why |\n|---|---|---|---|")
+    for driver in arguments.drivers:
+        outcomes = Counter[str]()
+        for case in cases_of(driver, arguments):
+            try:
+                case.problem()
+                outcomes["described |"] += 1
+            except prims.Unimplemented as error:
+                outcomes[f"unsupported | {error}"] += 1
+            except prims.InvalidArguments:
+                outcomes["invalid |"] += 1
+        for outcome, count in sorted(outcomes.items()):
+            print(f"| {driver} | {count:,} | {outcome} |", flush=True)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("inputs", type=Path, metavar="INPUTS")
@@ -68,9 +86,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--per-driver", type=int, metavar="N", help="N cases of all of a driver's files together")
     parser.add_argument("--small", action="store_true", help="only cases that the emulator runs quickly")
     parser.add_argument("--all-impls", action="store_true", help="every instance that accepts a case")
+    parser.add_argument("--read", action="store_true", help="count the cases that are refused, and run none")
     arguments = parser.parse_args(argv)
     if not any(files(arguments.inputs / driver) for driver in arguments.drivers):
         parser.error(f"{arguments.inputs} has no test file of those drivers, such as conv/test_conv_smoke")
+    if arguments.read:
+        read(arguments)
+        return 0
     try:
         options = jobs.Options(prims.Engine(arguments.engine), all_impls=arguments.all_impls)
     except prims.Error as error:

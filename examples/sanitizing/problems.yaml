@@ -29,6 +29,8 @@ cases:
      attr: {scales: {dst: {axes: [0, 1], groups: [1, 32], dtype: e8m0, dynamic: floor}}}}
   - {kind: grouped_matmul, src: "600x328:f16", weights: "5x328x264:f16:acb", offsets: "5:s32", bias: "5x264:f16"}
   - {kind: grouped_matmul, src: "136x600:bf16:ba", weights: "600x264:bf16", offsets: "40:s64"}
+  - {kind: pointwise_depthwise, src: "2x24x19x9:f16:nhwc", weights: "72x24x1x1:f16", depthwise_weights: "72x1x3x3:f16",
+     bias: "72:f16", padding: 1}
   - {kind: sparse_matmul, src: "9000:f32", weights: "200x72:f32", rows: "301:s32", columns: "9000:s32", shape: [300, 200]}
   - {kind: sparse_matmul, src: "13x200:f16", weights: "3000:f16", rows: "201:s64", columns: "3000:s64", shape: [200, 300],
      sparse: weights}

@@ -14,6 +14,7 @@ from ..common.mma_atoms import atom_for
 from .stages import relocated
 
 _MIDDLE = "middle"
+_HEADERS = ("arch/mma_atoms.cuh",)
 _TYPES = ("f32", "f16", "bf16", "s8", "u8")
 _THREADS, _MMA_SIZE = 256, 16
 _MAX_ROW_BYTES = 512  # of src. With a longer K, the tiles that shared memory holds are mostly halo
@@ -40,9 +41,8 @@ class OneByOne(Instanced):
                 pd, names = prims.PrimitiveDesc(layer.op, target, layer.attr), layer.names.items()
                 if name:
                     pd = pd.for_addresses({own: pd.desc(own).dtype.itemsize * (to != _MIDDLE) for own, to in names})
-                steps.append(
-                    prims.Nested(pd, {own: prims.Scratch() if to == _MIDDLE else prims.Arg(to) for own, to in names})
-                )
+                places = {own: prims.Scratch() if to == _MIDDLE else prims.Arg(to) for own, to in names}
+                steps.append(prims.Nested(pd, places))
             yield prims.Plan(steps, descs, max(1, layers[0].op.dst.nbytes), name)
 
 
@@ -94,9 +94,7 @@ class Fused(Instanced):
             key: piece._replace(value=relocated(piece.value, own)) for key, (piece, own) in pieces.items()
         }
         spelling = atom.spelling(op.src.dtype, op.weights.dtype, _MMA_SIZE)
-        constants: dict[str, codegen.Constant] = {
-            "Atom": codegen.Piece(spelling, prims.Struct(()), ("arch/mma_atoms.cuh",))
-        }
+        constants: dict[str, codegen.Constant] = {"Atom": codegen.Piece(spelling, prims.Struct(()), _HEADERS)}
         constants |= {"Middle": op.middle_dtype, "kThreads": _THREADS, "kRun": run, "kBlocksPerSm": 2}
         for name, pair in (("kFilter", filter), ("kStride", op.stride), ("kPatch", patch)):
             constants |= {f"{name}H": pair[0], f"{name}W": pair[1]}

@@ -45,6 +45,7 @@ ACTIVATIONS = ("tanh", "relu", "logistic")
 REQUIRED_INPUTS = ("src_layer", "weights_layer", "weights_iter")
 OPTIONAL_INPUTS = ("bias", "src_iter", "src_iter_c", "attention", "weights_peephole", "weights_projection")
 INPUTS = REQUIRED_INPUTS + OPTIONAL_INPUTS
+_INT8_OPERANDS = {"f16": dtypes.f16, "bf16": dtypes.bf16, "any": dtypes.f16}  # by fpmath
 FINAL_STATES = ("dst_iter", "dst_iter_c")
 
 
@@ -215,6 +216,8 @@ class Rnn(Operation):
         """The type to which states and gradients may be rounded as they enter a matrix product. All else is real."""
         types = {getattr(self, name).dtype for name in self.factors}
         is_quantized = any(name in attr.scales or name in attr.zero_points for name in self.factors)
+        if all(dtype.is_integer and dtype.bits <= 8 for dtype in types) and self.real_dtype() == dtypes.f32:
+            return _INT8_OPERANDS.get(attr.fpmath, dtypes.f32)
         is_half = types in ({dtypes.f16}, {dtypes.bf16}) and not is_quantized and self.real_dtype() == dtypes.f32
         return types.pop() if is_half else self.real_dtype()
 

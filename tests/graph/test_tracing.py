@@ -117,6 +117,7 @@ CALLS = {
     "sparse_matmul": lambda x, w: ops.sparse_matmul(
         prims.SparseMatrix(w[:2, 0, 0, 0], numpy.array([0, 1, 2]), numpy.array([1, 0]), (2, x.shape[2])), x[0, 0]
     ),
+    "pointwise_depthwise": lambda x, w: ops.pointwise_depthwise(x, w[:, :, :1, :1], w[:, :1], padding=1),
     "grouped_matmul": lambda x, w: ops.grouped_matmul(x[0, 0], w[:2, :1, :1, 0] * ROWS, numpy.array([1, 3])),
     "moe": lambda x, w: ops.moe(
         x[0, 0], *[ROWS[None], ROWS.T[None], ROWS[None]], numpy.zeros((x.shape[2], 2), int), x[0, 1, :, :2]

@@ -39,6 +39,12 @@ PROBLEMS = [
     (prims.GatedMlp(X, D("6x8:f32:any"), D("6x8:s4"), D("8x6:f16"), activation="gelu_tanh"), Attr()),
     (prims.GroupedMatmul(X, D("3x6x8:s4:any"), D("3:s64"), D("3x8:f32")), Attr()),
     (prims.SparseMatmul(X, D("5:f32"), D("5:s32"), D("9:s64"), shape=(6, 8), sparse="weights", encoding="csc"), Attr()),
+    (
+        prims.PointwiseDepthwise(
+            IMAGE, D("6x8x1x1:f16"), D("6x1x3x3:f16"), between=[prims.post_ops.Prelu(D("6x1x1:f32"))]
+        ),
+        Attr(),
+    ),
     (prims.Moe(X, *[D("3x6x8:f16")] * 2, D("3x8x6:f16"), D("4x2:s32"), D("4x2:f32"), activation="gelu_erf"), Attr()),
     (prims.Rnn(D("4x3x2:f32"), *[D("1x1x2x1x2:f32")] * 2, cell="vanilla_rnn", prop="backward"), Attr()),
     (prims.Eltwise(X, "swish", 0.0, dst_dtype="f8_e5m2"), Attr()),

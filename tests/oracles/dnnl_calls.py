@@ -14,9 +14,9 @@ class Inexpressible(Exception):
 
 
 # DNNL_ARG_*. A gradient has 128 more, but for those of the scale and the shift.
-_NUMBERS = {"src": 1, "src0": 1, "src1": 2, "src2": 3, "dst": 17, "weights": 33, "bias": 41}
-_NUMBERS |= {"mean": 49, "variance": 50, "scale": 51, "shift": 52}
-_NUMBERS |= {
+NUMBERS = {"src": 1, "src0": 1, "src1": 2, "src2": 3, "dst": 17, "weights": 33, "bias": 41}
+NUMBERS |= {"mean": 49, "variance": 50, "scale": 51, "shift": 52}
+NUMBERS |= {
     "src_layer": 1,
     "src_iter": 2,
     "src_iter_c": 3,
@@ -25,8 +25,8 @@ _NUMBERS |= {
     "dst_iter": 18,
     "dst_iter_c": 19,
 }
-_NUMBERS |= {"weights_layer": 33, "weights_iter": 34, "weights_peephole": 35, "weights_projection": 36}
-_NUMBERS |= {f"diff_{name}": number + 128 for name, number in _NUMBERS.items()} | {"diff_scale": 255, "diff_shift": 256}
+NUMBERS |= {"weights_layer": 33, "weights_iter": 34, "weights_peephole": 35, "weights_projection": 36}
+NUMBERS |= {f"diff_{name}": number + 128 for name, number in NUMBERS.items()} | {"diff_scale": 255, "diff_shift": 256}
 _MULTIPLE_SRC, _SCALES, _ZERO_POINTS, _POST_OP = 1024, 4096, 8192, 32768
 _ROUNDING_SEED, _REDUCTIONS = 508, 512
 _MODES = {"floor": 2, "amax": 3}  # dnnl_quantization_mode_t
@@ -65,7 +65,7 @@ class Calls:
     def __init__(self, pd):
         self.op, self.attr = op, attr = pd.op, pd.attr
         self.descs = {name: parameter.desc for name, parameter in pd.parameters.items() if name != "workspace"}
-        self.numbers = {name: _NUMBERS.get(name) for name in op.tensors() if name in self.descs}
+        self.numbers = {name: NUMBERS.get(name) for name in op.tensors() if name in self.descs}
         if op.kind in ("concat", "sum"):
             self.numbers |= {f"src{index}": _MULTIPLE_SRC + index for index in range(len(op.srcs))}
         need(op.blend == (1, 0) and not attr.dropout)
@@ -92,15 +92,15 @@ class Calls:
                 case post_ops.Sum(dtype=dtype):
                     yield "post_ops_append_sum", post_op.scale, post_op.zero_point, ["dt", dtype.name] if dtype else 0
                 case post_ops.Binary(alg=alg):
-                    self.numbers[name] = base + _NUMBERS["src1"]
-                    self.numbers |= {f"{name}_condition": base + _NUMBERS["src2"]} if alg == "select" else {}
+                    self.numbers[name] = base + NUMBERS["src1"]
+                    self.numbers |= {f"{name}_condition": base + NUMBERS["src2"]} if alg == "select" else {}
                     yield (
                         "post_ops_append_binary_v2",
                         algorithm(f"binary_{alg}"),
                         *self.tensors(f"{name} {name}_condition"),
                     )
                 case post_ops.Prelu():
-                    slopes, self.numbers[name] = self.descs[name], base + _NUMBERS["weights"]
+                    slopes, self.numbers[name] = self.descs[name], base + NUMBERS["weights"]
                     need(slopes == MemoryDesc(slopes.dims, "f32", "channels_last"))
                     yield "post_ops_append_prelu", sum(1 << axis for axis, size in enumerate(slopes.dims) if size > 1)
 

@@ -4,7 +4,9 @@ Usage: python dnnl_process.py LIBRARY. Each line of stdin is a request, as JSON,
 
 A request has `memories`, each {"desc", "bytes"} under its argument number, and `steps`, which run in order on them.
 A step is {"create": NAME, "arguments": [...], "attr": [...]} for dnnl_NAME, less the primitive descriptor, the engine
-and the attributes. An argument is an integer, a float, null, or a pair as in `Library.value`.
+and the attributes. An argument is an integer, a float, null, or a pair as in `Library.value`. A step's `chosen` lists
+the arguments whose layouts oneDNN chooses, which are reordered on the way in and out. A sparse memory has a list of
+buffers as its bytes.
 """
 
 import ctypes
@@ -14,7 +16,8 @@ import sys
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 
 CPU, IN_ORDER = 1, 1
-WORKSPACE, QUERY_WORKSPACE_MD = 64, 135
+WORKSPACE, QUERY_WORKSPACE_MD, QUERY_ARGUMENT_MD = 64, 135, 255
+SRC, DST, ALLOCATE = 1, 17, c_void_p(-1)
 # How far to look for an enumeration's names, which the library spells itself.
 ENUMERATIONS = {"dt": 64, "fmt_tag": 4096, "prop_kind": 256, "alg_kind": 0x31000, "rnn_direction": 16, "status": 16}
 
@@ -69,6 +72,10 @@ class Library:
                 head = len(dims), self.value(["dims", dims]), self.value(["dt", dtype])
                 how, tail = ("tag", "fmt_tag") if isinstance(layout, str) else ("strides", "dims")
                 return self.new(f"memory_desc_create_with_{how}", *head, self.value([tail, layout]), kind="memory_desc")
+            case ["sparse", dims, dtype, encoding, count]:
+                head = len(dims), self.value(["dims", dims]), self.value(["dt", dtype]), c_int64(count)
+                types = [self.value(["dt", "s32"])] * (2 if encoding == "csr" else 1)
+                return self.new(f"memory_desc_create_with_{encoding}_encoding", *head, *types, kind="memory_desc")
             case ["engine"]:
                 return self.engine
             case ["hint"]:
@@ -102,21 +109,44 @@ class Library:
         buffer = ctypes.create_string_buffer(data, len(data) + 1)
         return self.new("memory_create", desc, self.engine, buffer, kind="memory"), buffer
 
+    def sparse_memory(self, desc, parts):
+        buffers = [ctypes.create_string_buffer(bytes.fromhex(part)) for part in parts]
+        handles = (c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+        return self.new("memory_create_v2", desc, self.engine, len(buffers), handles, kind="memory"), buffers
+
+    def run(self, desc, memories):
+        passed = [Argument(number, memory) for number, memory in memories.items()]
+        primitive = self.new("primitive_create", desc, kind="primitive")
+        self.call("primitive_execute", primitive, self.stream, len(passed), (Argument * len(passed))(*passed))
+        self.call("stream_wait", self.stream)
+
+    def reorder(self, src, dst, attr):
+        ends = [item for memory in (src, dst) for item in (self.desc_of(memory), self.engine)]
+        self.run(self.new("reorder_primitive_desc_create", *ends, attr, kind="primitive_desc"), {SRC: src, DST: dst})
+
+    def desc_of(self, memory):
+        self.call("memory_get_memory_desc", memory, byref(desc := c_void_p()))
+        return desc
+
     def serve(self, request):
         descs = [self.describe(step) for step in request["steps"]]
-        given = {
-            int(number): (self.value(m["desc"]), bytes.fromhex(m["bytes"])) for number, m in request["memories"].items()
-        }
-        memories = {number: self.memory(*pair) for number, pair in given.items()}
+        asked = {int(number): (self.value(m["desc"]), m["bytes"]) for number, m in request["memories"].items()}
+        given = {number: (desc, bytes.fromhex(data)) for number, (desc, data) in asked.items() if isinstance(data, str)}
+        memories = {n: self.memory(*given[n]) if n in given else self.sparse_memory(*asked[n]) for n in asked}
         workspace = c_void_p(self.dnnl.dnnl_primitive_desc_query_md(descs[0], QUERY_WORKSPACE_MD, 0))
         if workspace and self.dnnl.dnnl_memory_desc_get_size(workspace):
             memories[WORKSPACE] = self.memory(workspace, b"")
         for step, desc in zip(request["steps"], descs, strict=True):
             numbers = {number: number for number in memories} | dict(step.get("instead", ()))
-            passed = [Argument(number, memories[source][0]) for number, source in numbers.items()]
-            primitive = self.new("primitive_create", desc, kind="primitive")
-            self.call("primitive_execute", primitive, self.stream, len(passed), (Argument * len(passed))(*passed))
-            self.call("stream_wait", self.stream)
+            passed, chosen = {number: memories[source][0] for number, source in numbers.items()}, {}
+            for number in step.get("chosen", ()):
+                layout = c_void_p(self.dnnl.dnnl_primitive_desc_query_md(desc, QUERY_ARGUMENT_MD, number))
+                chosen[number] = self.new("memory_create", layout, self.engine, ALLOCATE, kind="memory")
+                is_rnn = any("rnn" in call[0] for call in step["attr"])  # its packed weights hold a compensation
+                self.reorder(passed[number], chosen[number], self.attr(step["attr"]) if is_rnn else None)
+            self.run(desc, passed | chosen)
+            if DST in chosen:
+                self.reorder(chosen[DST], passed[DST], None)
         return {number: memories[number][1].raw[: len(data)].hex() for number, (_, data) in given.items()}
 
 

@@ -42,6 +42,7 @@ lrn: {src: "2x16x7x7:f16:nhwc"}
 matmul: {src: "16x4096:f16", weights: "4096x64:f16"}
 filter: {src: "20x70:f32", weights: "3x5:f32", padding: same, mode: reflect}
 pad: {src: "2x16x7x7:f16", pad_width: 1, mode: reflect}
+pointwise_depthwise: {src: "2x16x9x9:f16:nhwc", weights: "40x16x1x1:f16", depthwise_weights: "40x1x3x3:f16"}
 pooling: {src: "2x16x14x14:f16:nhwc", alg: max, kernel: 2}
 prelu: {src: "8x16x14x14:f16:nhwc", weights: "1x16x1x1:f16"}
 reduction: {src: "300x1000:f32", alg: sum}

@@ -85,7 +85,7 @@ def test_attributes():
         ("--attr-scales=wei:3:f32:2x1 2x3:3x5", InvalidArguments, "2 does not divide 3"),
         ("--dt=f4_e3m0 2x3:3x5", prims.Unimplemented, "no type f4_e3m0"),
         ("--grouped=0:2:1+2 2x3:2x3x5", InvalidArguments, "sizes that sum to M"),
-        ("--encoding=csr+0.9:: 2x3:3x5", prims.Unimplemented, "sparse"),
+        ("--encoding=:packed+0.9: 2x3:3x5", prims.Unimplemented, "opaque"),
         ("--attr-rounding-mode=dst:stochastic 2x3:3x5", prims.InvalidArguments, "up to 16 bits"),
     ],
 )

@@ -66,7 +66,7 @@ def test_per_oc_is_the_last_axis_of_a_layer_normalization():
         ("--resampling ic2ih3oh4iw5", InvalidArguments, "both sizes"),
         ("--eltwise --dir=BWD_W 3", InvalidArguments, "backward_weights"),
         ("--reorder --oflag=zp_comp:1 2x3", Unimplemented, "compensation"),
-        ("--rnn --cfg=f32u8f32u8 sic2", Unimplemented, "int8 rnn"),
+        ("--rnn --cfg=f32u8f32u8 --prop=BWD_DW sic2", InvalidArguments, "is for inference"),
         ("--graph", InvalidArguments, "graph driver is not supported"),
     ],
 )

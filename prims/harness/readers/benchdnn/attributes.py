@@ -1,10 +1,11 @@
 """The --attr-* options. benchdnn's scale and zero point values are checked and dropped: the checker draws its own."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from prims.errors import InvalidArguments, Unimplemented, unknown
+from prims.errors import InvalidArguments, unknown
 from prims.harness.readers.benchdnn import driver
 from prims.harness.readers.benchdnn.driver import Dims, Driver, Option, Values
 from prims.kinds.algorithms import BINARY, ELTWISE, USE_DST
@@ -27,6 +28,18 @@ class _Result(NamedTuple):
 
 PostOp = Callable[[_Result], dict[str, Any]]
 """A post-op's entry in a case."""
+
+
+class Depthwise(NamedTuple):
+    """The post-op that the conv driver makes a kind of."""
+
+    taps: int
+    stride: int
+    padding: int  # on the low side
+    dtype: str  # of dst
+
+    def __call__(self, dst: _Result) -> dict[str, Any]:
+        raise InvalidArguments("one depthwise post-op may follow a forward 2-D convolution, and nothing else")
 
 
 class Quantizable(NamedTuple):
@@ -172,16 +185,15 @@ def _post_op(text: str) -> PostOp:
         operand = _operand(*driver.fields(text, 2, 5)[1:])
         return lambda dst: {"binary": {"alg": name, "desc": operand(dst)}}
     if name == "dw":
-        return _depthwise
+        _, window, dtype = driver.fields(text, 2, 3)
+        if not (match := re.fullmatch(r"k([1-9][0-9]{0,8})s([1-9][0-9]{0,8})p([0-9]{1,9})", window)):
+            raise InvalidArguments(f"{window!r} is no window of a depthwise post-op, such as k3s2p1")
+        return Depthwise(int(match[1]), int(match[2]), int(match[3]), driver.data_type(dtype or "f32"))
     name = "soft_relu" if name == "srelu" else name.removesuffix("_dst").removesuffix(USE_DST)
     if name not in ELTWISE:
         raise unknown("post-op", name, ["sum", "prelu", "dw", *BINARY, *(alg for alg in ELTWISE if USE_DST not in alg)])
     alpha, beta = (driver.real(value or "0") for value in driver.fields(text, 1, 4)[1:3])
     return lambda dst: {"eltwise": {"alg": name, "alpha": alpha, "beta": beta}}
-
-
-def _depthwise(dst: _Result) -> dict[str, Any]:
-    raise Unimplemented("prims has no depthwise post-op")
 
 
 def _fpmath(text: str) -> str:

@@ -14,6 +14,7 @@ _GRADIENTS = {"backward_data": (("src", "dst"), "src"), "backward_weights": (("w
 _WEIGHTS_TAGS = {"oix": ("abx", "abx"), "oxi": ("axb", "abxc")}
 # They all ask for the same values, which are computed directly.
 _ALGORITHMS = ("direct", "auto", "wino", "winograd")
+_FUSED = "attr_post_op_dw_"  # begins the names of a depthwise post-op's tensors
 
 
 class _Problem(NamedTuple):
@@ -37,7 +38,44 @@ def _filter(kind: str, problem: _Problem, values: Values) -> dict[str, Any]:
     channels = (groups, outputs // groups, inputs // groups) if groups else (outputs, inputs)
     images = values["mb"] or images
     dims = {"src": (images, inputs, *sizes), "weights": (*channels, *filter), "dst": (images, outputs, *reached)}
+    chain, is_forward = values["attr-post-ops"], values["dir"].startswith("fwd")
+    places = [index for index, post_op in enumerate(chain) if isinstance(post_op, attributes.Depthwise)]
+    if places and kind == "convolution" and is_forward and len(axes) == 2:
+        if (groups or 1) > 1 or sizes != reached or filter != (1, 1):
+            raise InvalidArguments("a depthwise post-op follows a 1x1 convolution with no groups, stride or padding")
+        return _with_depthwise(dims | {"weights": (outputs, inputs, 1, 1)}, values, places[0])
     return _layer(kind, dims, values, descriptors.window_fields(axes))
+
+
+def _with_depthwise(dims: Mapping[str, Dims], values: Values, place: int) -> dict[str, Any]:
+    """What benchdnn calls dst is the middle. The result has ceil(size / stride) pixels, whatever the padding."""
+    chain, (images, channels, *sizes) = values["attr-post-ops"], dims["dst"]
+    taps, stride, low, dtype = chain[place]
+    counts = [-(-size // stride) for size in sizes]
+    forms = {name: values[name] for name in ("attr-scales", "attr-zero-points")}
+    early = {name: [form for form in each if not form.argument.startswith(_FUSED)] for name, each in forms.items()}
+    fields = _layer("pointwise_depthwise", dims, {**values, **early, "attr-post-ops": chain[:place]}, {})
+    first = fields.pop("attr", {})
+    if "dst" in first.get("zero_points", ()) or (middle := first.get("scales", {}).pop("dst", None) or {}).get("axes"):
+        raise InvalidArguments("before a depthwise post-op, dst has one scale at most, and no zero point")
+
+    dst, filter = (images, channels, *counts), (channels, 1, taps, taps)
+    quantizable = {f"{_FUSED}wei": attributes.Quantizable("depthwise_weights", filter, {"per_oc": 1})}
+    quantizable[f"{_FUSED}dst"] = attributes.Quantizable("dst", dst)
+    late = {name: [form for form in each if form not in early[name]] for name, each in forms.items()}
+    attr = attributes.attributes({**values, **late, "attr-post-ops": chain[place + 1 :]}, quantizable, dst).get(
+        "attr", {}
+    )
+    attr |= {name: first[name] | attr.get(name, {}) for name in ("scales", "zero_points") if name in first}
+
+    fields |= {"between": first.get("post_ops", []), "middle_dtype": values["dt"][2], "stride": stride, "attr": attr}
+    fields["padding"] = [
+        [low, (count - 1) * stride + taps - size - low] for count, size in zip(counts, sizes, strict=True)
+    ]
+    fields["depthwise_weights"] = driver.tensor(filter, values["dt"][1], "any")
+    fields |= {"depthwise_bias": fields["bias"]} if "bias" in fields else {}
+    fields |= {"middle_scale": "1:f32"} if middle else {}
+    return fields | {"dst": driver.tensor(dst, dtype, values["dtag"])}
 
 
 def _parse_inner_product(descriptor: str) -> tuple[Dims, int]:
