@@ -17,7 +17,6 @@ from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     matmul,
     normalization,
     pointwise,
-    pointwise_depthwise,
     projection,
     reduction,
     reorder,
@@ -26,7 +25,6 @@ from prims.testing.kinds import (  # noqa: F401 (they register themselves)
     sdpa,
     selection,
     softmax,
-    sparse,
     stencil,
 )
 from prims.testing.rule import Data, Rule, register_rule
