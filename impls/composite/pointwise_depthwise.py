@@ -82,7 +82,7 @@ class Fused(Instanced):
         run = 4 if math.prod(filter) <= 9 else 2 if math.prod(filter) <= 25 else 1
         patch = (4, 2) if op.stride == (1, 1) else (2, 2)
 
-        vectors, names = codegen.Runs(1, VECTOR_BYTES // op.src.dtype.itemsize), layers[0].names | {"dst": "dst"}
+        vectors, names = codegen.Runs(1, VECTOR_BYTES // op.src.dtype.itemsize), {**layers[0].names, "dst": "dst"}
         pieces = {
             "Src": (first.input("src", runs=vectors), names),
             "Weights": (first.input("weights", runs=vectors), names),

@@ -124,7 +124,7 @@ def _sorted(
     builder.temporary("sort", (found.scratchpad_bytes,), dtypes.u8)  # the first, so it starts the scratchpad
     values, ks = builder.temporary("values", (op.count,), acc), builder.temporary("ks", (op.count,), dtypes.s32)
     parameters = _entries(op, problem) | {"sorted": found.ordered, "new_values": values.place, "new_ks": ks.place}
-    grid, constants = ceil_div(op.count, BLOCK), {"Acc": acc, "kAxis": op.axis}
+    grid, constants = ceil_div(op.count, BLOCK), dict[str, codegen.Constant](Acc=acc, kAxis=op.axis)
     launch = codegen.launch("indexing/sparse_permute.cu", "sparse_permute", grid, BLOCK, parameters, constants)
     builder.steps += [*found.launches, launch._replace(early_start=target.starts_early)]
     return {

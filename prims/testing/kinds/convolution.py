@@ -1,4 +1,4 @@
-"""Convolution and deconvolution: rules, random problems and hard cases."""
+"""Convolution, deconvolution and the depthwise post-op: rules, random problems and hard cases."""
 
 import functools
 import math
@@ -337,8 +337,8 @@ def _pointwise_depthwise(dice: Dice) -> PointwiseDepthwise:
         weights,
         dice.tensor([channels, 1, *filter]),
         *biases,
-        stride=dice.choice([1, 1, 2, 2, 3, (1, 2)]),
-        padding=dice.choice([0, 1, "same"]),
+        stride=dice.choice([(1, 1), (1, 1), (2, 2), (2, 2), (3, 3), (1, 2)]),
+        padding="same" if dice.chance(0.3) else dice.randint(0, 1),
         between=dice.sample(choices, dice.randint(0, 2)),
         middle_dtype=middle,
         middle_scale=MemoryDesc((), "f32") if dice.chance(0.7 if middle else 0.1) else None,

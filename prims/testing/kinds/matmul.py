@@ -1,4 +1,4 @@
-"""Matmul, gemm and inner product: rules, random problems and hard cases."""
+"""Dense and sparse matmul, gemm and inner product: rules, random problems and hard cases."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -166,7 +166,7 @@ def _operand(dtype: str, mask: str = "", tag: str = "", strides: str = "") -> Ca
     return operand
 
 
-def _post_op(text: str) -> PostOp:
+def _post_op(text: str) -> PostOp | Depthwise:
     name = text.partition(":")[0].lower().removeprefix("eltwise_").removeprefix("binary_")
     if name == "sum":
         _, scale, zero_point, dtype = driver.fields(text, 1, 4)
