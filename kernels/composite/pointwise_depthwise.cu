@@ -71,7 +71,8 @@ PRIMS_INLINE void pointwise(const First& first, const Tile& tile, const Sizes& s
             };
             const auto a = Atom::read<false, false>(lane, from(kChannels + corner));
 #pragma unroll
-            for (int n = 0; n < kTiles; ++n) Atom::multiply(acc[n], a, Atom::read<true, false>(lane, from(n * Atom::kSize)));
+            for (int n = 0; n < kTiles; ++n)
+                Atom::multiply(acc[n], a, Atom::read<true, false>(lane, from(n * Atom::kSize)));
         }
 #pragma unroll
         for (int slot = 0; slot < Atom::kSlots; slot += Atom::kVector) {
@@ -102,7 +103,8 @@ PRIMS_INLINE void depthwise(const Second& second, const Tile& tile, const Sizes&
     if (tile.channel + channel >= sizes.channels || threadIdx.x >= kThreads / kRuns * kRuns) return;
     Array<Array<f32, kRun>, kTaps> taps;
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) taps[tap] = load_vector<Array<f32, kRun>>(shared_taps + tap * kChannels + channel);
+    for (int tap = 0; tap < kTaps; ++tap)
+        taps[tap] = load_vector<Array<f32, kRun>>(shared_taps + tap * kChannels + channel);
 
 #pragma unroll 1
     for (u32 patch = threadIdx.x / kRuns;; patch += kThreads / kRuns) {
@@ -149,7 +151,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA ? kBlocksPerSm
 #pragma unroll
     for (int i = 0; i < sizeof(own) / sizeof(f32); ++i) {
         const u32 index = threadIdx.x + i * kThreads, tap = minimum(index / kChannels, kTaps - 1u);
-        own[i] = taps.load<f32>({minimum(int(tile.channel + index % kChannels), sizes.channels - 1), 0, tap / kFilterW, tap % kFilterW});
+        const int channel = minimum(int(tile.channel + index % kChannels), sizes.channels - 1);
+        own[i] = taps.load<f32>({channel, 0, tap / kFilterW, tap % kFilterW});
     }
     load_factors(src, weights, tile, sizes, rows);
 #pragma unroll

@@ -48,7 +48,8 @@ struct Axis {
         const i64 begin = kOrder == kCompressed ? at(index) : index ? first_above(index - 1, count) : 0;
         const i64 end = kOrder == kCompressed ? at(index + 1) : index + 1 < size ? first_above(index, count) : count;
         const bool is_begin_good = index ? begin >= 0 : begin == 0;
-        if (is_begin_good && begin <= end && (index + 1 < size ? end <= count : end == count)) return {begin, end, true};
+        const bool is_end_good = index + 1 < size ? end <= count : end == count;
+        if (is_begin_good && is_end_good && begin <= end) return {begin, end, true};
         refuse_index(is_begin_good ? end : begin, kAxis, count + 1);
         return {0, 0, false};
     }
