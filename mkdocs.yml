@@ -80,6 +80,7 @@ nav:
       - tools/checkpoints.md
       - tools/files.md
       - oneDNN's inputs: tools/benchdnn.md
+      - tools/pasted_lines.md
       - tools/input_limits.md
   - Coming from:
       - oneDNN: from/onednn.md

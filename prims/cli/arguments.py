@@ -25,10 +25,11 @@ _COMMANDS = {
 }
 _PROBLEM = """a PROBLEM is one of:
   a built-in suite      gemm
-  a file                a YAML suite, a PRIMS_VERBOSE log, or a log with such command lines as below
+  a file                a YAML suite, a PRIMS_VERBOSE or ONEDNN_VERBOSE log, or a log with such command lines as below
   one case              '{kind: matmul, src: 16x64:f16, weights: 64x32:f16}'
   benchdnn arguments    --matmul --dt=bf16 16x64:64x32 --batch=FILE
-  a command line        'MIOpenDriver convfp16 -n 8 -c 64 -k 64 -F 1', or 'conv_sample -c256 -h14 -w14 -k256'"""
+  a command line        'MIOpenDriver convfp16 -n 8 -c 64 -k 64 -F 1', or one of benchdnn, hipblaslt-bench,
+                        rocblas-bench, ckProfiler or conv_sample"""
 _CHECKPOINT = "a Hugging Face folder or its index, or a .safetensors, .npy, .npz, .bin, .pt or .gguf file"
 _SCHEMES = ("int8", "int4", "fp8", "mxfp4", "mxfp8", "nvfp4")
 _EPILOG = """examples:

@@ -52,6 +52,12 @@ BENCHDNN = [
     "--sdpa --dir=BWD_D --mask=buffer_2d --ktag=abdc 1x2x3x4:1x1x4x5:1x1x5x6",
 ]
 PASTED = [
+    "MIOpenDriver poolfp16 --input 2x3x8x9,216x1x27x3 -y 3 -v 2 -z same -m avg -F 0",
+    "MIOpenDriver rnn -n 3,3 -k 2 -W 5 -H 4 -l 2 -r 1 -m gru -b 1",
+    "hipblaslt-bench -m 4 -n 2 -k 32 --lda 40 --transA T --a_type f8_r --scaleA 3 --alpha 2 --bias_vector --batch 2",
+    "ckProfiler grouped_conv_bwd_data 1 0 1 2 0 1 2 2 3 4 5 1 1 6 7 1 1 1 1 0 0 0 0 -1",
+    "onednn_verbose,v1,primitive,exec,cpu,binary,x,undef,src:s8::blocked:ab::f0 src:u8::blocked:ba::f0 "
+    "src:s8::blocked:ab::f0 dst:s8:a:blocked:ab::f0,,alg:binary_select,4x5:4x1:4x5,0.1",
     "./conv_sample -n2 -c8 -h9 -w7 -k4 -r3 -s2 -pad_h1 -u2 -filterFormat2 -dataType3 -dgrad -transformFromNCHW",
     "MIOpenDriver convfp16 -n 2 -c 4 -H 9 -W 8 -k 6 -y 3 -x 2 -p 1 -u 2 -l 1 -g 2 -m trans -Y 1 -b 1 -F 0 -I NHWC",
     "MIOpenDriver convint8 -_ 3 --in_d 4 -z same -Z 1 -L 4 -f NCDHW -F 1",

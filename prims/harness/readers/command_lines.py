@@ -1,24 +1,40 @@
-"""Finding MIOpenDriver and conv_sample command lines in pasted text: bug reports, logs and shell scripts."""
+"""Finding other programs' command lines in pasted text: bug reports, logs and shell scripts."""
 
 import itertools
-import json
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from prims.errors import InvalidArguments, Unimplemented
 from prims.files import MAX_LINE
 from prims.harness.case import Case
-from prims.harness.readers import conv_sample, miopen
+from prims.harness.readers import blas_bench, ck_profiler, conv_sample, miopen
+from prims.harness.readers.benchdnn import DRIVERS, Interpreter
 
-_PARSERS = {"miopendriver": miopen.problems, "conv_sample": conv_sample.problems}
+PROGRAMS = "benchdnn, MIOpenDriver, hipblaslt-bench, rocblas-bench, ckProfiler and conv_sample"
+MAX_CASES = 100_000  # of one benchdnn line in a log, which are all kept
+
+_PARSERS = {"miopendriver": miopen.problems, "conv_sample": conv_sample.problems, "ckprofiler": ck_profiler.problems}
+_PARSERS |= {"hipblaslt-bench": blas_bench.hipblaslt, "rocblas-bench": blas_bench.rocblas}
+_AFTER = r"""(?:\.exe)?["']?\s+"""
 # A program counts only before a flag or an operation, or as ./NAME, so that a mention of it is passed over.
+# The group that matches is its name. With none, the line is a result of benchdnn.
 _COMMAND = re.compile(
-    r"""(?<![\w-])(?:(MIOpenDriver)(?:\.exe)?["']?\s+(?=-|\w+\s+-|conv(?:b?fp\d+|int8)?(?:\s*$|\s.*\s-\w))"""
-    r"""|(conv_sample)(?:\.exe)?["']?\s+(?=-[A-Za-z])|(?<=\./)(conv_sample)\s*$)""",
+    rf"(?<![\w-])(?:(MIOpenDriver){_AFTER}(?=-|\w+\s+-|conv(?:b?fp\d+|int8)?(?:\s*$|\s.*\s-\w))"
+    r"|(?<=/)(MIOpenDriver)\s+(?=\w+\s*$)|(?<=\./)(conv_sample)\s*$"
+    rf"|(ckProfiler){_AFTER}(?=\w+\s+\d)"
+    rf"|(benchdnn|conv_sample|\w{{1,40}}[-_]?bench|\w{{1,40}}_profiler|cudnnTest|tile_example_\w{{1,40}}){_AFTER}(?=--?[A-Za-z])"
+    r"|(MKL_VERBOSE)\s+(?=\w+\()"
+    r"|(?:__REPRO:|^run:|^create:)\s+(?=--)|^perf,(?:[^,]*,){3}(?=--))",
     re.IGNORECASE,
 )
+_HINTS = ("miopendriver", "conv_sample", "bench", "profiler", "cudnntest", "tile_example", "mkl_verbose", "--")
+# In a log, benchdnn's arguments may also stand alone: a driver, an option or a problem at the start of a line.
+_ARGUMENTS = re.compile(
+    rf"\s*(?=--(?:(?:{'|'.join(DRIVERS)}|reset)(?:\s|$)|[a-z][\w-]*=)|(?:\d+(?:x\d+)+:\d|(?:g\d+)?(?:mb\d+_?)?ic\d)\S*$)"
+)
 _CONTINUED = ("\\", " `", " ^")  # as in sh, PowerShell and cmd
-_END = re.compile(r"\s#|\s[0-9]?>|[|;&`<>)]")  # of a command: a comment, a redirection, a pipe or Markdown
+_END = re.compile(r"\s#|\s[0-9]?>|[|;`<>)]|(?<!-)(?<!-\\)&")  # a comment, a redirection, a pipe or Markdown
+_TIMES = re.compile(r"(?:,[^,\s]*)+$")  # after the problem in a line of benchdnn's performance report
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What editors and web pages make of spaces, dashes and quotes.
 _PLAIN = str.maketrans("\u2010\u2011\u2013\u2212\u2018\u2019\u201c\u201d", "----''\"\"", "\u200b\ufeff")
@@ -28,21 +44,53 @@ def holds_command(text: str) -> bool:
     return any(_commands(text.splitlines()))
 
 
+def benchdnn_tokens(word: str) -> list[str] | None:
+    """The arguments, if `word` is one command or result line of benchdnn, or only the program's path."""
+    if re.fullmatch(r"(?:\S*[/\\])?benchdnn(?:\.exe)?", word):
+        return []
+    found = list(itertools.islice(_commands(word.splitlines(), is_log=True), 2)) if holds_command(word) else []
+    return found[0][2] if len(found) == 1 and found[0][1] == "benchdnn" and "_verbose," not in word else None
+
+
 def read_commands(lines: Iterable[str], file: str | None = None, suite: str | None = None) -> list[Case]:
     """The distinct problems of the commands in `lines`. A line that cannot be read is one case, with the reason.
 
     In a `file`, cases and reasons name their line, and a line that starts with # is a comment.
     """
     cases: dict[str, Case] = {}
-    for line, program, words in _commands(lines, skips_comments=file is not None):
-        name, where = " ".join(words), f"line {line}: " if file else ""
+    seen = set()
+    for line, program, words in _commands(lines, is_log=True, skips_comments=file is not None):
+        if (statement := (program, *words)) in seen:
+            continue
+        seen.add(statement)
         try:
-            for label, fields in list(_PARSERS[program](words)):
-                cases.setdefault(json.dumps(fields), Case(suite or program, f"{where}{label} {name}", fields))
+            found = _cases(program, words)
         except (InvalidArguments, Unimplemented) as error:
-            refusal = type(error)(f"{file}:{line}: {error}" if file else str(error))
-            cases.setdefault(f"{program} {name}", Case(suite or program, where + name, {}, refusal=refusal))
+            found = [Case(program, " ".join(words), {}, refusal=error)]
+        for case in found:
+            refusal = case.refusal and file and type(case.refusal)(f"{file}:{line}: {case.refusal}")
+            name = f"line {line}: {case.name}" if file else case.name
+            cases.setdefault(
+                case.identity, case._replace(suite=suite or program, name=name, refusal=refusal or case.refusal)
+            )
     return list(cases.values())
+
+
+def _cases(program: str, words: list[str]) -> list[Case]:
+    if program in _PARSERS:
+        line = " ".join(words)
+        return [Case(program, f"{label} {line}".lstrip(), fields) for label, fields in _PARSERS[program](words)]
+    if program != "benchdnn":
+        raise Unimplemented(f"prims does not read the lines of {program}. It reads those of {PROGRAMS}")
+    interpreter, advice = Interpreter(), "Each line of a log stands alone: a batch file needs --batch=FILE"
+    found = (case for word in words for case in interpreter.read(word))
+    try:
+        cases = list(itertools.islice(found, MAX_CASES + 1))
+    except InvalidArguments as error:
+        raise error if interpreter.driver else InvalidArguments(f"{error}. {advice}") from None
+    if not 0 < len(cases) <= MAX_CASES:
+        raise InvalidArguments(f"the line has {f'over {MAX_CASES:,} cases' if cases else 'no problem'}. {advice}")
+    return [case._replace(name=f"--{case.suite.removeprefix('benchdnn_')} {case.name}") for case in cases]
 
 
 def with_commands_joined(arguments: Sequence[str], options: Container[str]) -> list[str]:
@@ -56,21 +104,26 @@ def with_commands_joined(arguments: Sequence[str], options: Container[str]) -> l
     return list(arguments)
 
 
-def _commands(lines: Iterable[str], skips_comments: bool = False) -> Iterator[tuple[int, str, list[str]]]:
+def _commands(
+    lines: Iterable[str], is_log: bool = False, skips_comments: bool = False
+) -> Iterator[tuple[int, str, list[str]]]:
     """The first line, the program and the arguments of each command."""
     for number, line in _logical_lines(map(_plain, lines)):
-        if not _names_program(line) or (skips_comments and line.lstrip().startswith("#")):
+        if skips_comments and line.lstrip().startswith("#"):
             continue
-        for match in _COMMAND.finditer(line):
-            words = _END.split(line[match.end() :], maxsplit=1)[0].rstrip().rstrip(".,").split()
+        lowered = line.lower()
+        # The hints are many times quicker than the pattern on the other lines of a long log.
+        matches = list(_COMMAND.finditer(line)) if any(hint in lowered for hint in _HINTS) else []
+        if is_log and not matches and (bare := _ARGUMENTS.match(line)):
+            matches = [bare]
+        for match in matches:
+            text = _END.split(line[match.end() :], maxsplit=1)[0].rstrip()
+            words = (_TIMES.sub("", text) if match[0].startswith("perf,") else text).rstrip(".,").split()
             words = [re.sub(r"""["']|\\(?=\W|$)""", "", word) for word in words]  # as around -! and -$
-            yield number, (match[1] or match[2] or match[3]).lower(), [word for word in words if word]
-
-
-def _names_program(line: str) -> bool:
-    """Many times quicker than `_COMMAND` on the other lines of a long log."""
-    lowered = line.lower()
-    return any(program in lowered for program in _PARSERS)
+            program = match[match.lastindex].lower() if match.lastindex else "benchdnn"
+            if program == "benchdnn":  # its lists go on after a continuation
+                words = " ".join(words).replace(", ", ",").split()
+            yield number, program, [word for word in words if word]
 
 
 def _plain(line: str) -> str:

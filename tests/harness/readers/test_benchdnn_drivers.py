@@ -119,5 +119,6 @@ def test_onednns_log(tmp_path, encoding):
     assert attr.post_ops == (post_ops.Sum(), post_ops.Eltwise("relu", 0.5))
     assert convolution.name.startswith("line 6: --conv --dir=BWD_D")
     assert convolution.problem()[0].diff_src == D("2x3x5x5:f32:nhwc")
-    assert isinstance(reorder.refusal, Unimplemented) and "run.log:8: the line is cut short" in str(cut.refusal)
+    assert reorder.problem()[0].dst == D("2x3:f32:ba")
+    assert "run.log:8: the line is cut short" in str(cut.refusal)
     assert read_problems([f"{MATMUL},0.1"])[0].fields == matmul.fields

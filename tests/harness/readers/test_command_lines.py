@@ -88,7 +88,7 @@ def test_a_line_is_found_as_it_was_pasted(pasted):
         ("MIOpenDriver conv -W 2", InvalidArguments, "axis 1: the window spans 3"),
         ("MIOpenDriver conv -m trans -H 4 -y 1 -p 2", InvalidArguments, "axis 0: 4 inputs"),
         ("MIOpenDriver convfp16 -U fp8", Unimplemented, "cast types"),
-        ("MIOpenDriver bnorm -n 2", Unimplemented, "not bnorm"),
+        ("MIOpenDriver ctc -n 2", Unimplemented, "not ctc"),
         ("conv_sample -q3", InvalidArguments, "flag '-q3'"),
         ("conv_sample -c 3", InvalidArguments, "-c needs a whole number glued"),
         ("conv_sample -dataType2", InvalidArguments, "does not go with -filterFormat0"),

@@ -138,8 +138,8 @@ def test_a_log_gives_each_problem_once_and_distinct_names(tmp_path):
     x = prims.MemoryDesc((2, 2), "f32")
     lines = [f"prims.exec cpu x case: {prims.PrimitiveDesc(prims.Softmax(x, a), 'cpu').case_line()}" for a in (0, 1, 0)]
     (path := tmp_path / "log").write_text("\n".join(["epoch 1", *lines, lines[0] + " loss 0.3", lines[0][:-9]]))
-    cases = read_problems([str(path)])
-    assert [case.problem()[0].axis for case in cases] == [0, 1]
+    *cases, cut = read_problems([str(path)])
+    assert [case.problem()[0].axis for case in cases] == [0, 1] and "line 6 is cut short" in str(cut.refusal)
     assert cases[1].name == cases[0].name + " #2"
     assert read_problems([lines[1]])[0].fields == cases[1].fields
 
