@@ -62,7 +62,8 @@ def _run(trial: Trial, engine: Engine) -> str | None:
     except (CompileError, KernelFault) as error:
         return str(error).partition("\n")[0]
 
-    for name, expected in _execute(PrimitiveDesc(trial.op, cpu, trial.attr), cpu, arguments).items():
+    op, attr = pd.pinned()  # the reference would resolve `any` in its own way
+    for name, expected in _execute(PrimitiveDesc(op, cpu, attr), cpu, arguments).items():
         if wrong := numpy.count_nonzero(results[name].to_numpy() != expected.to_numpy()):
             return f"{pd.instance_name} got {wrong} of the {expected.desc.size} values of {name} wrong"
     disk_cache.store(key, b"")

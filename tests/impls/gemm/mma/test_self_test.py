@@ -109,3 +109,9 @@ def test_a_kernel_that_does_not_compile_fails_its_self_test(executions, with_fau
         pytest.warns(prims.SelfTestWarning, match="could not compile"),
     ):
         assert prims.Primitive(prims.PrimitiveDesc(OP, "emulator")).impl_name == "generic:matmul_tiled"
+
+
+def test_a_trial_may_leave_its_weights_layout_to_the_implementation(executions):
+    op = prims.Matmul(MemoryDesc((19, 128), "f16"), MemoryDesc((128, 32), "f16", "any"), dst_dtype="f32")
+    assert prims.PrimitiveDesc(op, ENGINE).desc("weights").blocks
+    assert self_test._run(trials.Trial(op, prims.Attr(), "mma:preshuffled"), prims.Engine(ENGINE)) is None
