@@ -1,5 +1,6 @@
 """Fusions of several products: a gated MLP as one primitive, and siblings on one input as one wider product."""
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
@@ -73,7 +74,7 @@ def _split_halves(graph: Rewriter, gating: Node) -> bool:
                     x.desc, parts["weights"].desc, parts["bias"].desc if "bias" in parts else None, dst_dtype=x.dtype
                 )
                 new.give(new.add(op, product.attr, src=x, **parts), each.result)
-                graph.replace([each], new)
+                graph.replace([each], [dataclasses.replace(node, origins=product.origins) for node in new])
             return True
     return False
 
