@@ -47,6 +47,7 @@ class Costs(NamedTuple):
     large: float
     work: float
     exposed: float
+    later_tile: float
 
 
 MODEL = CostModel("gemm/sm90/costs.yaml", Costs)
@@ -159,6 +160,7 @@ class CostTerms(NamedTuple):
     l2_if_tall: Any
     store: Any  # that adds to a tile's mainloop
     hidden_store: Any  # that runs beside the next one's, and must end with it
+    later_store: Any  # more, for each tile after a block's first
     once: Any
     fill: Any
 
@@ -170,8 +172,11 @@ def _terms(choice: Choice, loop: Mainloop, costs: Costs) -> CostTerms:
     multiply += costs.handover * (is_alone or tile.ping_pong) + costs.promote * (is_alone and tile.promotes)
     multiply *= 1 + costs.large * max(area - 1, 0)
     store = costs.store * area * (costs.aux if loop.store_kind == "aux" else 1)
+    later_store = 0.0
     if not (can_pack(tile, loop.store_kind, loop.target.shared_bytes, loop.slots) or tile.splits_k):
         slowdown = costs.staged * (costs.swapped if tile.swapped else 1)
+        if loop.store_kind == "elements" and not tile.ping_pong:  # the next tile's mainloop waits for all of it
+            later_store = store * slowdown * max(0, 1 - costs.elements)
         store *= slowdown * (costs.elements if loop.store_kind == "elements" else 1)
     work = costs.work * loop.work * area * (1 if tile.ping_pong else costs.exposed)
     reduce = tile.cluster_split_k * (costs.cluster_block * choice.splits + costs.cluster_tile * area)
@@ -202,6 +207,7 @@ def _terms(choice: Choice, loop: Mainloop, costs: Costs) -> CostTerms:
         l2_if_tall=l2(*costs.multicast),
         store=costs.each_tile + work + (0 if tile.ping_pong else store),
         hidden_store=store if tile.ping_pong else 0,
+        later_store=later_store,
         once=store if tile.ping_pong else reduce,
         fill=costs.fill * (tile.m + tile.n) / (128 + 256),
     )
@@ -235,7 +241,8 @@ def _estimates(loop: Mainloop, shape: GemmShape, costs: Costs) -> numpy.ndarray:
         return numpy.maximum(mainloop, (mainloop + terms.hidden_store) / 2) + terms.store
 
     if len(k_tiles) == 1:
-        on_chip = rounds * tile_us(k_tiles[0])
+        first = tile_us(k_tiles[0])
+        on_chip = first + (rounds - 1) * numpy.maximum(first + terms.later_store, costs.later_tile)
     else:
         on_chip = _first_cluster_us(tile_us(numpy.array(k_tiles)[:, None]), tiles, terms.active)
     if costs.overhang:

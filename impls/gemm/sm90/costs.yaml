@@ -30,6 +30,7 @@ matmul:  # of 8-bit types, and bf16x6
   large: 0  # how much slower a tile multiplies for each 128 x 256 beyond the first, with its fewer stages
   work: 0.15  # each further instruction for each value of a packed store's epilogue. Ping-pong does not hide those,
   exposed: 1.3  # but without it they take this many times as long
+  later_tile: 0  # the least that a block's later tiles take, however short their K
 
 # Matmul in f16, bf16 and tf32. Most of its shapes have under 1024 rows, and a K of 2048 or more. The fit is
 # to the default choice's time. `elements` is under 1 because ping-pong hides little of those stores.
@@ -38,7 +39,7 @@ matmul_float: {
   im2col: [0, 0], l2: 0.463, multicast: [0.862, 1.28], fill: 0.0507, late_start: 0.573, each_tile: 0.0058,
   store: 1.29, aux: 1.6, staged: 2.7, swapped: 1, elements: 0.3145, cluster_block: 0.00774, cluster_tile: 4.94,
   workspace_launch: 0.648, workspace_tile: 5.69, dram_bytes: 4.02e+6, overlap: 1.35,
-  overhang: 0.000432, aspect: 4, large: 0.499, work: 0.15, exposed: 1.3,
+  overhang: 0.000432, aspect: 4, large: 0.499, work: 0.15, exposed: 1.3, later_tile: 0.6,
 }
 
 conv: {
@@ -46,7 +47,7 @@ conv: {
   im2col: [0.259, 0.832], l2: 0.681, multicast: [0.323, 1.01], fill: 0.406, late_start: 0.71, each_tile: 0.331,
   store: 1.11, aux: 1.2, staged: 3.78, swapped: 1.28, elements: 2.75, cluster_block: 0.232, cluster_tile: 2.23,
   workspace_launch: 0, workspace_tile: 0, dram_bytes: 3.4e+6, overlap: 3.65, overhang: 0, aspect: 1, large: 0,
-  work: 0.15, exposed: 1.3,
+  work: 0.15, exposed: 1.3, later_tile: 0,
 }
 
 # Its K is so long that no shape shows the slowdowns of the stores, which are those above.
@@ -55,7 +56,7 @@ conv_weights: {
   im2col: [0.203, 0.203], l2: 0.406, multicast: [1.29, 1.89], fill: 1.86, late_start: 0.444, each_tile: 0.34,
   store: 0.553, aux: 1.2, staged: 3.78, swapped: 1.28, elements: 2.75, cluster_block: 0.006, cluster_tile: 5.34,
   workspace_launch: 0.094, workspace_tile: 7.17, dram_bytes: 3.08e+6, overlap: 1.78, overhang: 0, aspect: 1, large: 0,
-  work: 0.15, exposed: 1.3,
+  work: 0.15, exposed: 1.3, later_tile: 0,
 }
 
 # repack.py's estimate of whether bf16x6 beats the CUDA cores.
