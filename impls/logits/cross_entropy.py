@@ -53,7 +53,7 @@ class CrossEntropy(RowReduction):
             row_max, row_sum = (planner.temporary(logits.desc, axes) for _ in range(2))
             planner.statistics(statistics(RowMax=row_max, RowSum=row_sum, Dst=per_row("loss")), _FEEDS)
         inputs = {"Logits": logits, "DiffDst": diff_dst, "RowMax": row_max, "RowSum": row_sum}
-        planner.apply(kernel("cross_entropy_backward", inputs, {"DiffLogits": diff_logits}))
+        planner.apply(kernel("cross_entropy_backward", inputs, {"DiffLogits": diff_logits})._replace(held=2))
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         for rows, classes in ((4096, 1000), (64, 50257)):
