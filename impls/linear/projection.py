@@ -27,7 +27,8 @@ _WARPS, _WARP_BYTES = 8, 2048  # the consumers, and the share of each in a stage
 _ATOM_BYTES = 128  # of one column, in a swizzle atom
 _MIN_GROUP = 32  # weights, which one piece of 16 bytes may hold
 _MIN_STAGES = 3
-_PACING = {"interval": 1200, "ahead": 12, "last": 4, "rolling": 0}  # the kernel's struct `Pacing`
+_LEAN_BYTES = 15 * KIB
+_PACING = {"interval": 1200, "ahead": 12, "last": 4}  # the kernel's struct `Pacing`
 
 
 class StreamedProjection(prims.Impl):
@@ -141,7 +142,11 @@ class _Form(NamedTuple):
 
 
 def _stages(op: Projection, target: prims.Target, other_bytes: int, stage_bytes: int) -> int:
-    return (shared_bytes_per_block(target, 2) - other_bytes) // stage_bytes
+    """Two blocks of 4-bit weights on one SM fall behind DRAM. So those with a norm take more than half of it, and leave
+    the rest to those without, with which they alternate in a transformer."""
+    half = shared_bytes_per_block(target, 2) - other_bytes
+    lean = (op.weights.dtype.bits == 4) * (-_LEAN_BYTES if op.eps is None else _LEAN_BYTES)
+    return max((half + lean) // stage_bytes, min(half // stage_bytes, _MIN_STAGES))
 
 
 def _in_vectors(problem: codegen.Problem, name: str) -> codegen.Piece:

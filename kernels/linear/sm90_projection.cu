@@ -87,7 +87,6 @@ struct Pacing {
     u32 interval;  // clock cycles between requests, until the consumers wake
     u32 ahead;     // chunks that it then prefetches into L2
     int last;      // chunks that are left when the next kernel may start
-    u32 rolling;
 };
 
 PRIMS_INLINE void produce(const Weights& weights, Pipeline pipeline, u32 values, Pacing pacing, Barrier woken) {
@@ -99,7 +98,6 @@ PRIMS_INLINE void produce(const Weights& weights, Pipeline pipeline, u32 values,
         for (int i = 0; i < kStages; ++i) prefetch();
         wait_for_previous_kernel();
     }
-    bool is_ahead = false;
 #pragma unroll 1
     for (u32 done = 0; loaded.exists(weights); ++done) {
         if (left-- <= pacing.last) let_next_kernel_start();
@@ -107,13 +105,11 @@ PRIMS_INLINE void produce(const Weights& weights, Pipeline pipeline, u32 values,
         if (kIsSettled && done == kStages) {
             prefetched = loaded;
 #pragma unroll 1
-            for (u32 i = 0; i < pacing.ahead && !woken.ends_within(0, pacing.interval); ++i)
-                prefetch(), is_ahead = i > 1;
+            for (u32 i = 0; i < pacing.ahead && !woken.ends_within(0, pacing.interval); ++i) prefetch();
         }
         const Barrier full = pipeline.acquire(2 * (kHalfBytes + Scales::kBoxBytes + Zeros::kBoxBytes));
         loaded.request<kOnce>(weights, pipeline.data(), values + pipeline.stage() * 2 * kValueBytes, full.address);
         pipeline.advance();
-        if (pacing.rolling && is_ahead) prefetch();
     }
     let_next_kernel_start();
 }
