@@ -26,7 +26,9 @@ PRIMS_INLINE void sort(Rank* ranks, u32 count) {
                 const Rank a = ranks[i], b = ranks[i + distance];
                 if (b.precedes(a) == !(i & size)) ranks[i] = b, ranks[i + distance] = a;
             }
-            sync_block();
+            // At short distances a warp keeps to its own elements.
+            if (distance > 1 ? distance <= kLanes : size <= kLanes && size < count) sync_warp();
+            else sync_block();
         }
     }
 }
