@@ -260,8 +260,7 @@ class Llama:
     def generate(self, prompts: Sequence[Sequence[int]], count: int, sampling: Sampling) -> Iterator[dict[int, int]]:
         """For up to `count` steps, the next token of each sequence that has not yet given its stop token."""
         running = set(range(len(prompts)))
-        for batch, _ in self.steps(prompts, count, sampling):
-            tokens = Memory.of(batch.tokens).to_numpy().tolist()
+        for tokens in on_host(batch.tokens for batch, _ in self.steps(prompts, count, sampling)):
             yield {index: tokens[index] for index in sorted(running)}
             if not (running := {index for index in running if tokens[index] not in self.config.stop_tokens}):
                 return
@@ -271,6 +270,28 @@ class Llama:
 
     def _upload(self, values: Any, dtype: str = "i4") -> Any:
         return Memory.of(numpy.array(values, dtype, order="C")).to(self.engine).to_array()
+
+
+def on_host(arrays: Iterator[Any]) -> Iterator[list[int]]:
+    """The values of each. On a GPU it first asks for the next array, whose step then runs while the host is busy."""
+    copies = []
+    for array in arrays:
+        if not hasattr(array, "get"):
+            yield Memory.of(array).to_numpy().tolist()
+            continue
+        import cupy
+        import cupyx
+
+        values = array.get(out=cupyx.empty_pinned(array.shape, array.dtype), blocking=False)
+        copies.append((values, cupy.cuda.get_current_stream().record()))
+        if len(copies) == 2:
+            yield _when_copied(*copies.pop(0))
+    yield from (_when_copied(*copy) for copy in copies)
+
+
+def _when_copied(values: NDArray, event: Any) -> list[int]:
+    event.synchronize()
+    return values.tolist()
 
 
 def print_texts(tokenizer: Any, prompts: Sequence[str], steps: Iterator[dict[int, int]]) -> None:
