@@ -4,7 +4,7 @@ No GPU before Blackwell and CDNA4 has instructions for them. A scale for every 1
 accumulators than the products do, so it multiplies the values on their way to the 16-bit matrix cores.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import prims
 from prims import DType
@@ -41,6 +41,11 @@ class BlockScaled(Nesting):
 
     def decompositions(self, op: prims.Matmul | prims.GroupedMatmul) -> Sequence[Decomposition]:
         return [_widened]
+
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
+        src, weights = prims.MemoryDesc((72, 1024), "f4_e2m1"), prims.MemoryDesc((1024, 256), "f4_e2m1", "ba")
+        scales = {"src": prims.Scale((0, 1), (1, 32), "e8m0"), "weights": prims.Scale((0, 1), (32, 1), "e8m0")}
+        yield prims.Matmul(src, weights, dst_dtype="bf16"), prims.Attr(scales=scales)
 
 
 def _widened(builder: PlanBuilder, op: prims.Matmul | prims.GroupedMatmul) -> None:

@@ -8,7 +8,7 @@
 
 using At = Outputs::At;
 using Real = Epilogue::Real;
-constexpr int kColumn = Outputs::kRank - 1, kWeightsRank = maximum(Outputs::kRank, 3);
+constexpr int kColumn = Outputs::kRank - 1, kWeightsRank = Outputs::kRank > 3 ? Outputs::kRank : 3;
 
 struct Sizes { i64 channels, hidden, experts, top_k; };
 

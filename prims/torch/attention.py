@@ -2,6 +2,7 @@
 
 import functools
 import math
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ _OPTIONAL = ("sinks", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k
 _CONSTANTS = ("scale", "causal", "max_seqlen_q", "max_seqlen_k", "window_size", "softcap")
 _SEQUENCES_GRADIENTS = (*_GRADIENTS[:3], "diff_sinks")
 _SEED_LIMIT = 2**31 - 1
+_Window = typing.Optional[typing.Sequence[int]]  # noqa: UP045 (the one spelling that PyTorch 2.6 has a schema for)
 
 
 def scaled_dot_product_attention(
@@ -302,7 +304,7 @@ def _new_sequences_dst(
     causal: str | None,
     max_seqlen_q: int | None,
     max_seqlen_k: int | None,
-    window_size: Sequence[int] | None,
+    window_size: _Window,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """dst and the workspace."""
@@ -329,7 +331,7 @@ def _new_sequences_gradients(
     causal: str | None,
     max_seqlen_q: int | None,
     max_seqlen_k: int | None,
-    window_size: Sequence[int] | None,
+    window_size: _Window,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Those of the queries, the keys, the values and the sinks. The last is empty without any."""

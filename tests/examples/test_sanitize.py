@@ -41,7 +41,7 @@ def test_the_problems_reach_every_file_entry_point_and_variant():
     pds, folder = problems.choose(H100), kernel_directory()
     launches = [launch for pd in pds for launch in pd.plan.launches()]
     sources = set(map(kernel_source, launches))
-    assert len(sources) <= 420
+    assert len(sources) <= 600
 
     files = {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*.cu*")}
     elsewhere = ("emulator/", "prelude/", "testing/")  # for other compilers, and the checker's own

@@ -194,6 +194,7 @@ class Calls:
         return self._unary([algorithm(f"lrn_{op.alg}")], [["dim", op.local_size], op.alpha, op.beta, op.k], "src")
 
     def resampling(self):
+        need(self.op.coordinates == "half_pixel")
         return self._unary([algorithm(f"resampling_{self.op.alg}"), None], [])
 
     def prelu(self):

@@ -84,6 +84,8 @@ def test_the_backward_pass_is_the_adjoint_of_the_forward_one(kind, seed):
         name: values if name == "variance" or is_positive else (values - 0.6) * (2 if "weights_" not in name else 0.3)
         for name, values in draw.items()
     }
+    if kind == "top_k":  # a step must not change their order
+        x["src"] = rng.permutation(x["src"].size).reshape(x["src"].shape) / max(x["src"].size, 1)
     x |= {"mask": x["mask"] > -0.5} if "mask" in x and not forward.mask.dtype.is_float else {}
     x |= {name: rng.integers(valid.stop, size=x[name].shape) for name in x if (valid := forward.index_range(name))}
     x |= {name: related for name in x if (related := forward.draw_indices(name, rng, False)) is not None}

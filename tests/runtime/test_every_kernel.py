@@ -15,7 +15,7 @@ from prims.testing import screening
 
 AMD = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 STAND_INS = ("emulator/*", "prelude/*")  # only zig reads them
-HOPPER_ONLY = ("*sm90*", "arch/cluster_reduce.cuh", "arch/tma_pipeline.cuh")
+HOPPER_ONLY = ("*sm90*", "arch/cluster_reduce.cuh", "arch/tma_pipeline.cuh", "composite/squeeze_excite.*")
 NVIDIA_ONLY = (
     *HOPPER_ONLY,
     "gemm/weight_only/*",

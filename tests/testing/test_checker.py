@@ -12,7 +12,7 @@ from prims import MemoryDesc as Desc
 from prims import post_ops, testing
 from prims.dispatch.registry import registered
 from prims.kinds.catalog import BUILT_IN
-from prims.memory.rounding import convert, nearest
+from prims.memory.rounding import convert, limits, nearest
 from prims.testing.expected import Expectations
 from prims.testing.rule import rule_for
 from prims.testing.sampling import everything, gather
@@ -347,7 +347,10 @@ def test_references_pass_and_tolerances_are_not_vacuous(kind):
             continue  # it may round each expert's result; ops/test_grouped.py holds that bound
         expectations = Expectations(rule_for(pd.op, attr), testing.make_inputs(pd))
         value, error = expectations.at(everything(pd.desc(op.result).dims))[0].estimate
-        sharp.append(numpy.mean(numpy.isfinite(value) & (error <= 1e-3 * abs(value) + 1e-6)) > 0.9)
+        rounding = 0  # the gated product is rounded once, and the sum after it may cancel
+        if kind == "gated_mlp" and op.intermediate_dtype.bits == 16:
+            rounding = 16 * 2.0 ** -limits(op.intermediate_dtype).digits
+        sharp.append(numpy.mean(numpy.isfinite(value) & (error <= (1e-3 + rounding) * abs(value) + 1e-6)) > 0.9)
     assert numpy.mean(sharp) > 0.8
 
 

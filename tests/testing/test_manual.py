@@ -120,7 +120,7 @@ def test_each_kind_has_a_page_with_a_sample_and_tables(kind):
         ("softmax", "| `backward_data` | `diff_dst`, `dst` | `diff_src` | `diff_dst` as `diff_src` |"),
         ("softmax", "| `forward_inference`, `forward_training` | yes | yes | `src`, `dst` |"),
         ("softmax", "| `backward_data` | yes | no | `diff_dst`, `dst`, `diff_src` |"),
-        ("softmax", "| `hopper:softmax` | gpu, emulator | `sm_90a` |"),
+        ("softmax", "| `hopper:softmax` | gpu, emulator | `wgmma` |"),
         ("pooling", "| `alg` | `max`, `avg_include_padding`, `avg_exclude_padding` |"),
         ("pooling", "| `forward_training` | `src` | `dst`, \\[`workspace`\\] |  |"),
         ("zero_pad", "| `forward_inference`, `forward_training` | no | no | no |"),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from prims.harness.peers.torch.formula import Formula, Tensors
 from prims.kinds.attr import Attr
@@ -97,5 +97,5 @@ class _Call:
         attend = functools.partial(flex_attention, q, k, v, modify, mask, op.scale, enable_gqa=True)
         if sinks is None:
             return attend()
-        dst, saved = attend(return_aux=AuxRequest(lse=True))
-        return (dst * torch.sigmoid(saved.lse - sinks[:, None])[..., None]).to(dst.dtype)
+        dst, lse = attend(return_lse=True)
+        return (dst * torch.sigmoid(lse - sinks[:, None])[..., None]).to(dst.dtype)
