@@ -58,6 +58,7 @@ PROBLEMS = {
     "experts": (moe(150, 3, 2, weights="bf16:any"), Attr([post_ops.Binary("add", T("150x128:bf16"))])),
     "decoding": (moe(2, 9, 2, weights="bf16:any"), Attr()),
     "int4 experts": (moe(20, 5, 3, weights="s4:any", hidden=64), Attr(scales=by_groups(32, "bf16", *WEIGHTS))),
+    "int4 token": (moe(1, 5, 3, weights="s4:any", hidden=64), Attr(scales=by_groups(32, "bf16", *WEIGHTS))),
     "fp8 experts": (
         moe(20, 5, 3, "f8_e4m3", "f8_e4m3:acb", 64),
         Attr(scales={"src": Scale((0,)), **dict.fromkeys(WEIGHTS, Scale((0, 2)))}),
