@@ -22,6 +22,11 @@ FAMILIES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def small_models_are_fused_as_large_ones(monkeypatch):
+    monkeypatch.setattr("prims.impls.graph.fusions.decode._MANY_WEIGHTS", 0)
+
+
 @pytest.fixture(scope="module")
 def example(script):
     return script("llama")
@@ -55,6 +60,8 @@ def compare(example, model, peer, tolerance, prompts=PROMPTS, count=5):
     ]
     tokens, logits = (numpy.stack(each, 1) for each in zip(*steps, strict=True))
     assert (tokens == logits.argmax(-1)).all()
+    arrays = (batch.tokens for batch, _ in model.steps(prompts, count, example.Sampling()))
+    assert list(example.on_host(arrays)) == tokens.T.tolist()
     for prompt, drawn, ours in zip(prompts, tokens.tolist(), logits, strict=True):
         expected = peer(torch.tensor([prompt + drawn[:-1]])).logits[0, -count:].numpy()
         assert numpy.linalg.norm(ours - expected) < tolerance * numpy.linalg.norm(expected)
@@ -70,10 +77,7 @@ def test_the_logits_are_those_of_transformers(example, seeded, engine, family):
 @pytest.mark.parametrize("family", ["Llama", "Mixtral"])
 def test_it_runs_what_convert_has_quantized(example, seeded, engine, family, tmp_path, transformers):
     _, folder = seeded(family)
-    assert cli.main(["convert", str(folder), str(tmp_path / "int4"), "--quantize", "int4", "--group", "128"]) in (
-        0,
-        None,
-    )
+    assert not cli.main(["convert", str(folder), str(tmp_path / "int4"), "--quantize", "int4", "--group", "128"])
     checkpoint, plain = prims.Checkpoint(tmp_path / "int4"), shutil.copytree(folder, tmp_path / "plain")
     quantized = {name: w for name, w in checkpoint.items() if isinstance(w, prims.QuantizedWeights)}
     assert len(quantized) >= 14 and all(each.dtype.bits == 4 for each in quantized.values())
