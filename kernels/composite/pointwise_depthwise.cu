@@ -137,7 +137,7 @@ PRIMS_INLINE void depthwise(const Second& second, const Tile& tile, const Sizes&
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA ? kBlocksPerSm : 1)
-    pointwise_depthwise(Src src, Weights weights, Taps taps, First first, Second second, Sizes sizes) {
+    prims_pointwise_depthwise(Src src, Weights weights, Taps taps, First first, Second second, Sizes sizes) {
     Tile tile = {blockIdx.x};
     tile.channel = sizes.chunks.take(tile.image) * kChannels;
     tile.x = sizes.tiles_w.take(tile.image) * sizes.tile_width;

@@ -3,8 +3,8 @@
 // Generated: Values, Lines, Ks, Dense, Epilogue, Outputs; the accumulator's type Acc; kAxis, that of the lines.
 #include "indexing/sparse.cuh"
 
-extern "C" __global__ void sparse_matmul(Values values, Lines lines, Ks ks, Dense dense, Epilogue epilogue,
-                                         Outputs outputs) {
+extern "C" __global__ void prims_sparse_matmul(Values values, Lines lines, Ks ks, Dense dense, Epilogue epilogue,
+                                               Outputs outputs) {
     for_each_index(outputs, [&](const Outputs::At& at) {
         if (outputs.is_padding(at)) return epilogue.output.store(at, 0);
         const i64 line = at[kAxis];

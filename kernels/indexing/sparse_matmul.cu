@@ -30,7 +30,7 @@ struct Entry {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA && sizeof(Acc) == 4 ? 1024 / kThreads : 1)
-    sparse_matmul(Values values, Lines lines, Ks ks, const Element* dense, Epilogue epilogue, Sizes sizes) {
+    prims_sparse_matmul(Values values, Lines lines, Ks ks, const Element* dense, Epilogue epilogue, Sizes sizes) {
     u32 strip = blockIdx.x;
     const u32 first_line = sizes.line_blocks.take(strip) * kBlockLines;
     const u32 column = (strip * kAcross + threadIdx.x % kAcross) * kRun;

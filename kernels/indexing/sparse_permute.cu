@@ -3,8 +3,8 @@
 // Generated: Values, Lines, Ks; Acc.
 #include "indexing/sparse.cuh"
 
-extern "C" __global__ void sparse_permute(Values values, Lines lines, Ks ks, const SortedIndex* sorted, Acc* new_values,
-                                          s32* new_ks) {
+extern "C" __global__ void prims_sparse_permute(Values values, Lines lines, Ks ks, const SortedIndex* sorted,
+                                                Acc* new_values, s32* new_ks) {
     pdl_prologue();
     const i64 place = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (place >= lines.count) return;

@@ -1,8 +1,8 @@
 """`interpolate` as an operator of ours. AOTAutograd would decompose PyTorch's into indexing."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Sequence  # noqa: UP035 (PyTorch 2.6 infers no schema from collections.abc's)
 
 import numpy
 import torch

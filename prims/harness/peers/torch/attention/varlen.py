@@ -1,12 +1,12 @@
 """Packed attention through PyTorch's `varlen_attn`, which is FlashAttention-2."""
 
 import functools
+import importlib.util
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.attention.varlen import varlen_attn
 
 from prims.harness.peers.torch.formula import Formula, Tensors
 from prims.kinds.attr import Attr
@@ -15,6 +15,8 @@ from prims.kinds.sdpa import FACTORS, Sdpa
 
 def formulas(op: Sdpa, attr: Attr) -> Iterator[Formula]:
     """A sink changes the other gradients only through the LSE and dst, so the backward kernel serves there too."""
+    if not importlib.util.find_spec("torch.nn.attention.varlen"):  # from PyTorch 2.10
+        return
     is_packed = op.cu_seqlens_q and op.cu_seqlens_k and not op.seqlens_k
     if is_packed and not op.softcap and op.sizes.head_size == op.sizes.value_size and not (op.sinks and op.is_forward):
         function = functools.partial(_forward if op.is_forward else _backward, op)
@@ -30,6 +32,8 @@ def _window(op: Sdpa) -> tuple[int, ...]:
 
 
 def _forward(op: Sdpa, t: Tensors) -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
     options: dict[str, Any] = {"scale": op.scale, "window_size": _window(op)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
