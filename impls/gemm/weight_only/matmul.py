@@ -69,7 +69,7 @@ class Quantized(Instanced):
         op = prims.Matmul(src, weights.with_format(packed_tag(weights)), dst_dtype="f32")
         return Trial(op, grouped(128), f"{self.name}/{all_tiles()[0].name}")
 
-    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Matmul, prims.Attr]]:
+    def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         """Every tile on one set of types, then each dequantizer and each layout on the smallest."""
 
         def matmul(tokens: int, src: str, weights: str, tag: str) -> prims.Matmul:
@@ -91,7 +91,7 @@ class _OperandPath:
         self._name, self._problem, self._target = name, problem, target
         self._operands = operands = Operands(target, _PATHS[name])
         dst = problem.descs["dst"]
-        self.tokens = math.prod(problem.op.dst.dims[:-1])
+        self.tokens = math.prod(layouts(problem)["dst"].dims[:-1])
 
         is_exact = scales_exactly(problem.op, problem.attr, "weights", problem.descs["src"].dtype)
         found = weight_operands(problem, operands, problem.scales_on_load("weights"), is_exact)
