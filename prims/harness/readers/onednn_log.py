@@ -39,7 +39,7 @@ class _Tensor(NamedTuple):
     dtype: str
     tag: str
     strides: str
-    flags: str
+    flags: str  # or "encoding:" and a sparse tensor's
 
     def like(self, other: str) -> str:
         """With the dims of another tensor's text."""
@@ -85,6 +85,8 @@ def _case(component: str | None, fields: list[str]) -> Case:
     _, kind, _, prop, memories, attributes, auxiliary, problem, *_ = (field.strip() for field in fields)
     if (driver := _DRIVERS.get(kind.removesuffix("_v2"))) is None:
         raise Unimplemented(f"prims does not read oneDNN's primitive {kind}")
+    if "*" in problem:
+        raise Unimplemented(f"the sizes {problem} are known only at run time: log the exec lines too")
     if not re.fullmatch(r"\w[\w:.+-]*", sizes := problem.partition(" ")[0]):  # early releases add dst's
         raise InvalidArguments(f"cannot read the sizes {problem!r}")
     tensors = _tensors(driver, memories)
@@ -112,11 +114,11 @@ def _tensors(driver: str, memories: str) -> list[_Tensor]:
         if not (match := _TENSOR.fullmatch(text)):
             raise InvalidArguments(f"cannot read the tensor {text!r}")
         name, dtype, properties, format, tag, strides, flags = match.groups("")
-        if format == "sparse":
-            raise Unimplemented("the log does not say how many elements a sparse tensor has")
         is_opaque = format != "blocked" or not re.match(r"f0|$", flags)  # such as weights with compensation
         if is_opaque and driver == "reorder":
             raise Unimplemented("prims has no compensation reorders, nor oneDNN's other opaque formats")
+        if format == "sparse":
+            flags = f"encoding:{tag}"
         tag = "any" if is_opaque or "a" in properties else tag
         strides = strides if tag.islower() and tag != "any" and "*" not in strides else ""
         if dtype != "undef":
@@ -158,8 +160,12 @@ def _options(driver: str, tensors: list[_Tensor], auxiliary: str) -> Iterator[st
     elif "bias" in named:
         yield f"--bia-dt={named['bias'].dtype}"
         yield from (f"--bia_mask={mask}" for mask in re.findall(r"_mask(\d+)", named["bias"].flags))
-    if "src_fused" in named:  # between a convolution and its depthwise post-op
-        yield f"--dt={':'.join(named[name].dtype for name in ('src', 'weights', 'src_fused') if name in named)}"
+    if driver in ("conv", "matmul"):
+        operands = named["src"], named["weights"], named.get("src_fused", named["dst"])  # before a depthwise post-op
+        encodings = [each.flags.partition("encoding:")[2] for each in operands]
+        if any(encodings) or "src_fused" in named:
+            yield f"--dt={':'.join(each.dtype for each in operands)}"
+            yield from [f"--encoding={':'.join(encodings)}"] * any(encodings)
     for name, _, value in (word.partition(":") for word in auxiliary.split()):
         if driver == "rnn" and name in ("direction", "activation"):
             yield f"--{name}={value.rpartition('_')[2]}"
@@ -196,6 +202,13 @@ def _with_tensors(fields: dict[str, Any], tensors: list[_Tensor]) -> dict[str, A
     elif fields["kind"] == "sdpa" and "keys" in named:
         sizes, _, layout = fields["keys"].split(":")
         fields["keys"] = f"{sizes}:{named.pop('keys').dtype}:{layout}"
+    elif fields["kind"] == "sparse_matmul":
+        del named[fields["sparse"]]
+    elif fields["kind"] == "pointwise_depthwise":
+        fields.pop("depthwise_bias", None)
+        fields |= (
+            {"depthwise_bias": named["bias_fused"].like(fields["dst"].split("x")[1])} if "bias_fused" in named else {}
+        )
     elif "src" in named:  # one descriptor may stand for both sides
         named = dict.fromkeys(("dst", "src1"), named["src"]) | named
     if gradient := named.pop("diff", None):
@@ -220,6 +233,9 @@ def _rnn(fields: dict[str, Any], named: Mapping[str, _Tensor]) -> tuple[dict[str
     kept = {
         name: value for name, value in fields.items() if name.removeprefix("diff_").removesuffix("_c") not in absent
     }
+    for forms in (kept.get("attr", {}).get(name, {}) for name in ("scales", "zero_points")):
+        for name in absent:
+            forms.pop(name, None)
     layers = {name: each._replace(tag="abx", strides="") for name, each in named.items() if name.endswith("src_layer")}
     attention = {name.replace("src_layer", "attention"): each for name, each in layers.items()}
     return kept | {"alpha": 0.0}, {**named, **attention}

@@ -79,6 +79,7 @@ def test_ckprofilers_groups_may_be_outermost():
             InvalidArguments,
             "before 3.0",
         ),
+        (f"{EXEC},matmul,x,undef,src:f32{AB} wei:f32{AB} dst:f32{AB},,,*x6:6x3,0", Unimplemented, "at run time"),
         (EXEC, InvalidArguments, "cut short$"),
         (f"{EXEC},reorder,x,undef,src:s8{AB} dst:s8::blocked:ba::f8:zpm1,,,2x3,0", Unimplemented, "compensation"),
         (f"{EXEC},brgemm,,undef,src:s8{AB},,,2x3:3x4,0", Unimplemented, "primitive brgemm"),
