@@ -77,6 +77,7 @@ cases:
   - {kind: sdpa, queries: "1x2x70x328:bf16", keys: "1x1x150x328:bf16", values: "1x1x150x520:bf16"}
   - {kind: sdpa, queries: "420x4x64:bf16", keys: "420x2x64:bf16", values: "420x2x64:bf16", cu_seqlens_q: "6:s32", cu_seqlens_k: "6:s32",
      max_seqlen_q: 300, max_seqlen_k: 300, causal: bottom_right, window_size: [70, 0], softcap: 5, sinks: "4:f32", alibi_slopes: "4:f32"}
+  - {kind: sdpa, queries: "1x2x9x8:f64", keys: "1x1x9x8:f64", values: "1x1x9x8:f64", sinks: "2:f64"}
   - {kind: sdpa, queries: "5x4x1x64:bf16", keys: "90x2x16x64:bf16:acbd", values: "90x2x16x64:bf16:acbd", page_table: "5x40:s32",
      seqlens_k: "5:s32", prop: forward_inference}
   - {kind: sdpa, queries: "5x4x1x128:f16", keys: "90x2x16x128:f8_e4m3", values: "90x2x16x128:f8_e4m3", page_table: "5x40:s64",
