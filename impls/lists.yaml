@@ -92,8 +92,8 @@ lists:
   moe: ["generic:moe_gemv", "hopper:moe", "mma:moe", "nested:moe", "generic:moe", "reference:moe"]
   pad: ["generic:pad_vectorized", "generic:pad", "reference:pad"]
   pointwise_depthwise:
-    - mma:pointwise_depthwise
     - nested:pointwise_depthwise
+    - mma:pointwise_depthwise
     - generic:pointwise_depthwise
     - reference:pointwise_depthwise
   pooling:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import prims
 from prims import codegen
+from prims.dispatch.impl import Declined
 
 from ..common.hardware import VECTOR_BYTES
 from ..common.instanced import Instanced
@@ -16,8 +17,11 @@ from .stages import relocated
 _MIDDLE = "middle"
 _HEADERS = ("arch/mma_atoms.cuh",)
 _TYPES = ("f32", "f16", "bf16", "s8", "u8")
-_THREADS, _MMA_SIZE = 256, 16
+_MMA_SIZE = 16
 _MAX_ROW_BYTES = 512  # of src. With a longer K, the tiles that shared memory holds are mostly halo
+_LIGHT_ROW_BYTES = 128
+_CACHED_BYTES = 3 * 2**16  # of L2 for each SM: half of what an H100 has, since each half keeps its own copies
+_WAVES = 1
 _MAX_TAPS = 49
 _TILES = ((16, 16), (8, 16), (8, 8), (4, 8), (4, 4))
 _CHANNELS = (64, 48, 32)
@@ -52,13 +56,25 @@ class Nested(OneByOne):
     name = "nested:pointwise_depthwise"
     catch_all = False
 
+    def instances(self, op: prims.PointwiseDepthwise, attr: prims.Attr, target: prims.Target) -> Iterator[prims.Plan]:
+        prims.require(not _gains_by_fusing(op, attr, target), "one kernel saves the middle's trip through DRAM")
+        yield from super().instances(op, attr, target)
+
+
+class BlockShape(NamedTuple):
+    threads: int
+    resident: int  # blocks of an SM
+    run: int  # channels of a thread, which holds the taps of each
+    patch: tuple[int, int]
+    chunks: int = 4  # the most that share one load of src
+
 
 class Tiling(NamedTuple):
     """A block's share of dst, and the middle under it."""
 
     name: str
-    channels: int
-    sizes: list[int]
+    channels: int  # of a chunk
+    sizes: list[int]  # rows, columns and channels
     counts: list[int]  # along the channels, the columns and the rows
     middle_width: int
     pixels: int
@@ -79,8 +95,7 @@ class Fused(Instanced):
         (images, inputs, *sizes), (_, channels, *outputs), filter = op.src.dims, op.dst.dims, layers[1].op.filter
         atom = atom_for(op.src.dtype, op.weights.dtype, inputs, attr, target)
         pitch = round_up(inputs * op.src.dtype.itemsize, 64 if atom.family == "xdl" else 32) + VECTOR_BYTES
-        run = 4 if math.prod(filter) <= 9 else 2 if math.prod(filter) <= 25 else 1
-        patch = (4, 2) if op.stride == (1, 1) else (2, 2)
+        threads, resident, run, patch, _ = shape = self.block_shape(op)
 
         vectors, names = codegen.Runs(1, VECTOR_BYTES // op.src.dtype.itemsize), {**layers[0].names, "dst": "dst"}
         pieces = {
@@ -95,10 +110,10 @@ class Fused(Instanced):
         }
         spelling = atom.spelling(op.src.dtype, op.weights.dtype, _MMA_SIZE)
         constants: dict[str, codegen.Constant] = {"Atom": codegen.Piece(spelling, prims.Struct(()), _HEADERS)}
-        constants |= {"Middle": op.middle_dtype, "kThreads": _THREADS, "kRun": run, "kBlocksPerSm": 2}
+        constants |= {"Middle": op.middle_dtype, "kThreads": threads, "kRun": run, "kBlocksPerSm": resident}
         for name, pair in (("kFilter", filter), ("kStride", op.stride), ("kPatch", patch)):
             constants |= {f"{name}H": pair[0], f"{name}W": pair[1]}
-        for tiling in _tilings(op, patch, pitch, target):
+        for tiling in _tilings(op, shape, pitch, target):
             blocks = images * math.prod(tiling.counts)
             prims.require(max(blocks, channels, *sizes, *outputs) < _SIZE_LIMIT, "it has sizes beyond 30 bits")
             words = [inputs, channels, *sizes, *outputs, *[low for low, _ in op.padding], *tiling.sizes, tiling.pixels]
@@ -107,13 +122,17 @@ class Fused(Instanced):
                 "composite/pointwise_depthwise.cu",
                 "pointwise_depthwise",
                 blocks,
-                _THREADS,
+                threads,
                 parameters | {"sizes": ints([*words, pitch, *divisors(*tiling.counts, *inner)])},
                 constants | {"kChannels": tiling.channels},
                 shared_bytes=tiling.shared_bytes,
                 early_start=target.starts_early,
             )
             yield prims.Plan([launch], descs, name=tiling.name)
+
+    def block_shape(self, op: prims.PointwiseDepthwise) -> BlockShape:
+        taps = math.prod(op.depthwise_weights.dims[2:])
+        return BlockShape(256, 2, 4 if taps <= 9 else 2 if taps <= 25 else 1, (4, 2) if op.stride == (1, 1) else (2, 2))
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         for dtype, taps, stride in (("f16", 3, 1), ("f16", 5, 2), ("s8", 3, 2), ("f16", 7, 1)):
@@ -135,6 +154,8 @@ def _require_supported(
         length = 4 if name == "dst" else VECTOR_BYTES // op.src.dtype.itemsize
         is_fit = descs[name].is_plain and codegen.holds_vectors(descs[name], codegen.Runs(1, length))
         prims.require(is_fit, "{} is {}, needs channels-last vectors of {}", name, descs[name], length)
+    reach = sum(size * abs(stride) for size, stride in zip(op.src.dims[2:], descs["src"].strides[2:], strict=True))
+    prims.require(reach < _SIZE_LIMIT, "an image of src needs 64-bit offsets")
     prims.require(op.dst.dtype.name != "f64", "dst is f64, but its sums are f32")
     row_bytes, filter = op.src.dims[1] * op.src.dtype.itemsize, op.depthwise_weights.dims[2:]
     prims.require(row_bytes <= _MAX_ROW_BYTES, "a pixel of src has {} bytes, more than {}", row_bytes, _MAX_ROW_BYTES)
@@ -142,24 +163,40 @@ def _require_supported(
     prims.require(is_small, "it takes up to {} taps and a stride of 2, not {} and {}", _MAX_TAPS, filter, op.stride)
 
 
-def _tilings(op: prims.PointwiseDepthwise, patch: tuple[int, int], pitch: int, target: prims.Target) -> list[Tiling]:
-    """First the largest tile that leaves an SM two blocks, and has that many for each."""
+def _tilings(op: prims.PointwiseDepthwise, shape: BlockShape, pitch: int, target: prims.Target) -> list[Tiling]:
+    """First the largest tile that leaves room for an SM's blocks, and gives every SM one."""
     (images, channels, *outputs), filter = op.dst.dims, op.depthwise_weights.dims[2:]
 
     def tiling(chunk: int, most: tuple[int, int]) -> Tiling:
         counts = [ceil_div(size, limit) for size, limit in zip(outputs, most, strict=True)]
-        sizes = [round_up(ceil_div(size, n), step) for size, n, step in zip(outputs, counts, patch, strict=True)]
+        sizes = [round_up(ceil_div(size, n), step) for size, n, step in zip(outputs, counts, shape.patch, strict=True)]
         height, width = ((size - 1) * step + taps for size, step, taps in zip(sizes, op.stride, filter, strict=True))
         pixels = round_up(height * width, _MMA_SIZE)
-        nbytes = (4 * math.prod(filter) + pitch) * chunk + pixels * (pitch + chunk * op.middle_dtype.itemsize + 16)
+        # Chunks share a block only while that leaves many waves of blocks.
+        chunks, waves = ceil_div(channels, chunk), images * math.prod(counts) // (shape.resident * target.sm_count)
+        own = chunk * ceil_div(chunks, ceil_div(chunks, shape.chunks if waves >= _WAVES else 1))
+        nbytes = (4 * math.prod(filter) + pitch) * own + pixels * (pitch + chunk * op.middle_dtype.itemsize + 16)
         name = f"{most[0]}x{most[1]}x{chunk}"
-        return Tiling(name, chunk, sizes, [ceil_div(channels, chunk), *counts[::-1]], width, pixels, nbytes)
+        return Tiling(name, chunk, [*sizes, own], [ceil_div(channels, own), *counts[::-1]], width, pixels, nbytes)
 
     chunks = sorted(_CHANNELS, key=lambda chunk: round_up(channels, chunk))
     found = [tiling(chunk, most) for chunk in chunks for most in _TILES]
     found = [each for each in found if each.shared_bytes <= target.shared_bytes]
     prims.require(found, "no tile fits in {} bytes of shared memory", target.shared_bytes)
-    fitting = [each for each in found if 2 * (each.shared_bytes + 1024) <= target.shared_bytes] or found
+    fitting = [each for each in found if shape.resident * (each.shared_bytes + 1024) <= target.shared_bytes] or found
     fitting = [each for each in fitting if each.channels == fitting[0].channels]
     best = next((each for each in fitting if images * math.prod(each.counts) >= target.sm_count), fitting[-1])
     return [best, *[each for each in found if each is not best]]
+
+
+def _gains_by_fusing(op: prims.PointwiseDepthwise, attr: prims.Attr, target: prims.Target) -> bool:
+    """The fused kernel is bound by its arithmetic, so it wins only where the middle would not stay in L2."""
+    filter = op.depthwise_weights.dims[2:]
+    middle_bytes = op.src.size // op.src.dims[1] * op.dst.dims[1] * op.middle_dtype.itemsize
+    is_light = op.src.dims[1] * op.src.dtype.itemsize <= _LIGHT_ROW_BYTES and math.prod(filter) <= 9
+    if middle_bytes < _CACHED_BYTES * target.sm_count or not is_light or Fused().why_not_on(target):
+        return False
+    try:
+        return set(attr.demands) <= set(Fused.attrs) and bool(Fused().init(op, attr, target))
+    except Declined:
+        return False

@@ -1,5 +1,6 @@
 """Sparse matmul, as a gather and a sum along each line. Entries in another order are sorted first."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from prims import codegen
 from prims.memory import dtypes
 
 from ..common.catch_all import BLOCK, CatchAll, launch_per_output, sum_type
-from ..common.hardware import CACHE_LINE_BYTES, VECTOR_BYTES
+from ..common.hardware import VECTOR_BYTES
 from ..common.instanced import Instanced
 from ..common.integers import ceil_div, divisors, doubled, ints, round_up
 from ..compose.builder import PlanBuilder
@@ -18,7 +19,8 @@ from .sorting import sort
 
 _INDICES = ("rows", "columns")
 _HEADERS = ("indexing/sparse.cuh",)
-_THREADS = 512
+_SHARED = 20  # from a density of one in this many
+_MAX_PARTIAL_SUMS = 2**12  # of a block's warps, in shared memory
 _RESIDENT_THREADS = 1024  # of an SM, at 64 registers each
 _MAX_RUN = 8  # accumulators of a lane
 _LEAST_SHARE = 8  # entries for which one more group of lanes on a line repays its part in the reduction
@@ -32,7 +34,7 @@ class Teams(NamedTuple):
     run: int
     across: int
     split: int
-    threads: int = _THREADS
+    threads: int
 
     @property
     def name(self) -> str:
@@ -76,7 +78,7 @@ class SparseMatmul(Instanced):
         prims.require(dense.desc.nbytes < 2**31 * dense.desc.dtype.itemsize, "{} needs 64-bit offsets", op.dense)
         strides = [stride if size > 1 else 0 for size, stride in zip(dense.dims, dense.desc.strides, strict=True)]
         parameters = entries | {"dense": dense.place, "Epilogue": problem.epilogue(runs=codegen.Runs(1 - op.axis, run))}
-        for teams in _choices(lines, width, op.count, run, dense.desc.dtype.itemsize, target):
+        for teams in _choices(op, run, target):
             blocks, strips = teams.grid(lines, width)
             prims.require(blocks * strips < _SIZE_LIMIT, "dst {} needs too many blocks", dst.dims)
             long_line = min(_SIZE_LIMIT, _LONG_LINE * teams.split + 4 * (op.count // lines))
@@ -152,14 +154,21 @@ def _slices(op: prims.SparseMatmul, problem: codegen.Problem, builder: PlanBuild
     return copy, run
 
 
-def _choices(lines: int, width: int, count: int, run: int, itemsize: int, target: prims.Target) -> list[Teams]:
-    """A strip is a cache line wide. Lines are split while the GPU has idle threads, and until entries coalesce."""
+def _choices(op: prims.SparseMatmul, run: int, target: prims.Target) -> list[Teams]:
+    """The best first, as the suite `sparse` finds them on an H100."""
+    lines, width = op.dst.dims[op.axis], op.dst.dims[1 - op.axis]
 
-    def teams(nbytes: int, threads: int = _THREADS) -> Teams:
-        across = doubled(1, ceil_div(width, run), min(32, nbytes // (run * itemsize)))
+    def teams(strip: int, threads: int) -> Teams:
+        """Lines are split while the GPU has idle threads, and until the loads of their entries coalesce."""
+        across = doubled(1, ceil_div(width, run), min(32, strip // run))
         busy = lines * ceil_div(width, run * across) * across
-        wanted = max(ceil_div(_RESIDENT_THREADS * target.sm_count, busy), 8 // across)
-        return Teams(run, across, doubled(1, min(wanted, count // (lines * _LEAST_SHARE)), threads // across), threads)
+        wanted = max(ceil_div(_RESIDENT_THREADS * target.sm_count, 2 * busy), 32 // across * (across < 8))
+        split = doubled(1, min(wanted, op.count // (lines * _LEAST_SHARE)), threads // across)
+        return Teams(run, across, split, threads)
 
-    found = [teams(nbytes, threads) for threads in (512, 256, 1024) for nbytes in (CACHE_LINE_BYTES, 256, 512)]
-    return list(dict.fromkeys(each for each in found if each.threads * each.across * run <= 2**17))
+    # A whole SM's lines move in step only if they are one block, and that pays where they share many slices.
+    found, whole_sm = [teams(64, 256), teams(32, 256)], teams(128, _RESIDENT_THREADS)
+    is_shared = _SHARED * op.count >= math.prod(op.shape) and whole_sm.across == 32
+    is_full = math.prod(whole_sm.grid(lines, width)) >= target.sm_count
+    found.insert(0 if is_shared and is_full and run == 4 else 2, whole_sm)
+    return list(dict.fromkeys(each for each in found if each.threads * each.across * run <= _MAX_PARTIAL_SUMS * 32))

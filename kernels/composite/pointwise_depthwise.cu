@@ -1,8 +1,8 @@
 // A 1 x 1 convolution and a depthwise one, on channels-last images. The tensor between them stays in shared memory.
 //
-// A block takes a tile of dst, and kChannels of its channels. It computes the middle under that tile, halo included,
-// on the matrix cores, with all of K in shared memory. Then each thread filters patches of kRun channels, with its taps
-// in registers. Several blocks share an SM, so that one's loads overlap another's arithmetic.
+// A block takes a tile of dst, and a few chunks of kChannels channels. For each it computes the middle under the tile,
+// halo included, on the matrix cores, with all of K in shared memory. Then a thread filters patches of kRun channels,
+// with its taps in registers. Several blocks share an SM, so that one's loads overlap another's arithmetic.
 //
 // Generated: Src, Weights, Taps; First and Second, the epilogues; Atom; Middle, a type; kThreads, kBlocksPerSm;
 // kChannels; kRun; and for the rows (H) and the columns (W), kFilter, kStride and kPatch.
@@ -15,17 +15,20 @@ constexpr int kWindowH = (kPatchH - 1) * kStrideH + kFilterH, kWindowW = (kPatch
 constexpr int kMiddlePitch = kChannels + 16 / sizeof(Middle);  // the 8 rows of an MMA tile start in different banks
 constexpr int kPerCopy = 16 / sizeof(Src::Element);
 
+using Dst = decltype(Second::output)::Element;
+
 struct Sizes {
     int inputs, channels, height, width, dst_height, dst_width, top, left;
-    int tile_height, tile_width;
-    u32 pixels;  // of the middle under a tile, rounded up to MMA tiles
+    int tile_height, tile_width, tile_channels;
+    u32 pixels;  // of the middle under a whole tile, rounded up to MMA tiles
     u32 pitch;   // bytes of a row of src or of the weights: whole steps of K, and 16 against bank conflicts
-    Divisor chunks, tiles_w, tiles_h, middle_width, copies, patches_w;
+    Divisor tiles_c, tiles_w, tiles_h, middle_width, copies, patches_w;
 };
 
 struct Tile {
     u32 image;
     int channel, y, x;  // its corner in dst
+    u32 pixels;         // of the middle that it needs, rounded up to MMA tiles
 
     // Where a pixel of the middle lies in the image.
     PRIMS_INLINE Array<int, 2> locate(u32 pixel, const Sizes& sizes) const {
@@ -38,41 +41,43 @@ PRIMS_INLINE bool is_inside(const Array<int, 2>& at, const Sizes& sizes) {
     return u32(at[0]) < u32(sizes.height) & u32(at[1]) < u32(sizes.width);
 }
 
-PRIMS_INLINE void load_factors(const Src& src, const Weights& weights, const Tile& tile, const Sizes& sizes, u8* rows) {
-    mma::AsyncCopies copies;
-    for (u32 copy = threadIdx.x; copy < (kChannels + sizes.pixels) * sizes.copies.size; copy += kThreads) {
-        u32 row = copy;
-        const int piece = sizes.copies.take(row), k = piece * kPerCopy;
-        bool exists = k < sizes.inputs;
-        const void* from;
-        if (row < kChannels) {
-            exists &= tile.channel + int(row) < sizes.channels;
-            from = weights.data + (exists ? weights.offset({tile.channel + row, k, 0, 0}) : 0);
-        } else {
-            const auto at = tile.locate(row - kChannels, sizes);
-            exists &= is_inside(at, sizes);
-            from = src.data + (exists ? src.offset({tile.image, k, u32(at[0]), u32(at[1])}) : 0);
-        }
-        copies.start<16>(rows + row * sizes.pitch + 16 * piece, from, exists);
+// The tile's rows of the weights, and then its pixels of src. A thread keeps to one 16-byte piece of the rows.
+PRIMS_INLINE void start_loads(mma::AsyncCopies& copies, const Src& src, const Weights& weights, const Tile& tile,
+                              const Sizes& sizes, u8* rows) {
+    u32 first = threadIdx.x;
+    const u32 piece = sizes.copies.take(first), step = sizes.copies.divide(kThreads);
+    const bool has_k = piece * kPerCopy < sizes.inputs;
+    const u32 k = has_k ? piece * kPerCopy : 0;
+    if (first >= step) return;
+    for (u32 row = first; row < sizes.tile_channels; row += step) {
+        const u32 channel = minimum(tile.channel + int(row), sizes.channels - 1);
+        const auto* from = weights.data + weights.offset({channel, k, 0, 0});
+        copies.start<16>(rows + row * sizes.pitch + 16 * piece, from, has_k);
     }
-    copies.end_group();
-    copies.wait<0>();
+    const auto* image = src.data + src.offset({tile.image, k, 0, 0});
+    u8* to = rows + (sizes.tile_channels + first) * sizes.pitch + 16 * piece;
+    for (u32 pixel = first; pixel < tile.pixels; pixel += step, to += step * sizes.pitch) {
+        const auto at = tile.locate(pixel, sizes);
+        const bool exists = has_k & is_inside(at, sizes);
+        copies.start<16>(to, image + (exists ? at[0] * int(src.strides[2]) + at[1] * int(src.strides[3]) : 0), exists);
+    }
 }
 
 // The padding of the depthwise convolution is 0, whatever the first epilogue would make of it.
-PRIMS_INLINE void pointwise(const First& first, const Tile& tile, const Sizes& sizes, const u8* rows, Middle* middle) {
+PRIMS_INLINE void pointwise(const First& first, const Tile& tile, const Sizes& sizes, const u8* src,
+                            const u8* weights, Middle* middle) {
     const u32 lane = lane_id();
-    for (u32 corner = threadIdx.x / kLanes * Atom::kSize; corner < sizes.pixels;
+    for (u32 corner = threadIdx.x / kLanes * Atom::kSize; corner < tile.pixels;
          corner += kThreads / kLanes * Atom::kSize) {
         Array<Atom::Accumulators, kTiles> acc = {};
         for (u32 k = 0; k + 16 < sizes.pitch; k += Atom::kStepBytes) {
-            const auto from = [&](u32 top) {
+            const auto from = [&](const u8* rows, u32 top) {
                 return [=, &sizes](u32 row, u32 byte) { return rows + (top + row) * sizes.pitch + k + byte; };
             };
-            const auto a = Atom::read<false, false>(lane, from(kChannels + corner));
+            const auto a = Atom::read<false, false>(lane, from(src, corner));
 #pragma unroll
             for (int n = 0; n < kTiles; ++n)
-                Atom::multiply(acc[n], a, Atom::read<true, false>(lane, from(n * Atom::kSize)));
+                Atom::multiply(acc[n], a, Atom::read<true, false>(lane, from(weights, n * Atom::kSize)));
         }
 #pragma unroll
         for (int slot = 0; slot < Atom::kSlots; slot += Atom::kVector) {
@@ -108,8 +113,8 @@ PRIMS_INLINE void depthwise(const Second& second, const Tile& tile, const Sizes&
 
 #pragma unroll 1
     for (u32 patch = threadIdx.x / kRuns;; patch += kThreads / kRuns) {
-        u32 down = patch;
-        const int x = sizes.patches_w.take(down) * kPatchW, y = down * kPatchH;
+        u32 rest = patch;
+        const int x = sizes.patches_w.take(rest) * kPatchW, y = rest * kPatchH;
         if (y >= sizes.tile_height || tile.y + y >= sizes.dst_height) return;
         const Middle* row = middle + (y * kStrideH * sizes.middle_width.size + x * kStrideW) * kMiddlePitch + channel;
         Array<Array<f32, kRun>, kPatchH * kPatchW> sums = {};
@@ -127,11 +132,25 @@ PRIMS_INLINE void depthwise(const Second& second, const Tile& tile, const Sizes&
                 }
             }
         }
+
+        // Every epilogue comes before the first store, which would make the compiler load the bias again.
+        const auto index = [&](int output, int last_y, int last_x) -> Index<4> {
+            return {tile.image, u32(tile.channel + channel), u32(minimum(tile.y + y + output / kPatchW, last_y)),
+                    u32(minimum(tile.x + x + output % kPatchW, last_x))};
+        };
+        Array<Vector<Dst, kRun>, kPatchH * kPatchW> finished;
 #pragma unroll
         for (int output = 0; output < kPatchH * kPatchW; ++output) {
-            const u32 dst_y = tile.y + y + output / kPatchW, dst_x = tile.x + x + output % kPatchW;
-            if (dst_y < u32(sizes.dst_height) & dst_x < u32(sizes.dst_width))
-                vector::finish(second, Index<4>{tile.image, u32(tile.channel + channel), dst_y, dst_x}, sums[output]);
+            const Index<4> at = index(output, sizes.dst_height - 1, sizes.dst_width - 1);
+            finished[output] = vector::pack<Dst>(second.apply(sums[output], at, kRun));
+        }
+        const auto& dst = second.output;
+        Dst* const corner = dst.data + dst.offset(index(0, sizes.dst_height, sizes.dst_width));
+#pragma unroll
+        for (int output = 0; output < kPatchH * kPatchW; ++output) {
+            const int down = output / kPatchW, right = output % kPatchW;
+            if (tile.y + y + down < sizes.dst_height & tile.x + x + right < sizes.dst_width)
+                vector::store(corner + down * dst.strides[2] + right * dst.strides[3], finished[output]);
         }
     }
 }
@@ -139,27 +158,34 @@ PRIMS_INLINE void depthwise(const Second& second, const Tile& tile, const Sizes&
 extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA ? kBlocksPerSm : 1)
     prims_pointwise_depthwise(Src src, Weights weights, Taps taps, First first, Second second, Sizes sizes) {
     Tile tile = {blockIdx.x};
-    tile.channel = sizes.chunks.take(tile.image) * kChannels;
+    tile.channel = sizes.tiles_c.take(tile.image) * sizes.tile_channels;
     tile.x = sizes.tiles_w.take(tile.image) * sizes.tile_width;
     tile.y = sizes.tiles_h.take(tile.image) * sizes.tile_height;
+    const u32 patches = ceil_div(u32(minimum(sizes.tile_height, sizes.dst_height - tile.y)), kPatchH);
+    const u32 height = (patches * kPatchH - 1) * kStrideH + kFilterH;
+    tile.pixels = ceil_div(height * sizes.middle_width.size, Atom::kSize) * Atom::kSize;
     f32* const shared_taps = dynamic_shared<f32>();
-    Middle* const middle = reinterpret_cast<Middle*>(shared_taps + kTaps * kChannels);
+    Middle* const middle = reinterpret_cast<Middle*>(shared_taps + kTaps * sizes.tile_channels);
     u8* const rows = reinterpret_cast<u8*>(middle + sizes.pixels * kMiddlePitch);
     pdl_prologue();
 
-    Array<f32, ceil_div(kTaps * kChannels, kThreads)> own;  // they arrive while the factors do
+    mma::AsyncCopies copies;
+    start_loads(copies, src, weights, tile, sizes, rows);
+    copies.end_group();
+    for (int own = threadIdx.x; own < sizes.tile_channels; own += kThreads) {
+        const u32 channel = minimum(tile.channel + own, sizes.channels - 1);
+        f32* const to = shared_taps + own / kChannels * kTaps * kChannels + own % kChannels;
 #pragma unroll
-    for (int i = 0; i < sizeof(own) / sizeof(f32); ++i) {
-        const u32 index = threadIdx.x + i * kThreads, tap = minimum(index / kChannels, kTaps - 1u);
-        const int channel = minimum(int(tile.channel + index % kChannels), sizes.channels - 1);
-        own[i] = taps.load<f32>({channel, 0, tap / kFilterW, tap % kFilterW});
+        for (int i = 0; i < kTaps; ++i) to[i * kChannels] = taps.load<f32>({channel, 0, i / kFilterW, i % kFilterW});
     }
-    load_factors(src, weights, tile, sizes, rows);
-#pragma unroll
-    for (int i = 0; i < sizeof(own) / sizeof(f32); ++i)
-        if (const u32 index = threadIdx.x + i * kThreads; index < kTaps * kChannels) shared_taps[index] = own[i];
-    sync_block();
-    pointwise(first, tile, sizes, rows, middle);
-    sync_block();
-    depthwise(second, tile, sizes, shared_taps, middle);
+    copies.wait<0>();
+
+    const int count = minimum(sizes.tile_channels, sizes.channels - tile.channel);
+#pragma unroll 1
+    for (int done = 0; done < count; done += kChannels, tile.channel += kChannels) {
+        sync_block();
+        pointwise(first, tile, sizes, rows + sizes.tile_channels * sizes.pitch, rows + done * sizes.pitch, middle);
+        sync_block();
+        depthwise(second, tile, sizes, shared_taps + done * kTaps, middle);
+    }
 }

@@ -30,6 +30,10 @@ struct Axis {
 
     PRIMS_INLINE i64 at(i64 place) const { return stored.template load<i64>({place}); }
 
+    PRIMS_INLINE bool has(i64 index) const {
+        return u64(index) < u64(size) || (refuse_index(index, kAxis, size), false);
+    }
+
     // The index of an entry, or kNoRow.
     PRIMS_INLINE i64 of(i64 position) const {
         if constexpr (kOrder == kCompressed) {
@@ -38,7 +42,7 @@ struct Axis {
             return span(index).is_good ? index : kNoRow;
         } else {
             const i64 index = at(position);
-            return u64(index) < u64(size) ? index : (refuse_index(index, kAxis, size), kNoRow);
+            return has(index) ? index : kNoRow;
         }
     }
 

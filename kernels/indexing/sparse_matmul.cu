@@ -14,6 +14,7 @@
 
 constexpr int kTeam = kAcross * kSplit, kBlockLines = kThreads / kTeam;
 constexpr int kHeld = kAcross < 4 ? 4 / kAcross : 1;  // entries of a lane, so that four loads at least are in flight
+static_assert(Ks::kOrder == sparse::kAnyOrder);
 constexpr u32 kNoSlice = ~0u;
 using Sums = Array<Acc, kRun>;
 
@@ -26,7 +27,7 @@ struct Sizes {
 
 struct Entry {
     Acc value;
-    u32 slice;
+    decltype(Ks::stored)::Element k;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA && sizeof(Acc) == 4 ? 1024 / kThreads : 1)
@@ -34,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA && sizeof(Acc)
     u32 strip = blockIdx.x;
     const u32 first_line = sizes.line_blocks.take(strip) * kBlockLines;
     const u32 column = (strip * kAcross + threadIdx.x % kAcross) * kRun;
-    const Element* slices = dense + (column < sizes.width ? column : 0) * sizes.across_stride;
+    const Element* slices = dense + computed_here((column < sizes.width ? column : 0) * sizes.across_stride);
     const int leader = lane_id() & -kAcross;
 
     // By `groups` neighbouring groups of lanes. Every thread of the block calls it.
@@ -42,36 +43,47 @@ extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA && sizeof(Acc)
         constexpr int kGroups = sizeof(groups.items), kLanesOfLine = kGroups * kAcross;
         const u32 end = span.end;
         bool is_good = span.is_good;
+
+        // Nothing here depends on a loaded value, so the next entries arrive while these are multiplied.
         const auto fetch = [&](u32 first) {
-            Array<Entry, kHeld> entries;
+            Array<Entry, kHeld> entries = {};
 #pragma unroll
-            for (int i = 0; i < kHeld; ++i) {
-                entries[i] = {0, kNoSlice};
-                if (const u32 position = first + i * kLanesOfLine; position < end) {
-                    const i64 k = lines.agrees(position, line) ? ks.of(position) : kNoRow;
-                    entries[i] = {values.load<Acc>({position}), k == kNoRow ? kNoSlice : u32(k) * sizes.k_stride};
-                    is_good &= k != kNoRow;
-                }
-            }
+            for (int i = 0; i < kHeld; ++i)
+                if (const u32 position = first + i * kLanesOfLine; position < end)
+                    entries[i] = {values.load<Acc>({position}), ks.stored.load({position})};
             return entries;
         };
 
         Sums sums = {};
         u32 position = u32(span.begin) + threadIdx.x % kLanesOfLine;
         for (auto next = fetch(position); prims::ballot(position < end);) {
-            const auto entries = next;
-            next = fetch(position += kHeld * kLanesOfLine);
+            Array<Acc, kHeld> factors;
+            Array<u32, kHeld> offsets;
 #pragma unroll
-            for (int i = 0; i < kHeld * kAcross; ++i) {
-                Entry entry = entries[i / kAcross];
-                if constexpr (kAcross > 1)
-                    entry = {shuffle(entry.value, leader + i % kAcross), shuffle(entry.slice, leader + i % kAcross)};
-                Vector<Element, kRun> stored = {};  // a missing entry reads nothing, since 0 times infinity is NaN
-                if (entry.slice != kNoSlice) stored = vector::load<kRun>(slices + entry.slice);
-                const Sums slice = vector::unpack<Acc>(stored);
-#pragma unroll
-                for (int j = 0; j < kRun; ++j) sums[j] += entry.value * slice[j];
+            for (int i = 0; i < kHeld; ++i, position += kLanesOfLine) {
+                const bool is_valid = position >= end || (ks.has(next[i].k) && lines.agrees(position, line));
+                is_good &= is_valid;
+                factors[i] = next[i].value;
+                offsets[i] = position >= end ? kNoSlice : is_valid ? u32(next[i].k) * sizes.k_stride : 0;
             }
+            next = fetch(position);
+
+            // A missing entry reads nothing, since 0 times infinity is NaN.
+            const auto accumulate = [&](bool are_all_there) {
+#pragma unroll
+                for (int i = 0; i < kHeld * kAcross; ++i) {
+                    const auto shared = [&](auto x) { return kAcross > 1 ? shuffle(x, leader + i % kAcross) : x; };
+                    const u32 offset = shared(offsets[i / kAcross]);
+                    const Acc factor = shared(factors[i / kAcross]);
+                    Vector<Element, kRun> stored = {};
+                    if (are_all_there || offset != kNoSlice) stored = vector::load<kRun>(slices + offset);
+                    const Sums slice = vector::unpack<Acc>(stored);
+#pragma unroll
+                    for (int j = 0; j < kRun; ++j) sums[j] += factor * slice[j];
+                }
+            };
+            if (prims::ballot(offsets[kHeld - 1] == kNoSlice)) accumulate(false);
+            else accumulate(true);
         }
         sums = reduce::team<kThreads, kAcross, kGroups>(sums, reduce::Add());
         const u32 faults = reduce::group(u32(!is_good), reduce::Add(), kLanesOfLine);

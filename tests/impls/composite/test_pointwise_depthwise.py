@@ -40,3 +40,14 @@ def test_the_rule_sees_padding_that_holds_the_first_bias():
         return {"dst": prims.ops.convolution(middle, t["depthwise_weights"], groups=8)}
 
     assert not testing.Checker(pd).check(pd, execute=padded_first)
+
+
+def test_a_large_middle_stays_on_chip_and_its_chunks_share_a_block():
+    small, large = (
+        read_problems([f"{CHANNELS_LAST} --dt=f16 --attr-post-ops=dw:k3s1p1:f16 mb{n}ic8oc136ih{size}kh1"])[0].problem()
+        for n, size in ((300, 2), (300, 28))
+    )
+    chosen = [prims.PrimitiveDesc(op, prims.Target.named("sm_90a"), attr).impl_name for op, attr in (small, large)]
+    assert chosen == ["nested:pointwise_depthwise", Fused.name]
+    pd = prims.PrimitiveDesc(small[0], "emulator:sm_80", small[1], impl=Fused.name)
+    assert next(pd.plan.launches()).grid in (300, (300,)) and testing.check(pd)
