@@ -107,6 +107,10 @@ cases:
   - {kind: binary, src0: "33x70:f16", src1: "70:f16", src2: "33x70:bool", alg: select}
   - {kind: composite, stages: [{kind: convolution, src: "9x64x19x17:bf16:nhwc", weights: "72x64x1x1:bf16:ohwi"},
      {kind: batch_normalization, src: "9x72x19x17:bf16:nhwc", prop: forward_training, links: {src: dst_0}}]}
+  - {kind: composite, hidden: [diff_src_0], stages: [
+     {kind: convolution, src: "9x72x19x17:bf16:nhwc", weights: "40x72x1x1:bf16:ohwi", prop: backward_data},
+     {kind: eltwise, src: "9x72x19x17:bf16:nhwc", alg: relu, prop: backward_data, links: {diff_dst: diff_src_0}},
+     {kind: batch_normalization, src: "9x72x19x17:bf16:nhwc", prop: backward, links: {diff_dst: diff_src_1}}]}
   - {kind: composite, stages: [{kind: matmul, src: "2184x72:f16", weights: "72x1160:f16"},
      {kind: binary, src0: "2184x1160:f16", src1: "2184x1160:f16", alg: mul, links: {src0: dst_0}}]}
   - {kind: composite, stages: [{kind: eltwise, src: "3001:f16", alg: exp}, {kind: eltwise, src: "77:f16", alg: exp}]}
