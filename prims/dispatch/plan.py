@@ -123,14 +123,20 @@ class Nested(NamedTuple):
 
 class Call(NamedTuple):
     """A Python function, `fn(args, stream)`. It gets each argument as a `Memory`, with any scratchpad as
-    `args["scratchpad"]`, and the handle of the stream that its work must go on.
+    `args["scratchpad"]`, and the handle of the stream that its work must go on. The views are made once for each set
+    of addresses, and keep no array alive.
+
+    With `bind`, `fn` gets `bind(args)` in place of `args`, also made once, and makes the stream current itself.
 
     With `pool`, a graph's replay captures that work, so `fn` must not wait for the GPU. `pool()` is called once for
     each CUDA graph. It gives a function for a context, inside which `fn` allocates memory that this graph alone uses.
+    Steps with the same `pool` share that memory, and so run in turn.
     """
 
-    fn: Callable[[dict[str, Memory], int], None]
+    fn: Callable[[Any, int], None]
     pool: Callable[[], Callable[[], AbstractContextManager]] | None = None
+    bind: Callable[[dict[str, Memory]], Any] | None = None
+    aligned: Sequence[Arg] = ()  # the arguments whose alignment matters to it
 
 
 class Repeat(NamedTuple):
@@ -217,8 +223,8 @@ def _alignments(step: Step) -> Iterator[tuple[str, int]]:
         for name, place in step.args.items():
             if isinstance(place, Arg):
                 yield place.name, max(place.align, inner.get(name, 1))
-    elif isinstance(step, Launch):
-        for value in leaves(step.args):
+    elif isinstance(step, Launch | Call):
+        for value in leaves(step.args if isinstance(step, Launch) else step.aligned):
             if isinstance(value, Arg):
                 yield value.name, value.align
             elif isinstance(value, TensorMap) and isinstance(value.base, Arg):

@@ -24,7 +24,7 @@ from prims.dispatch.plan import (
     Words,
 )
 from prims.errors import InvalidArguments
-from prims.memory import Memory, MemoryDesc, dtypes
+from prims.memory import MemoryDesc, dtypes
 from prims.runtime import tensor_map
 from prims.runtime.backend import MAX_GRID, LaunchShape
 from prims.runtime.source import KernelSource
@@ -59,9 +59,8 @@ class LoweredLaunch(NamedTuple):
 class LoweredCall(NamedTuple):
     """A Python step, and where each of its arguments lives."""
 
-    function: Callable[[dict[str, Memory], int], None]
+    call: Call
     arguments: Mapping[str, tuple[Location, MemoryDesc]]
-    pool: Callable[[], Any] | None
 
     def takes_number(self, name: str) -> bool:
         return all(owner != name for (owner, _), _ in self.arguments.values())
@@ -148,7 +147,7 @@ def _lower_steps(
             bases = {**step.args, SCRATCHPAD: Scratch(pd.plan.nested_scratch_offset)}
             inner = {name: _locate(base, locations, alignments) for name, base in bases.items()}
             offsets = {name: offset for name, (_, offset) in inner.items()}
-            own = Plan([each for each in step.pd.plan.flat() if isinstance(each, Launch)])
+            own = Plan([each for each in step.pd.plan.flat() if not isinstance(each, Nested)])
             is_aligned = not any(offsets[name] % align for name, align in own.alignments().items())
             nested = step.pd if is_aligned else step.pd.for_addresses(offsets)
             steps += _lower_steps(nested, nested.plan.steps, inner, alignments)
@@ -160,7 +159,9 @@ def _lower_steps(
             arguments = {name: (locations[name], parameter.desc) for name, parameter in pd.parameters.items()}
             if pd.plan.scratchpad_bytes:
                 arguments[SCRATCHPAD] = locations[SCRATCHPAD], MemoryDesc((pd.plan.scratchpad_bytes,), dtypes.u8)
-            steps.append(LoweredCall(step.fn, arguments, step.pool))
+            for base in step.aligned:
+                _locate(base, locations, alignments)
+            steps.append(LoweredCall(step, arguments))
         elif 0 not in _three(step.grid):
             steps.append(_Parameters(locations, alignments).lower(step))
     return steps

@@ -151,8 +151,8 @@ def _validate(plan: Plan, request: Request) -> None:
             raise TypeError(f"a step must be a Launch, Nested or Call, or a Repeat of those, not {step!r}")
         if isinstance(step, Nested) and step.args.keys() != step.pd.parameters.keys():
             raise ValueError(f"a nested primitive takes {list(step.pd.parameters)}, but was given {list(step.args)}")
-        values = step.args if isinstance(step, Launch) else [*step.args.values()] if isinstance(step, Nested) else []
-        for value in leaves(values):
+        values = step.aligned if isinstance(step, Call) else step.args
+        for value in leaves([*values.values()] if isinstance(values, Mapping) else values):
             place = value.base if isinstance(value, TensorMap) else value
             if not isinstance(place, Arg | Scratch | Number | Words | numpy.generic | numpy.ndarray):
                 raise TypeError(

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy
 
@@ -15,7 +15,7 @@ from prims.dispatch.program import LoweredCall, LoweredLaunch, Program
 from prims.graph.constants import Folding
 from prims.graph.schedule import Access, Schedule, Step
 from prims.memory import HOST, Memory, MemoryDesc
-from prims.memory.libraries import import_cupy
+from prims.memory.libraries import Library, default_library
 from prims.runtime.backend import Region
 from prims.runtime.cuda_graph import Addresses, BoundCall, BoundLaunch, CudaGraph, Hole
 from prims.runtime.engine import Engine
@@ -56,7 +56,7 @@ class GraphExecutable:
         is_cuda = engine.kind == "gpu" and engine.target.vendor == "nvidia"
         self._replays = is_cuda and launches > 1 and not program.has_calls
         self._has_run = False
-        self._last: tuple[Addresses, list[Bound]] | None = None
+        self._last: tuple[Addresses, list[Library], list[Bound]] | None = None
         self._graphs: dict[tuple, CudaGraph] = {}
 
     def bind(self, addresses: Mapping[str, int], numbers: object, memories: Mapping[str, Memory]) -> list[Work]:
@@ -70,14 +70,14 @@ class GraphExecutable:
     def _bound(self, given: Addresses, memories: Mapping[str, Memory]) -> list[Bound]:
         """New addresses rebind only the steps that use them."""
         addresses = dict(zip(self._owners, given, strict=True))
-        if (last := self._last) is None:
+        libraries = [memory.library for memory in memories.values()]  # a `Call` gets the caller's kind of array
+        if (last := self._last) is None or last[1] != libraries:
             steps = [step.bind(addresses, memories) for step in self._steps]
         else:
-            steps = last[1].copy()
+            steps = last[2].copy()
             for index in set[int]().union(*itertools.compress(self._users, map(operator.ne, given, last[0]))):
                 steps[index] = self._steps[index].bind(addresses, memories)
-        if not memories:  # or it would keep the caller's arrays alive
-            self._last = given, steps
+        self._last = given, libraries, steps
         return steps
 
     def _replay(self, binding: tuple[Addresses, Hashable], stream: int, regions: object) -> None:
@@ -91,11 +91,15 @@ class GraphExecutable:
 
     def _cuda_graph(self, given: Addresses) -> CudaGraph:
         numbers = {owner: number for number, owner in enumerate(self._owners)}
+        contexts = {pool: pool() for pool in set().union(*(step.pools for step in self._steps))}
         groups = [
-            [step.call(numbers)] if step.preferred.program.has_calls else step.launches(bound, numbers)
+            [step.call(numbers, contexts)] if step.preferred.program.has_calls else step.launches(bound, numbers)
             for step, bound in zip(self._steps, self._bound(given, {}), strict=True)
         ]
-        accesses = [step.accesses for step in self._steps]
+        accesses = [
+            [*step.accesses, *(Access("", f"pool {id(contexts[pool])}", 0, 0, 1, True) for pool in step.pools)]
+            for step in self._steps
+        ]
         return CudaGraph(self._engine.device, groups, given, lambda: dependencies(accesses))
 
 
@@ -106,6 +110,11 @@ class _LoadedStep:
         self._executables, self._constants, self._device = executables, constants, device
         self._descs = {name: parameter.desc for name, parameter in step.pd.parameters.items()}
         self._fixed = {a.name: constants[a.owner].address + a.offset for a in self.accesses if a.owner in constants}
+
+    @property
+    def pools(self) -> set[Any]:
+        calls = [step.call for step in self.preferred.program.steps if isinstance(step, LoweredCall)]
+        return {call.pool for call in calls if call.pool}
 
     def alignment(self, name: str) -> int:
         """Another library picks its kernels by the alignment that vector loads need."""
@@ -120,14 +129,13 @@ class _LoadedStep:
         work = executable.bind(addresses, {}, self._views(given, memories) if executable.program.has_calls else {})
         return Bound(executable.program, work, self._regions(addresses) if self._device == HOST else ())
 
-    def call(self, numbers: Mapping[str, int]) -> BoundCall:
+    def call(self, numbers: Mapping[str, int], contexts: Mapping[Any, Any]) -> BoundCall:
         owners = {owner: numbers[owner] for _, owner, _ in self.moving}
 
         def run(addresses: Addresses, stream: int) -> None:
             _launch_each([self.bind({owner: addresses[number] for owner, number in owners.items()}, {})], stream, ())
 
-        pools = {step.pool for step in self.preferred.program.steps if isinstance(step, LoweredCall) and step.pool}
-        return BoundCall(run, [pool() for pool in pools], [*owners.values()])
+        return BoundCall(run, [contexts[pool] for pool in self.pools], [*owners.values()])
 
     def launches(self, bound: Bound, numbers: Mapping[str, int]) -> list[BoundLaunch]:
         """With the holes that depend on the graph's arguments, which have these numbers."""
@@ -162,9 +170,7 @@ class _LoadedStep:
 
 
 def _unowned(address: int, nbytes: int, device: int) -> Memory:
-    cupy = import_cupy()
-    pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, None, device), 0)
-    return Memory.of(cupy.ndarray(nbytes, numpy.uint8, pointer))
+    return Memory.of(default_library(device).borrow(address, nbytes, device))
 
 
 def dependencies(steps: Sequence[Sequence[Access]]) -> list[list[int]]:

@@ -75,6 +75,10 @@ class Library(ABC):
     def view(self, owner: Any, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
         """An array over part of `owner`'s memory."""
 
+    def borrow(self, address: int, nbytes: int, device: int) -> Any:
+        """A 1-D u8 array over memory that it does not keep alive."""
+        return self.view(None, address, (nbytes,), (1,), u8, device)
+
     @abstractmethod
     def to_host(self, array: Any) -> NDArray:
         """The bytes of a 1-D u8 array, once the work queued on the current stream is done."""
@@ -281,6 +285,11 @@ class PyTorch(Library):
         if misaligned or min(strides, default=0) < 0:
             raise InvalidArguments(f"PyTorch cannot view {dtype} data with strides {strides} at {address:#x}")
         return self._maker((0,), (1,), dtype, device)().set_(storage, first, dims, strides)
+
+    def borrow(self, address: int, nbytes: int, device: int) -> Any:
+        where = self.torch.device("cpu" if device == HOST else device)
+        storage = self.torch._C._construct_storage_from_data_pointer(address, where, nbytes)
+        return self._maker((0,), (1,), u8, device)().set_(storage, 0, (nbytes,), (1,))
 
     def to_host(self, array: Any) -> NDArray:
         return array.cpu().numpy()

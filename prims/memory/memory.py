@@ -143,6 +143,13 @@ class Memory:
         info = ArrayInfo(self.desc, self.address, self.device, self.writable, self.lender)
         return Memory._make(info, owner, self.library, owner)
 
+    def borrowed(self, library: Library | None = None) -> "Memory":
+        """The same memory, which it does not keep alive, with `library` as the kind of array that it gives."""
+        (low, high), library = self.desc.byte_reach, library or self.library
+        raw = library.borrow(self.address + low, high - low, self.device)
+        info = ArrayInfo(self.desc, self.address, self.device, self.writable, self.lender)
+        return Memory._make(info, raw, library, raw)
+
     def to(self, device: _HasDevice | int, stream: Any = None) -> "Memory":
         """This memory if it is on `device`, which is an engine or its `device`, or else a byte-for-byte copy there.
 

@@ -292,6 +292,48 @@ def test_a_call_gets_memories_and_the_stream(add_impl):
     assert (seen["scratchpad"].desc, seen["scratchpad"].address % 64) == (D("24:u8"), 0)
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_call_binds_once_for_each_set_of_addresses_and_keeps_no_array_alive(add_impl, library):
+    wrap, bound = pytest.importorskip(library).asarray, []
+
+    def bind(args):
+        bound.append(views := (args["src"].to_array(), args["dst"].to_array()))
+        return views
+
+    def negate(views, stream):
+        views[1][...] = -views[0]
+
+    add_impl("t:call", lambda *_: Plan([Call(negate, bind=bind)]))
+    negated, arrays = primitive(RELU), [X.copy() for _ in range(3)]
+    first, second, dst = map(wrap, arrays)
+    for src in [first, second] * 3:
+        src += 1
+        assert (negated.execute(src=src, dst=dst)["dst"] == -src).all()
+    assert [type(views[0]) for views in bound] == [type(first)] * 2
+    alive = [weakref.ref(array) for array in arrays]
+    del arrays, first, second, src, dst
+    assert [each() for each in alive] == [None] * 3
+
+
+def test_a_plain_call_gets_the_same_views_again(add_impl):
+    seen = []
+    add_impl("t:call", lambda *_: Plan([Call(lambda args, stream: seen.append(args.pop("src")))]))
+    relu, dst = primitive(RELU), X.copy()
+    for _ in range(3):
+        relu.execute(src=X, dst=dst)
+    assert seen[0] is seen[1] is seen[2]
+
+
+def test_a_call_gives_way_where_an_argument_is_not_aligned_for_it(add_impl):
+    seen = []
+    add_impl("t:call", lambda *_: Plan([Call(lambda args, stream: seen.append(1), aligned=[Arg("src", 4)])]))
+    relu, shifted = primitive(RELU), numpy.zeros(X.nbytes + 1, "u1")[1:].view("f4").reshape(X.shape)
+    shifted[...] = X
+    assert (relu.execute(src=shifted)["dst"] == X.clip(0)).all() and not seen
+    relu.execute(src=X)
+    assert seen == [1]
+
+
 @pytest.mark.parametrize("name", ["cpu", "emulator"])
 def test_threads_share_a_primitive_but_not_its_scratchpad(nested, name):
     outer = primitive(nested, name)

@@ -55,16 +55,18 @@ class LoadedLaunch:
 
 
 class LoadedCall:
-    def __init__(self, call: LoweredCall) -> None:
-        self._function, self._arguments = call.function, call.arguments
+    def __init__(self, lowered: LoweredCall) -> None:
+        self._function, self._bind, self._arguments = lowered.call.fn, lowered.call.bind, lowered.arguments
 
     def bind(self, addresses: object, numbers: object, memories: Mapping[str, Memory]) -> Work:
         arguments = self._arguments.items()
-        return self._run, {
-            name: memories[owner].reinterpret(desc, offset) for name, ((owner, offset), desc) in arguments
-        }
+        views = {name: memories[owner].reinterpret(desc, offset) for name, ((owner, offset), desc) in arguments}
+        return (self._run, views) if self._bind is None else (self._run_bound, self._bind(views))
+
+    def _run_bound(self, bound: Any, stream: int, regions: object) -> None:
+        self._function(bound, stream)
 
     def _run(self, arguments: dict[str, Memory], stream: int, regions: object) -> None:
         first = next(iter(arguments.values()))
         with first.library.on_stream(first.device, stream):  # or its library's work would race with the other steps
-            self._function(arguments, stream)
+            self._function(arguments.copy(), stream)

@@ -128,12 +128,16 @@ class Invocation:
                 addresses[name] = memories[name].address
         regions = self._regions([*convention.arrays, *memories], addresses) if self._device == HOST else ()
 
-        if executable.program.has_calls:
-            memories |= {name: Memory.of(values[i]) for name, i in convention.index.items() if name not in numbers}
-        work = executable.bind(addresses, numbers, memories)
+        arrays = convention.index.items() if executable.program.has_calls else ()
+        views = {name: self._borrowed(name, values[i]) for name, i in arrays if name not in numbers}
+        work = executable.bind(addresses, numbers, memories | views)
         if memories:  # they must outlive the steps, and the cache must not keep them alive
             return [*work, (_keep_alive, memories)], regions
         return remember(self._bindings, key, (work, regions))
+
+    def _borrowed(self, name: str, value: Any) -> Memory:
+        parameter = self._pd.parameters.get(name)
+        return Memory.of(value, likely=parameter.desc if parameter else None).borrowed()
 
     def _check_overlap(self, output: str, other: str, addresses: Mapping[str, int]) -> None:
         parameters, scratchpad = self._pd.parameters, MemoryDesc((self._pd.scratchpad_bytes,), dtypes.u8)
