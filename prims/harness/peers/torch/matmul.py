@@ -39,7 +39,11 @@ def matmul(op: Any, attr: Attr, descs: Descs) -> Iterator[Formula]:
     require_one_float_type(op)
     is_column_major = op.dst.ndim == 2 and descs["dst"].axis_order == (1, 0)
     _, n, k = op.mnk
-    if op.weights.size == k * n and not is_column_major and (op.bias is None or op.bias.size == op.bias.dims[-1] == n):
+    if (
+        op.weights.size == k * n
+        and not is_column_major
+        and (op.bias is None or op.bias.dims[-1:] == (op.bias.size,) == (n,))
+    ):
         yield from _linear(attr, op.bias is not None, lambda t: t["src"], functools.partial(_as_linear_layer, k, n))
         return
 
