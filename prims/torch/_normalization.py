@@ -92,8 +92,8 @@ class Normalization:
         """Through PyTorch's own function, for a second derivative such as a gradient penalty needs."""
         src, mean, variance, scale, shift, eps, needed = args
         if self._kind == "batch":
-            given = (mean, variance) if self._fields else (None, None)
-            dst = functional.batch_norm(src, *given, scale, shift, not self._fields, eps=eps)
+            mean, variance = (mean, variance) if self._fields else (None, None)
+            dst = functional.batch_norm(src, mean, variance, scale, shift, not self._fields, eps=eps)
         else:
             dst = functional.rms_norm(src, src.shape[-1:], scale, eps)
         inputs = [each for each, is_needed in zip((src, scale, shift), needed, strict=True) if is_needed]

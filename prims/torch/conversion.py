@@ -35,8 +35,8 @@ def convert(model: nn.Module) -> nn.Module:
             continue
         if reason := _obstacle(module):
             skipped[name] = reason
-            covered.update(module.modules() if isinstance(module, (*_LAYERS, torch.jit.ScriptModule)) else ())
-        elif converted := _converted(type(module)):
+            covered.update(module.modules() if issubclass(type(module), (*_LAYERS, torch.jit.ScriptModule)) else ())
+        elif converted := _converted(module.__class__):
             module.__class__ = converted
             if (kernel := _other_attention(module)) is not None:
                 skipped[name] = f'its attention is "{kernel}": load the model with attn_implementation="sdpa"'
@@ -109,13 +109,13 @@ def _obstacle(module: nn.Module) -> str | None:
         return "it is compiled to TorchScript: convert the original"
     is_leaf = next(module.children(), None) is None
     is_layer = isinstance(module, _LAYERS) or (is_leaf and _LAYER_NAME.search(type(module).__name__))
-    if not is_layer and not _converted(type(module)):
+    if not is_layer and not _converted(module.__class__):
         return None
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy: run the model once, then convert it"
     if nn.utils.parametrize.is_parametrized(module):
         return "it is parametrized: convert it first, then add the parametrization"
-    if not _converted(type(module)):
+    if not _converted(module.__class__):
         what = "a subclass that" if isinstance(module, _LAYERS) else "a layer that"
         return f"{type(module).__name__} is {what} calls none of the functions that we have"
     if "forward" in vars(module):

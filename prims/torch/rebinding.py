@@ -104,7 +104,7 @@ def _substitute(value: Any, names: set[str], depth: int) -> Any:
         called = names & _ATTRIBUTES - (set() if "_VF" in names else _CELLS.keys())
         is_reached = value not in (torch, torch.nn) or not names.isdisjoint(("functional", "mha"))
         return _PROXIES[id(value)] if called and is_reached else None
-    if isinstance(value, getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", ())):
+    if type(value) is getattr(sys.modules.get("transformers.modeling_utils"), "AttentionInterface", None):
         interface = type(value)()
         interface["sdpa"] = rebound(value["sdpa"]) or value["sdpa"]
         return interface

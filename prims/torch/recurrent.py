@@ -12,8 +12,6 @@ from prims.torch._operator import operator
 from prims.torch._routine import Routine
 from prims.torch._tensors import attributes, autocast, check_floats, materialized, sum_dtype
 
-Optional = Tensor | None
-
 _INPUTS = ("src_layer", "weights_layer", "weights_iter", "bias", "src_iter", "src_iter_c", "weights_projection")
 _RESULTS = ("dst_layer", "dst_iter", "dst_iter_c", "workspace")
 _CELLS = {  # our keywords, and how many vectors of a step are saved beside its result
@@ -68,7 +66,7 @@ def _network(cell: str, x: Tensor, states: Sequence[Tensor], parameters: Sequenc
     ]
 
 
-def _weights(cell: str, parameters: Sequence[Tensor], has_biases: bool, hidden: int) -> list[Optional]:
+def _weights(cell: str, parameters: Sequence[Tensor], has_biases: bool, hidden: int) -> list[Tensor | None]:
     """weights_layer, weights_iter, the bias and the projection, from parameters of [1, directions, ...]."""
     gated = [each.unflatten(2, (-1, hidden)) for each in parameters[: 2 + 2 * has_biases]]
     if cell == "gru":  # PyTorch has the reset gate first
@@ -170,7 +168,9 @@ def _save(ctx: Any, inputs: tuple, output: Sequence[Tensor]) -> None:
     ctx.cell, ctx.shape = inputs[-1], output[0].shape
 
 
-def _differentiate(ctx: Any, diff_dst: Optional, diff_iter: Optional, diff_iter_c: Optional, _: None) -> list:
+def _differentiate(
+    ctx: Any, diff_dst: Tensor | None, diff_iter: Tensor | None, diff_iter_c: Tensor | None, _: None
+) -> list:
     workspace, *inputs = ctx.saved_tensors
     diff_dst = inputs[0].new_zeros(ctx.shape) if diff_dst is None else diff_dst
     gradients = _backward(diff_dst, diff_iter, diff_iter_c, workspace, *inputs, ctx.cell)

@@ -156,8 +156,8 @@ def test_batch_and_rms_norms(device, is_training, momentum):
     model = nn.Sequential(nn.BatchNorm2d(3, momentum=momentum), nn.Tanh(), nn.RMSNorm((4, 5)))
     model, x = model.to(device, torch.float64).train(is_training), torch.randn(2, 3, 4, 5).to(device, torch.float64)
     converted = assert_same_step(model, x)
-    assert converted(x).grad_fn.next_functions[0][0].name() == "PrimsRmsNormBackward"
-    assert converted[0](x).grad_fn.name().startswith("Prims")
+    assert type(converted(x).grad_fn.next_functions[0][0]).__name__ == "PrimsRmsNormBackward"
+    assert type(converted[0](x).grad_fn).__name__.startswith("Prims")
     assert torch.autograd.gradgradcheck(converted, x.requires_grad_(), fast_mode=True)
 
 

@@ -408,7 +408,7 @@ def test_a_layer_in_training_is_one_autograd_node_from_its_first_call(device, dt
     for function in (prims.torch.linear, prims.torch.linear, torch.nn.functional.linear):
         with torch.autocast(device, dtype, enabled=bool(dtype)):
             y = function(*leaves)
-        assert (y.grad_fn.name() == "PrimsLayerBackward") == (function is prims.torch.linear)
+        assert (type(y.grad_fn).__name__ == "PrimsLayerBackward") == (function is prims.torch.linear)
         first = torch.autograd.grad(y.mul_(2).square().sum(), leaves, create_graph=True)
         found.append((y, first, torch.autograd.grad(sum(each.sum() for each in first), leaves)))
     torch.testing.assert_close(found[0], found[1], atol=0, rtol=0)
