@@ -189,7 +189,8 @@ def _unused_cases(dtype: str) -> Iterator[Problem]:
         yield with_nan_unused(Sdpa(queries, *tensors(5, 1, 140), seqlens_k=lengths, prop=prop, **packed))
     for size, window in ((16, None), (3, None), (8, (20, 0))):
         paged: dict[str, Any] = {"seqlens_k": lengths, "page_table": MemoryDesc((5, 150 // size), "s32")}
-        yield with_nan_unused(Sdpa(queries, *tensors(400 // size, 1, size), window_size=window, **paged, **packed))
+        keys, values = tensors(400 // size, 1, size)
+        yield with_nan_unused(Sdpa(queries, keys, values, window_size=window, **paged, **packed))
 
 
 def with_nan_unused(op: Sdpa, seed: int = 0) -> Problem:
