@@ -113,6 +113,9 @@ class Fused(Instanced):
         constants |= {"Middle": op.middle_dtype, "kThreads": threads, "kRun": run, "kBlocksPerSm": resident}
         for name, pair in (("kFilter", filter), ("kStride", op.stride), ("kPatch", patch)):
             constants |= {f"{name}H": pair[0], f"{name}W": pair[1]}
+        # A misaligned pointer falls back to the two convolutions, which may take no more scratchpad than this has.
+        reserved = OneByOne().init(op, attr, target).total_scratchpad_bytes
+        reserved = reserved if attr.max_scratchpad is None else min(reserved, attr.max_scratchpad)
         for tiling in _tilings(op, shape, pitch, target):
             blocks = images * math.prod(tiling.counts)
             prims.require(max(blocks, channels, *sizes, *outputs) < _SIZE_LIMIT, "it has sizes beyond 30 bits")
@@ -128,7 +131,7 @@ class Fused(Instanced):
                 shared_bytes=tiling.shared_bytes,
                 early_start=target.starts_early,
             )
-            yield prims.Plan([launch], descs, name=tiling.name)
+            yield prims.Plan([launch], descs, reserved, tiling.name)
 
     def block_shape(self, op: prims.PointwiseDepthwise) -> BlockShape:
         taps = math.prod(op.depthwise_weights.dims[2:])

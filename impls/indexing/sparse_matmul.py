@@ -171,4 +171,7 @@ def _choices(op: prims.SparseMatmul, run: int, target: prims.Target) -> list[Tea
     is_shared = _SHARED * op.count >= math.prod(op.shape) and whole_sm.across == 32
     is_full = math.prod(whole_sm.grid(lines, width)) >= target.sm_count
     found.insert(0 if is_shared and is_full and run == 4 else 2, whole_sm)
+    if found[0].split * found[0].across == found[0].threads and lines < target.sm_count:  # a few long lines
+        found.insert(0, teams(32, _RESIDENT_THREADS))
+    found += [found[0]._replace(split=min(4 * found[0].split, found[0].threads // found[0].across))]
     return list(dict.fromkeys(each for each in found if each.threads * each.across * run <= _MAX_PARTIAL_SUMS * 32))

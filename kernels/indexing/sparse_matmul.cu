@@ -70,11 +70,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA && sizeof(Acc)
 
             // A missing entry reads nothing, since 0 times infinity is NaN.
             const auto accumulate = [&](bool are_all_there) {
-#pragma unroll
+#pragma unroll 8  // more loads in flight would spill
                 for (int i = 0; i < kHeld * kAcross; ++i) {
                     const auto shared = [&](auto x) { return kAcross > 1 ? shuffle(x, leader + i % kAcross) : x; };
-                    const u32 offset = shared(offsets[i / kAcross]);
-                    const Acc factor = shared(factors[i / kAcross]);
+                    const u32 offset = shared(offsets[kHeld > 1 ? i / kAcross : 0]);
+                    const Acc factor = shared(factors[kHeld > 1 ? i / kAcross : 0]);
                     Vector<Element, kRun> stored = {};
                     if (are_all_there || offset != kNoSlice) stored = vector::load<kRun>(slices + offset);
                     const Sums slice = vector::unpack<Acc>(stored);

@@ -51,3 +51,9 @@ def test_a_large_middle_stays_on_chip_and_its_chunks_share_a_block():
     assert chosen == ["nested:pointwise_depthwise", Fused.name]
     pd = prims.PrimitiveDesc(small[0], "emulator:sm_80", small[1], impl=Fused.name)
     assert next(pd.plan.launches()).grid in (300, (300,)) and testing.check(pd)
+
+
+def test_a_misaligned_pointer_falls_back_to_two_convolutions():
+    op, attr = read_problems([f"{CHANNELS_LAST} --dt=f16 --attr-post-ops=dw:k3s1p1 mb300ic8oc136ih28kh1"])[0].problem()
+    pd = prims.PrimitiveDesc(op, prims.Target.named("sm_90a"), attr)
+    assert pd.impl_name == Fused.name != pd.for_addresses(dict.fromkeys(pd.parameters, 0) | {"src": 2}).impl_name
