@@ -272,7 +272,7 @@ class Attention:
 
 
 def ragged_examples() -> Iterator[tuple[prims.Sdpa, prims.Attr]]:
-    """Packed training with every modifier, and decoding from pages: in 16 bits, in fp8 and with MLA."""
+    """Packed training with every modifier, and decoding and prefill from pages: in 16 bits, in fp8 and with MLA."""
     desc, attr = prims.MemoryDesc, prims.Attr()
     offsets, per_head = desc((5,), "s32"), desc((8,), "f32")
     packed: dict[str, Any] = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": "bottom_right"}
@@ -287,6 +287,9 @@ def ragged_examples() -> Iterator[tuple[prims.Sdpa, prims.Attr]]:
     yield prims.Sdpa(queries, keys, keys, **paged), attr
     codes, scales = keys.with_dtype("f8_e4m3"), dict.fromkeys(("keys", "values"), prims.Scale())
     yield prims.Sdpa(queries, codes, codes, **paged), prims.Attr(scales=scales)
+    chunks: dict[str, Any] = {"cu_seqlens_q": offsets, "causal": "bottom_right", "window_size": (511, 0), **paged}
+    for cache in (keys, codes):
+        yield prims.Sdpa(desc((2048, 8, 128), "bf16"), cache, cache, **chunks), attr
     latent = desc((256, 1, 16, 576), "bf16")
     yield (
         prims.Sdpa(desc((4, 16, 1, 576), "bf16"), latent, latent.submemory((256, 1, 16, 512), (0,) * 4), **paged),

@@ -55,7 +55,9 @@ struct Output {
             row_sum = row_sum * rescale + fast_exp2((sink - base) * kLog2e);
         }
         if (stores_lse) store_lse(workspace, query, highest + math::log(row_sum));
-        return kInfAsZero && row_sum == 0 ? 0 : rescale * dropout_scale(params) / row_sum;
+        const f32 gain = rescale * dropout_scale(params);
+        if (kInfAsZero && row_sum == 0) return 0;
+        return sizeof(Operand) == 2 ? gain * math::reciprocal(row_sum) : gain / row_sum;
     }
 
     template <class Layout>

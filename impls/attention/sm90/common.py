@@ -19,6 +19,7 @@ PANEL = 64  # columns
 _STRIP_PANEL_BYTES = 16 * 2 * PANEL
 BARRIER_BYTES = 16  # of a stage
 _MAX_UNIT = 64  # elements, of its last axis
+_MAIL_BYTES = 96  # of a `TileMail`
 _MAX_SLICE = 5 * PANEL  # columns, which take 160 of a thread's 240 registers
 _MAX_ACC = 196  # registers for a wide head's accumulators and scores
 
@@ -63,7 +64,9 @@ class SharedMemory(NamedTuple):
     stage_bytes: int  # of the other side
 
     @classmethod
-    def of(cls, attention: Attention, which: Pass | None, tile: AttentionTile) -> "SharedMemory":
+    def of(
+        cls, attention: Attention, which: Pass | None, tile: AttentionTile, posts_tiles: bool = False
+    ) -> "SharedMemory":
         """`which` is None for the forward pass."""
         slices, head, value = slices_of(attention, which), attention.head_dim, attention.value_dim
         if which and which.computes_first:
@@ -75,7 +78,7 @@ class SharedMemory(NamedTuple):
             stage_bytes += BARRIER_BYTES  # keys and values have a pipeline each
         elif which.by_keys:
             stage_bytes += round_up(4 * STAT_PLANES * tile.step, 128)
-        return cls(own_bytes + BARRIER_BYTES, stage_bytes + BARRIER_BYTES)
+        return cls(own_bytes + BARRIER_BYTES + _MAIL_BYTES * posts_tiles, stage_bytes + BARRIER_BYTES)
 
     def spare_bytes(self, target: prims.Target) -> int:
         """Beside the two stages that a pipeline needs."""
@@ -97,7 +100,11 @@ def wide_tiles(attention: Attention, which: Pass | None, target: prims.Target) -
     tiles = []
     for consumers, steps in ((2, (64, 48, 32)), (1, (64, 48, 32, 16))):
         choices = [AttentionTile(consumers, step) for step in steps if step <= max_step]
-        tiles += [tile for tile in choices if SharedMemory.of(attention, which, tile).spare_bytes(target) >= 0][:1]
+        tiles += [
+            tile
+            for tile in choices
+            if SharedMemory.of(attention, which, tile, attention.op.is_ragged).spare_bytes(target) >= 0
+        ][:1]
     reason = "64 rows of heads of {} and {} do not fit {} bytes of shared memory"
     prims.require(tiles, reason, attention.sizes.head_size, attention.sizes.value_size, target.shared_bytes)
     return tiles

@@ -110,7 +110,8 @@ def _narrow_tiles(attention: Attention) -> tuple[AttentionTile, ...]:
     size = max(attention.head_dim, attention.value_dim)
     if size <= 64 and attention.is_simple:
         for_windows = [AttentionTile(2, 144)] * (attention.op.reach[0] is not None)
-        return AttentionTile(3, 128), AttentionTile(2, 128), AttentionTile(2, 208), AttentionTile(2, 64), *for_windows
+        tallest = [AttentionTile(3, 128)] * (not attention.op.page_table)  # it leaves too few registers for lookups
+        return *tallest, AttentionTile(2, 128), AttentionTile(2, 208), AttentionTile(2, 64), *for_windows
     if size <= 128:
         return AttentionTile(2, 128), AttentionTile(2, 64), *[AttentionTile(2, 160)] * attention.is_simple
     return (AttentionTile(2, 96 if size <= 192 and attention.is_simple else 64),)
@@ -292,7 +293,7 @@ class Planner(NamedTuple):
 
     def _stages(self, order: Order) -> Stages:
         attention, tile, target = self
-        memory = SharedMemory.of(attention, None, tile)
+        memory = SharedMemory.of(attention, None, tile, order in (Order.SORTED, Order.STREAM_K))
         if tile.is_latent:
             memory = memory._replace(stage_bytes=tile_bytes(tile.step, attention.head_dim) + 2 * BARRIER_BYTES)
         code_bytes = tile_bytes(tile.step, attention.head_dim // 2, attention.value_dim // 2) + 2 * BARRIER_BYTES

@@ -170,6 +170,32 @@ struct TileScheduler {
     }
 };
 
+// Finding a ragged batch's next tile is a long chain of loads and divisions. So only the producer does, ahead of time,
+// and posts the tile beside the stage of its own rows. One without steps says that there are no more.
+template <class WorkTile>
+struct TileMail {
+    static constexpr int kBytes = 96;  // for each stage
+    static_assert(sizeof(WorkTile) <= kBytes);
+
+    WorkTile* slots;
+
+    // By one thread. Returns the barrier that copies of `bytes` must signal.
+    template <class Pipeline>
+    PRIMS_INLINE Barrier post(const Pipeline& pipeline, const WorkTile& tile, u32 bytes) const {
+        const Barrier full = pipeline.wait_until_free();
+        slots[pipeline.stage()] = tile;
+        full.arrive_expecting(bytes);
+        return full;
+    }
+
+    template <class Pipeline>
+    PRIMS_INLINE bool collect(const Pipeline& pipeline, WorkTile& tile) const {
+        pipeline.wait();
+        tile = slots[pipeline.stage()];
+        return tile.steps > 0;
+    }
+};
+
 // One warp's epilogue store: stmatrix into a staging tile, then a TMA store, a panel at a time.
 class StripStore {
 public:

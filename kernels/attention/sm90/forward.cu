@@ -26,10 +26,10 @@ struct Consumer {
     Array<f32, kValueSlice / 2> acc;
 
     PRIMS_INLINE void run() {
-        Cursor<Batch> cursor(params.batch, work);
+        u32 turn = 0;
         WorkTile tile;
         list_split_sequence({});
-        if (!cursor.next(params.batch, work, tile)) return;
+        if (!next_tile(params.batch, work, pipes, turn, tile)) return;
         bool is_whole = is_sound(params, tile, kBlockN);
         if (warp / 4 == kConsumers - 1) pass_turn();
 
@@ -47,7 +47,7 @@ struct Consumer {
             const WorkTile done = tile;
             const OnlineSoftmax<Layout> finished = softmax;
             softmax = {};
-            const bool goes_on = cursor.next(params.batch, work, tile), was_whole = is_whole;
+            const bool goes_on = next_tile(params.batch, work, pipes, turn, tile), was_whole = is_whole;
             if (goes_on) {
                 is_whole = is_sound(params, tile, kBlockN);
                 pipes.queries.wait();
@@ -64,9 +64,9 @@ struct Consumer {
     // A latent kernel's warpgroups move in step, so neither hides the other's softmax. Its Q @ K.T runs a step ahead
     // instead, and a softmax overlaps both GEMMs.
     PRIMS_INLINE void run_latent() {
-        Cursor<Batch> cursor(params.batch, work);
+        u32 turn = 0;
         list_split_sequence({});
-        for (WorkTile tile; cursor.next(params.batch, work, tile); softmax = {}) {
+        for (WorkTile tile; next_tile(params.batch, work, pipes, turn, tile); softmax = {}) {
             const bool is_whole = is_sound(params, tile, kBlockN);
             Scores scores;
             pipes.queries.wait();
@@ -257,7 +257,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                const __grid_constant__ Output output, const __grid_constant__ Work work) {
     extern __shared__ __align__(1024) u8 shared[];
     const u32 base = __cvta_generic_to_shared(shared);
-    const Pipelines pipes(base, maps);
+    const Pipelines pipes(shared, base, maps);
     if (threadIdx.x < 32) {
         pipes.init();
     } else if (threadIdx.x == 32) {
@@ -269,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
     // L2 prefetch under PDL: L2 is coherent, so a decode's first K and V may leave DRAM while the previous kernel ends.
     // That may still change the lengths and pages, which then only makes the hint a wrong one.
-    if (kMaySplit && kOrder != kSorted && (kIsRagged ? warp_index() == 1 : threadIdx.x == 32))
+    if (kMaySplit && kOrder != kSorted && (kProducesByWarp ? warp_index() == 1 : threadIdx.x == 32))
         Producer<kToCache>{maps, reinterpret_cast<const BatchOf<true>&>(params.batch), work, pipes}.run();
 
     const auto consume = [&](int warp) {
@@ -281,7 +281,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         if constexpr (kConverters > 0) Converter{maps, params.batch, work, pipes, shared, group}.run();
     };
     const auto produce = [&] { Producer<kToBlock>{maps, params.batch, work, pipes}.run(); };
-    specialize_warps<kIsRagged || kIsLatent, kIsRagged>(produce, consume, convert);
+    specialize_warps<kIsRagged || kIsLatent, kProducesByWarp>(produce, consume, convert);
 }
 
 #if PRIMS_COMBINES

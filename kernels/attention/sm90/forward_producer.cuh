@@ -42,7 +42,8 @@ struct Pipelines {
     static constexpr int kCodesAt = kValuesAt + Values::kBytes;
     static constexpr int kStoreAt = kCodesAt + KeyCodes::kBytes + ValueCodes::kBytes;
     static constexpr int kExchangeAt = kStoreAt + StripStore::kBytes;  // 32 bytes for each consumer thread
-    static constexpr int kBarriersAt = kExchangeAt + (kIsLatent ? 2 * kGroupThreads * 32 : 0);
+    static constexpr int kMailAt = kExchangeAt + (kIsLatent ? 2 * kGroupThreads * 32 : 0);
+    static constexpr int kBarriersAt = kMailAt + (kPostsTiles ? kQueryStages * TileMail<WorkTile>::kBytes : 0);
     static constexpr int kCodeBarriersAt = kBarriersAt + 2 * Keys::kBarrierBytes + Queries::kBarrierBytes;
     static_assert(kCodeBarriersAt + 2 * KeyCodes::kBarrierBytes == kSharedBytes);
     static_assert(!kIsLatent || (kKeyStages % 2 == 0 && LoadedValues::kBytes <= KeyTile::kBytes));
@@ -52,21 +53,23 @@ struct Pipelines {
     Values values;
     KeyCodes key_codes;
     ValueCodes value_codes;
+    TileMail<WorkTile> mail;
     bool take_turns;
 
-    PRIMS_INLINE Pipelines(u32 base, const Maps& maps)
+    PRIMS_INLINE Pipelines(u8* shared, u32 base, const Maps& maps)
         : queries(base, base + kBarriersAt + 2 * Keys::kBarrierBytes),
           keys(base + kKeysAt, base + kBarriersAt),
           values(base + kValuesAt, base + kBarriersAt + (kIsLatent ? 0 : Keys::kBarrierBytes)),
           key_codes(base + kCodesAt, base + kCodeBarriersAt),
           value_codes(base + kCodesAt + KeyCodes::kBytes, base + kCodeBarriersAt + KeyCodes::kBarrierBytes),
+          mail{reinterpret_cast<WorkTile*>(shared + kMailAt)},
           take_turns(kIsLatent && !maps.values_are_keys()) {
         if (take_turns) values.advance();
     }
 
     // By one warp.
     PRIMS_INLINE void init() const {
-        queries.init(kConsumerWarps);
+        queries.init(kConsumerWarps + (kPostsTiles ? 4 * kConverters : 0));
         keys.init(kConsumerWarps, kConverters ? 4 : 1);
         if (!kIsLatent) values.init(kConsumerWarps, kConverters ? 4 : 1);
         if (kConverters) key_codes.init(4), value_codes.init(4);
@@ -79,10 +82,17 @@ struct Pipelines {
     }
 };
 
+// The next tile of a consumer or a converter, or false after the last.
+PRIMS_INLINE bool next_tile(const Batch& batch, const Work& work, const Pipelines& pipes, u32& turn, WorkTile& tile) {
+    return kPostsTiles ? pipes.mail.collect(pipes.queries, tile) : work.next(batch, turn, tile);
+}
+
+constexpr bool kProducesByWarp = kIsPaged || kOrder == kStreamK;
+
 // Where a box of keys starts, and how many of its rows exist.
 struct Box { int batch, row, rows; };
 
-// A ragged batch's producer is a warp, whose lanes have a box each. So 32 page lookups are in flight at once, and they
+// With pages the producer is a warp, whose lanes have a box each. So 32 page lookups are in flight at once, and they
 // are made a round ahead.
 template <Delivery kHow>
 struct Producer {
@@ -99,8 +109,8 @@ struct Producer {
         Cursor<Batch> cursor(batch, work);
         for (WorkTile tile; cursor.next(batch, work, tile);) {
             const int steps = kHow == kToCache ? 1 : tile.steps;
-            Box box, upcoming = find_box(tile, 0);
             if (kHow != kToCache) load_queries(tile);
+            Box box, upcoming = kIsPaged ? find_box(tile, 0) : Box{};
 #pragma unroll 1
             for (int step = 0; step < steps; ++step) {
                 if (!kIsPaged) box = find_box(tile, step);
@@ -109,10 +119,11 @@ struct Producer {
             }
             if (kHow == kToCache) return;
         }
+        if (kPostsTiles && kHow != kToCache && lane() == 0) pipes.mail.post(pipes.queries, {}, 0);
     }
 
 private:
-    static PRIMS_INLINE int lane() { return kIsRagged ? lane_id() : 0; }
+    static PRIMS_INLINE int lane() { return kProducesByWarp ? lane_id() : 0; }
 
     PRIMS_INLINE Box find_box(const WorkTile& tile, int step) const {
         const Sequence& sequence = tile.sequence;
@@ -126,7 +137,11 @@ private:
         const int index = kPacksQueries ? 0 : tile.sequence.batch, row = tile.sequence.query_row(tile.query);
         Coordinates<5> corner = {0, tile.member, row, tile.kv_head, index};
         if (kPackBits) corner[1] = row, corner[2] = tile.member;
-        if (lane() == 0) QueryTile{pipes.queries.data()}.load(maps.queries, corner, pipes.queries.acquire());
+        if (lane() == 0) {
+            const Barrier full =
+                kPostsTiles ? pipes.mail.post(pipes.queries, tile, QueryTile::kBytes) : pipes.queries.acquire();
+            QueryTile{pipes.queries.data()}.load(maps.queries, corner, full);
+        }
         pipes.queries.advance();
     }
 
@@ -160,8 +175,8 @@ struct Converter {
     int group;
 
     PRIMS_INLINE void run() {
-        Cursor<Batch> cursor(batch, work);
-        for (WorkTile tile; cursor.next(batch, work, tile);) {
+        WorkTile tile;
+        for (u32 turn = 0; next_tile(batch, work, pipes, turn, tile);) {
             const Index<4> head = {tile.sequence.batch, tile.kv_head};
             const f32 key_scale = load_or(maps.key_scale, head, 1.f);
             const f32 value_scale = load_or(maps.value_scale, head, 1.f);
@@ -170,6 +185,7 @@ struct Converter {
                 if (group == 0) convert<KeyTile>(pipes.key_codes, pipes.keys, key_scale);
                 if (group == kConverters - 1) convert<ValueTile>(pipes.value_codes, pipes.values, value_scale);
             }
+            if (kPostsTiles) pipes.queries.release(pipes.queries.stage()), pipes.queries.advance();
         }
     }
 

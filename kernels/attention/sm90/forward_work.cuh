@@ -21,6 +21,8 @@ enum Order {
     kStreamK,
 };
 
+constexpr bool kPostsTiles = kOrder == kSorted || kOrder == kStreamK;
+
 // A tile of queries, and the keys that this block takes for it. It has a step even if all its keys are hidden.
 struct WorkTile : Assignment {
     int kv_head, member, query, slice;
@@ -66,33 +68,38 @@ struct Work {
         tile.member = packs.take(number) << shift();
         tile.kv_head = kv_heads.take(number);
     }
+
+    // The block's next tile from `turn` on, in any order but kStreamK. Returns false after its last.
+    template <class Batch>
+    PRIMS_INLINE bool next(const Batch& batch, u32& turn, WorkTile& tile) const {
+        u32 number = blockIdx.x;
+        Assignment& assignment = tile;
+        if constexpr (kOrder == kSorted) {
+            if (!schedule.find(dealt_in_round(turn++), assignment, number)) return false;
+            place(tile, number);
+            tile.split = {0, 1, 0};
+        } else {
+            int rank = 0;
+            if (kOrder == kInCluster ? turn++ > 0 : !scheduler.next(turn, number, rank)) return false;
+            place(tile, number);
+            if (kOrder == kInCluster) rank = scheduler.tiles.take(number);
+            assignment = tiling().assign(batch.sequence(number), scheduler.tiles.size - 1 - rank);
+            if (kMaySplit) tiling().keep_split(assignment, tile.split.index, splits);
+            tile.split.count = splits.size, tile.split.first_slot = number * splits.size;
+        }
+        tile.query = tile.tile * tiling().rows;
+        tile.steps = maximum(tile.steps, 1);
+        return true;
+    }
 };
 
-// `next` gives the block's tiles in turn, and false after its last. In a ragged batch a whole warp makes each call.
+// The producer's way through the block's tiles. Under kStreamK a whole warp makes each call.
 template <class Batch, int kWhich = kOrder>
 class Cursor {
 public:
     PRIMS_INLINE Cursor(const Batch&, const Work&) {}
-
     PRIMS_INLINE bool next(const Batch& batch, const Work& work, WorkTile& tile) {
-        u32 number = blockIdx.x;
-        Assignment& assignment = tile;
-        if constexpr (kWhich == kSorted) {
-            if (!work.schedule.find(dealt_in_round(turn_++), assignment, number)) return false;
-            work.place(tile, number);
-            tile.split = {0, 1, 0};
-        } else {
-            int rank = 0;
-            if (kWhich == kInCluster ? turn_++ > 0 : !work.scheduler.next(turn_, number, rank)) return false;
-            work.place(tile, number);
-            if (kWhich == kInCluster) rank = work.scheduler.tiles.take(number);
-            assignment = work.tiling().assign(batch.sequence(number), work.scheduler.tiles.size - 1 - rank);
-            if (kMaySplit) work.tiling().keep_split(assignment, tile.split.index, work.splits);
-            tile.split.count = work.splits.size, tile.split.first_slot = number * work.splits.size;
-        }
-        tile.query = tile.tile * work.tiling().rows;
-        tile.steps = maximum(tile.steps, 1);
-        return true;
+        return work.next(batch, turn_, tile);
     }
 
 private:
