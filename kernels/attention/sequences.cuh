@@ -128,6 +128,11 @@ struct BatchOf {
         return {page(sequence, entry), row};
     }
 
+    // The start of a sequence's row of the table, if there is such a sequence.
+    PRIMS_INLINE void prefetch_pages(Position index) const {
+        if (index < size) prefetch_entry(page_table, {index, 0});
+    }
+
     // By a whole warp: whether the keys from `first` to `end` all lie in pages that exist.
     PRIMS_INLINE bool has_pages(const Sequence& sequence, Position first, Position end) const {
         if (!kIsPaged || first >= end) return true;
@@ -143,6 +148,11 @@ private:
     static PRIMS_INLINE i64 read(const Given& given, const typename Given::At& at) {
         using Element = conditional<kIsEarly, const volatile typename Given::Element, typename Given::Element>;
         return static_cast<Element*>(given.data)[given.offset(at)];
+    }
+
+    template <class Table>
+    static PRIMS_INLINE void prefetch_entry(const Table& table, const Index<2>& at) {
+        if constexpr (kIsGiven<Table>) table.prefetch(at);
     }
 
     PRIMS_INLINE Position page(const Sequence& sequence, u32 entry) const {

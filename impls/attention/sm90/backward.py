@@ -57,7 +57,7 @@ def _gradients(
 ) -> prims.Launch:
     op, (batch, kv_heads, group, queries, keys, *_) = attention.op, attention.sizes
     heads, length = (kv_heads, keys) if which.by_keys else (attention.heads, queries)
-    slices, memory = slices_of(attention, which), SharedMemory.of(attention, which, tile, op.is_ragged)
+    slices, memory = slices_of(attention, which), SharedMemory.of(attention, which, tile)
     scheduler, blocks = tile_scheduler(batch * heads * slices.number, ceil_div(length, tile.rows), target)
     if backward.tables:
         blocks = min(backward.tables[which].capacity * heads * slices.number, target.sm_count)

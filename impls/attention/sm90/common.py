@@ -103,7 +103,7 @@ def wide_tiles(attention: Attention, which: Pass | None, target: prims.Target) -
         tiles += [
             tile
             for tile in choices
-            if SharedMemory.of(attention, which, tile, attention.op.is_ragged).spare_bytes(target) >= 0
+            if SharedMemory.of(attention, which, tile, attention.op.is_ragged and not which).spare_bytes(target) >= 0
         ][:1]
     reason = "64 rows of heads of {} and {} do not fit {} bytes of shared memory"
     prims.require(tiles, reason, attention.sizes.head_size, attention.sizes.value_size, target.shared_bytes)

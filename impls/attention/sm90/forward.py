@@ -41,9 +41,9 @@ CODES = (dtypes.f8_e4m3, dtypes.f8_e5m2)
 
 _MAX_STAGES = 8
 _IN_FLIGHT_BYTES = 2**17  # with more, blocks that read the heads of one page drift apart, and DRAM loses its locality
-_EXCHANGE_BYTES = 8192  # through which a latent kernel's warpgroups add their scores
+_EXCHANGE_BYTES = 8192  # of a latent kernel's mailboxes
 _CLUSTER_BYTES = 2**24  # up to this much cache, the launch that a cluster saves counts for more than idle SMs
-_STARTUP_KEYS, _LEAST_SHARE_KEYS = 64, 256  # of stream-K: what a sequence costs beyond its keys; the shortest share
+_STARTUP_STEPS, _LEAST_SHARE_KEYS = 1, 256  # of stream-K: what a sequence costs beyond its keys; the shortest share
 _MAX_WAVES, _FULL_WAVE = 4, 0.9
 
 
@@ -54,6 +54,18 @@ class Order(enum.IntEnum):
     IN_CLUSTER = 1
     SORTED = 2
     STREAM_K = 3
+
+
+class Shape(NamedTuple):
+    """What ranks a prompt's tiles."""
+
+    queries: int
+    keys: int
+    depth: int  # a score's multiply-adds in all heads
+    is_causal: bool
+    band: int | None  # the keys that a query sees beside its own, if a window is that narrow
+    heads: int  # the most that may share a tile
+    is_uneven: bool  # the lengths are only typical ones
 
 
 def plans(attention: Attention, target: prims.Target) -> Iterator[prims.Plan]:
@@ -77,22 +89,18 @@ def _tiles(attention: Attention, target: prims.Target) -> Iterator[AttentionTile
     else:
         is_small, converters = attention.head_dim + attention.value_dim <= 256, int(op.keys.dtype in CODES)
         decodes = [AttentionTile(1, step, True, 2 * converters) for step in ((128, 64) if is_small else (64, 32))]
-        if is_small and sizes.keys == sizes.queries and 1 < sizes.keys <= 64:
+        # Stream-K cuts more evenly between shorter steps, but converters need long ones.
+        is_streamed = Planner(attention, decodes[0], target).orders()[0] == Order.STREAM_K and not converters
+        if is_small and (is_streamed or (sizes.keys == sizes.queries and 1 < sizes.keys <= 64)):
             decodes.reverse()
         keys = sizes.keys if sizes.keys == sizes.queries else LONG
         left, right = op.reach
         band = left + right if left is not None and right is not None and left + right < keys // 2 else None
         depth = sizes.batch * attention.heads * (attention.head_dim + attention.value_dim)
-        shape = (
-            round_up(sizes.queries, 16),
-            round_up(keys, 16),
-            depth,
-            right is not None,
-            band,
-            _packed_heads(attention),
-        )
+        lengths = round_up(sizes.queries, 16), round_up(keys, 16)
+        shape = Shape(*lengths, depth, right is not None, band, _packed_heads(attention), op.cu_seqlens_q is not None)
         choices = (AttentionTile(2, 64 if is_small else 32, converters=1),) if converters else _narrow_tiles(attention)
-        ranked = iter(_rank(choices, *shape, target))
+        ranked = iter(_rank(choices, shape, target))
     first = next(ranked)
     blocks = sizes.batch * attention.heads * ceil_div(sizes.queries, first.rows) * slices.number
     is_short = attention.sizes.queries <= 64
@@ -128,27 +136,20 @@ def _heads_in(tile: AttentionTile, most: int) -> int:
 
 
 @symbolic.pure
-def _rank(
-    tiles: tuple[AttentionTile, ...],
-    queries: int,
-    keys: int,
-    depth: int,
-    is_causal: bool,
-    band: int | None,
-    heads: int,
-    target: prims.Target,
-) -> list[AttentionTile]:
-    """By their padded scores, with what a causal diagonal cuts off. `depth` is a score's multiply-adds in all heads.
-
-    A query sees `band` keys beside its own, if a window is that narrow. A tile may hold up to `heads` heads.
-    """
+def _rank(tiles: tuple[AttentionTile, ...], shape: Shape, target: prims.Target) -> list[AttentionTile]:
+    """By their padded scores, with what a causal diagonal or a window cuts off."""
 
     def estimate_us(tile: AttentionTile, costs: Costs) -> float:
-        length = tile.rows // _heads_in(tile, heads)
-        columns = padded(keys if band is None else band + length, tile.step, costs)
-        columns = columns / 2 + length if is_causal and band is None else columns
-        scores = round_up(queries, length) * columns * (1 if tile == tiles[0] else costs.other_tiles)
-        return scores * depth * costs.fma_us / target.sm_count
+        length = tile.rows // _heads_in(tile, shape.heads)
+        rows, columns = float(round_up(shape.queries, length)), padded(shape.keys, tile.step, costs)
+        if shape.is_uneven:  # on average, half of a last tile is padding
+            rows, columns = shape.queries + length / 2, (shape.keys / tile.step + 0.5) * padded(1, tile.step, costs)
+        if shape.band is not None:
+            columns = padded(shape.band + length, tile.step, costs)
+        elif shape.is_causal:
+            columns = columns / 2 + length
+        scores = rows * columns * (1 if tile == tiles[0] else costs.other_tiles)
+        return scores * shape.depth * costs.fma_us / target.sm_count
 
     return MODEL.on(target).rank(tiles, estimate_us)
 
@@ -205,7 +206,7 @@ class Planner(NamedTuple):
             blocks = min(table.capacity * units // self._tiles, target.sm_count)
         elif order == Order.STREAM_K:
             shares = self._shares()
-            stream_k = [*divisors(units, shares), _STARTUP_KEYS // tile.step, ceil_div(_LEAST_SHARE_KEYS, tile.step)]
+            stream_k = [*divisors(units, shares), _STARTUP_STEPS, ceil_div(_LEAST_SHARE_KEYS, tile.step)]
             blocks, partials_at = units * shares, round_up(16 * shares, 64)
             scratch_bytes = (partials_at + 2 * shares * attention.partial_bytes(slices)) * (shares > 1)
 

@@ -73,20 +73,15 @@ struct Stages {
     using Own = TmaPipeline<1, kOwnBytes, 1>;
     using Other = TmaPipeline<kStages, kOtherBytes + kStatsBytes, 1>;
     static constexpr int kStoreAt = kOwnBytes + kStages * kOtherBytes, kStatsAt = kStoreAt + StripStore::kBytes;
-    static constexpr int kMailAt = kStatsAt + kStages * kStatsPitch;
-    static constexpr int kBarriersAt = kMailAt + (kIsRagged ? TileMail<WorkTile>::kBytes : 0);
+    static constexpr int kBarriersAt = kStatsAt + kStages * kStatsPitch;
     static_assert(kBarriersAt + Own::kBarrierBytes + Other::kBarrierBytes == kSharedBytes);
 
     u32 base;
     Own own;
     Other other;
-    TileMail<WorkTile> mail;
 
-    PRIMS_INLINE Stages(u8* shared, u32 base)
-        : base(base),
-          own(0, base + kBarriersAt),
-          other(0, base + kBarriersAt + Own::kBarrierBytes),
-          mail{reinterpret_cast<WorkTile*>(shared + kMailAt)} {}
+    PRIMS_INLINE explicit Stages(u32 base)
+        : base(base), own(0, base + kBarriersAt), other(0, base + kBarriersAt + Own::kBarrierBytes) {}
 
     PRIMS_INLINE OwnFirst own_first() const { return {base}; }
     PRIMS_INLINE OwnSecond own_second() const { return {base + OwnFirst::kBytes}; }
@@ -123,7 +118,7 @@ PRIMS_INLINE void produce(const Maps& maps, const Params& params, const RowStats
     work.for_each_tile(params, [&](const WorkTile& tile) {
         const int sweeps = kByKeys ? tile.heads : 1 + (tile.position < tile.coarse_end(params, stats));
         const Sequence& sequence = tile.sequence;
-        const Barrier own_full = kIsRagged ? stages.mail.post(stages.own, tile, Stages::kOwnBytes) : stages.own.acquire();
+        const Barrier own_full = stages.own.acquire();
         load_rows<kByKeys>(stages.own_first(), maps.own_first, sequence, 0, tile.position, tile.head, own_full);
         load_rows<kByKeys>(stages.own_second(), maps.own_second, sequence, 0, tile.position, tile.head, own_full);
 #pragma unroll 1
@@ -140,7 +135,6 @@ PRIMS_INLINE void produce(const Maps& maps, const Params& params, const RowStats
         }
         stages.own.advance();
     });
-    if (kIsRagged) stages.mail.post(stages.own, {}, 0);
 }
 
 struct Consumer {
@@ -162,7 +156,7 @@ struct Consumer {
     Array<f32, kValueSlice / 2> second_acc;
 
     PRIMS_INLINE void run(const Work& work) {
-        const auto visit = [&](const WorkTile& tile) {
+        work.for_each_tile(params, [&](const WorkTile& tile) {
             const int position = tile.position + 16 * warp;  // by keys, only a uniform register is left for it
             const Row corner = {tile.sequence.batch, tile.head, kByKeys ? shuffle(position, 0) : position};
             if constexpr (!kByKeys) query_stats.load(params, tile, stats, rows(corner));
@@ -184,12 +178,7 @@ struct Consumer {
             if constexpr (kComputesFirst)
                 write(maps.first_gradient, gradients.first, tile, corner, first_acc, params.scale, params.head_size);
             stages.own.advance();
-        };
-        if constexpr (kIsRagged) {
-            for (WorkTile tile; stages.mail.collect(stages.own, tile);) visit(tile);
-        } else {
-            work.for_each_tile(params, visit);
-        }
+        });
         store.close();
     }
 
@@ -277,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                         const __grid_constant__ RowStats stats, const __grid_constant__ Gradients gradients,
                         const __grid_constant__ Work work) {
     extern __shared__ __align__(1024) u8 shared[];
-    const Stages stages(shared, __cvta_generic_to_shared(shared));
+    const Stages stages(__cvta_generic_to_shared(shared));
     if (threadIdx.x < 32) {
         stages.own.init(kConsumerWarps);
         stages.other.init(kConsumerWarps);

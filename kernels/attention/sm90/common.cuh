@@ -94,17 +94,16 @@ private:
     }
 };
 
-// Starts acc = (this warpgroup's 64 rows of `own`) @ other.T, as one wgmma group. With kShares, it sums over only one
-// 16 columns in that many, from its `share` on.
-template <int kShares = 1, class Own, class Other>
-PRIMS_INLINE void start_gemm_ss(Array<f32, Other::kRows / 2>& acc, Own own, int group, Other other, int share = 0) {
-    own.address += group * 64 * kPanelPitch + 32 * share, other.address += 32 * share;
+// Starts acc = (this warpgroup's 64 rows of `own`) @ other.T, as one wgmma group.
+template <class Own, class Other>
+PRIMS_INLINE void start_gemm_ss(Array<f32, Other::kRows / 2>& acc, Own own, int group, Other other) {
+    own.address += group * 64 * kPanelPitch;
     // ptxas would hoist a long head's descriptors out of the mainloop, into more registers than there are. After a
     // broadcast, which stays in the loop, it steps through them in uniform registers.
     if constexpr (Own::kColumns > 128) own.address = shuffle(own.address, 0), other.address = shuffle(other.address, 0);
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < Own::kColumns; k += 16 * kShares)
+    for (int k = 0; k < Own::kColumns; k += 16)
         wgmma<2, Other::kRows, false, false>(acc, own.columns_from(k), other.columns_from(k), k > 0);
     wgmma_commit();
 }
@@ -167,32 +166,6 @@ struct TileScheduler {
             return ++turn, true;
         }
         return false;
-    }
-};
-
-// Finding a ragged batch's next tile is a long chain of loads and divisions. So only the producer does, ahead of time,
-// and posts the tile beside the stage of its own rows. One without steps says that there are no more.
-template <class WorkTile>
-struct TileMail {
-    static constexpr int kBytes = 96;  // for each stage
-    static_assert(sizeof(WorkTile) <= kBytes);
-
-    WorkTile* slots;
-
-    // By one thread. Returns the barrier that copies of `bytes` must signal.
-    template <class Pipeline>
-    PRIMS_INLINE Barrier post(const Pipeline& pipeline, const WorkTile& tile, u32 bytes) const {
-        const Barrier full = pipeline.wait_until_free();
-        slots[pipeline.stage()] = tile;
-        full.arrive_expecting(bytes);
-        return full;
-    }
-
-    template <class Pipeline>
-    PRIMS_INLINE bool collect(const Pipeline& pipeline, WorkTile& tile) const {
-        pipeline.wait();
-        tile = slots[pipeline.stage()];
-        return tile.steps > 0;
     }
 };
 

@@ -61,51 +61,85 @@ struct Consumer {
         }
     }
 
-    // A latent kernel's warpgroups move in step, so neither hides the other's softmax. Its Q @ K.T runs a step ahead
-    // instead, and a softmax overlaps both GEMMs.
+    // A latent kernel's warpgroups have half of P @ V each. The first also has Q @ K.T, and the second the softmax. A
+    // thread and its twin pass a mailbox back and forth, with scores one way and a Softmaxed the other.
+    struct Softmaxed {
+        Array<u32, kBlockN / 4> probabilities;
+        Array<f32, 2> row_max, row_sum, scales;
+    };
+
     PRIMS_INLINE void run_latent() {
-        u32 turn = 0;
         list_split_sequence({});
-        for (WorkTile tile; next_tile(params.batch, work, pipes, turn, tile); softmax = {}) {
+        WorkTile tile;
+        for (u32 turn = 0; next_tile(params.batch, work, pipes, turn, tile);) {
             const bool is_whole = is_sound(params, tile, kBlockN);
-            Scores scores;
             pipes.queries.wait();
-            start_qk(scores);
-            await_qk(scores, tile.steps == 1);
-            add_other_half(scores);
-            softmax.update(params, fragment_of(tile, 0), scores);
-            probabilities = pack<Operand>(scores);
-            if (tile.steps > 1) {
-                start_qk(scores);
-                await_qk(scores, tile.steps == 2);
-#pragma unroll 1
-                for (int step = 1; step < tile.steps - 1; ++step) advance_latent<true>(tile, step, scores);
-                advance_latent<false>(tile, tile.steps - 1, scores);
-            }
-            fence_registers(acc);
-            start_pv(tile.steps > 1);
-            await_pv();
+            if (warp < 4) run_scores(tile);
+            else run_softmax(tile);
             write(tile, softmax, is_whole);
         }
     }
 
-    // Like `advance`, but this step's `scores` are ready. It replaces them with the next one's.
-    template <bool kHasNext>
-    PRIMS_INLINE void advance_latent(const WorkTile& tile, int step, Scores& scores) {
-        Scores next;
+    // A step's scores are computed while the other warpgroup has the softmax of the step before.
+    PRIMS_INLINE void run_scores(const WorkTile& tile) {
+#pragma unroll 1
+        for (int step = 0; step <= tile.steps; ++step) {
+            Scores scores;
+            Softmaxed previous;
+            if (step < tile.steps) start_qk(scores), await_qk(scores, step == tile.steps - 1);
+            if (step > 0) previous = receive<Softmaxed>();
+            if (step < tile.steps) send(scores);
+            if (step > 0) accumulate(previous, step > 1);
+        }
+    }
+
+    PRIMS_INLINE void run_softmax(const WorkTile& tile) {
+        softmax = {};
+#pragma unroll 1
+        for (int step = 0; step < tile.steps; ++step) {
+            const StepFragment fragment = fragment_of(tile, step);
+            Scores scores = receive<Scores>();
+            release_operands(step == tile.steps - 1);
+            const auto scales = softmax.update(params, fragment, scores);
+            const Softmaxed result = {pack<Operand>(scores), softmax.row_max, softmax.row_sum, scales};
+            send(result);
+            accumulate(result, step > 0);
+        }
+    }
+
+    PRIMS_INLINE void accumulate(const Softmaxed& step, bool is_later) {
+        probabilities = step.probabilities, softmax.row_max = step.row_max, softmax.row_sum = step.row_sum;
+        softmax.rescale(acc, step.scales);
         fence_registers(acc);
-        start_pv(step > 1);
-        if constexpr (kHasNext) start_qk(next);
-        add_other_half(scores);
-        wgmma_wait<kHasNext>();
-        release_stage(pipes.values);
-        const auto scales = softmax.update(params, fragment_of(tile, step), scores);
-        fence_registers(scores);
-        if constexpr (kHasNext) pin_arithmetic(pipes.keys), await_qk(next, step == tile.steps - 2);
-        fence_registers(acc);
-        softmax.rescale(acc, scales);
-        probabilities = pack<Operand>(scores);
-        if constexpr (kHasNext) scores = next;
+        start_pv(is_later);
+        await_pv();
+    }
+
+    // A warp signals on named barrier 1 + its number. The mailboxes' 16-byte parts are interleaved across the banks.
+    template <class Message>
+    union Mail {
+        Array<Array<u32, 4>, 4> parts;
+        Message message;
+    };
+    PRIMS_INLINE u8* mailbox(int part) const {
+        return shared + Pipelines::kExchangeAt + 16 * (part * kGroupThreads + threadIdx.x % kGroupThreads);
+    }
+    template <class Message>
+    PRIMS_INLINE void send(const Message& message) const {
+        static_assert(!kIsLatent || sizeof(Message) <= sizeof(Mail<Message>::parts));
+        Mail<Message> mail = {};
+        mail.message = message;
+#pragma unroll
+        for (int part = 0; part < 4; ++part) store_vector(mailbox(part), mail.parts[part]);
+        named_arrive(1 + warp, 2 * kLanes);
+    }
+    template <class Message>
+    PRIMS_INLINE Message receive() const {
+        Mail<Message> mail;
+        named_sync(1 + (warp ^ 4), 2 * kLanes);
+#pragma unroll
+        for (int part = 0; part < 4; ++part) mail.parts[part] = load_vector<Array<u32, 4>>(mailbox(part));
+        return mail.message;
     }
 
     // This warp's place among the tile's strips, and its slice.
@@ -129,29 +163,12 @@ struct Consumer {
     PRIMS_INLINE void start_qk(Scores& scores) {
         pipes.keys.wait();
         take_turn();
-        const QueryTile queries = {pipes.queries.data()};
-        if constexpr (kIsLatent) start_gemm_ss<2>(scores, queries, 0, KeyTile{pipes.keys.data()}, warp / 4);
-        else start_gemm_ss(scores, queries, warp / 4, KeyTile{pipes.keys.data()});
+        start_gemm_ss(scores, QueryTile{pipes.queries.data()}, strip() / 4, KeyTile{pipes.keys.data()});
     }
 
-    // Each latent warpgroup has summed half of the columns, and both need the scores. A thread and its twin in the other
-    // swap eight at a time. Each writes to the slot that it read last, so one barrier a round is enough.
-    PRIMS_INLINE void add_other_half(Scores& scores) const {
-        using Four = Array<f32, 4>;
-        const auto slot = [&](int round, int part) {
-            const u32 thread = threadIdx.x ^ round % 2 * kGroupThreads;
-            return shared + Pipelines::kExchangeAt + sizeof(Four) * (part * 2 * kGroupThreads + thread);
-        };
-        static_assert(!kIsLatent || kBlockN % 32 == 0);
-#pragma unroll
-        for (int round = 0; round < kBlockN / 16; ++round) {
-#pragma unroll
-            for (int part = 0, i = 8 * round; part < 2; ++part, i += 4)
-                store_vector(slot(round, part), Four{scores[i], scores[i + 1], scores[i + 2], scores[i + 3]});
-            named_sync(1 + strip(), 2 * kLanes);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) scores[8 * round + i] += load_vector<Four>(slot(round + 1, i / 4))[i % 4];
-        }
+    PRIMS_INLINE void release_operands(bool is_last) {
+        release_stage(pipes.keys, !maps.values_are_keys());
+        if (is_last) pipes.queries.release(pipes.queries.stage()), pipes.queries.advance();
     }
 
     // kLater wgmma groups may go on.
@@ -159,8 +176,7 @@ struct Consumer {
     PRIMS_INLINE void await_qk(Scores& scores, bool is_last) {
         wgmma_wait<kLater>();
         fence_registers(scores);
-        release_stage(pipes.keys, !maps.values_are_keys());
-        if (is_last) pipes.queries.release(pipes.queries.stage()), pipes.queries.advance();
+        release_operands(is_last);
     }
 
     PRIMS_INLINE void start_pv(bool accumulate) {

@@ -31,6 +31,31 @@ struct Maps {
     PRIMS_INLINE bool values_are_keys() const { return kIsLatent && key_address == value_address; }
 };
 
+// Finding a ragged batch's next tile is a long chain of loads and divisions. So only the producer does, ahead of time,
+// and posts the tile beside its queries. One without steps says that there are no more.
+struct TileMail {
+    static constexpr int kBytes = 96;  // for each stage
+    static_assert(sizeof(WorkTile) <= kBytes);
+
+    WorkTile* slots;
+
+    // By one thread. Returns the barrier that copies of `bytes` must signal.
+    template <class Pipeline>
+    PRIMS_INLINE Barrier post(const Pipeline& pipeline, const WorkTile& tile, u32 bytes) const {
+        const Barrier full = pipeline.wait_until_free();
+        slots[pipeline.stage()] = tile;
+        full.arrive_expecting(bytes);
+        return full;
+    }
+
+    template <class Pipeline>
+    PRIMS_INLINE bool collect(const Pipeline& pipeline, WorkTile& tile) const {
+        pipeline.wait();
+        tile = slots[pipeline.stage()];
+        return tile.steps > 0;
+    }
+};
+
 // A latent kernel has one ring, on which `values` follows `keys`. If they are not the same memory, they take turns.
 struct Pipelines {
     using Queries = TmaPipeline<kQueryStages, QueryTile::kBytes, 1>;
@@ -41,9 +66,9 @@ struct Pipelines {
     static constexpr int kKeysAt = Queries::kBytes, kValuesAt = kKeysAt + (kIsLatent ? 0 : Keys::kBytes);
     static constexpr int kCodesAt = kValuesAt + Values::kBytes;
     static constexpr int kStoreAt = kCodesAt + KeyCodes::kBytes + ValueCodes::kBytes;
-    static constexpr int kExchangeAt = kStoreAt + StripStore::kBytes;  // 32 bytes for each consumer thread
-    static constexpr int kMailAt = kExchangeAt + (kIsLatent ? 2 * kGroupThreads * 32 : 0);
-    static constexpr int kBarriersAt = kMailAt + (kPostsTiles ? kQueryStages * TileMail<WorkTile>::kBytes : 0);
+    static constexpr int kExchangeAt = kStoreAt + StripStore::kBytes;  // a latent kernel's mailboxes
+    static constexpr int kMailAt = kExchangeAt + (kIsLatent ? 64 * kGroupThreads : 0);
+    static constexpr int kBarriersAt = kMailAt + (kPostsTiles ? kQueryStages * TileMail::kBytes : 0);
     static constexpr int kCodeBarriersAt = kBarriersAt + 2 * Keys::kBarrierBytes + Queries::kBarrierBytes;
     static_assert(kCodeBarriersAt + 2 * KeyCodes::kBarrierBytes == kSharedBytes);
     static_assert(!kIsLatent || (kKeyStages % 2 == 0 && LoadedValues::kBytes <= KeyTile::kBytes));
@@ -53,7 +78,7 @@ struct Pipelines {
     Values values;
     KeyCodes key_codes;
     ValueCodes value_codes;
-    TileMail<WorkTile> mail;
+    TileMail mail;
     bool take_turns;
 
     PRIMS_INLINE Pipelines(u8* shared, u32 base, const Maps& maps)
@@ -110,6 +135,7 @@ struct Producer {
         for (WorkTile tile; cursor.next(batch, work, tile);) {
             const int steps = kHow == kToCache ? 1 : tile.steps;
             if (kHow != kToCache) load_queries(tile);
+            if (kHow != kToCache && kOrder == kStreamK) batch.prefetch_pages(tile.sequence.batch + 1 + lane());
             Box box, upcoming = kIsPaged ? find_box(tile, 0) : Box{};
 #pragma unroll 1
             for (int step = 0; step < steps; ++step) {

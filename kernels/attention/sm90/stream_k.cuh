@@ -1,7 +1,7 @@
 // Stream-K for decoding a ragged batch. The steps of all sequences lie end to end, and are cut into equal shares. Each
 // share has a block for every unit, which is a tile of a group of heads.
 //
-// Every warp works the cuts out for itself from the lengths, so no kernel has to run first. At most one sequence is
+// A block works the cuts out for itself from the lengths, so no kernel has to run first. At most one sequence is
 // split at each cut, so there are few partials, however uneven the lengths.
 #pragma once
 
