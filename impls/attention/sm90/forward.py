@@ -88,7 +88,8 @@ def _tiles(attention: Attention, target: prims.Target) -> Iterator[AttentionTile
         ranked = iter(tiles[:1])
     else:
         is_small, converters = attention.head_dim + attention.value_dim <= 256, int(op.keys.dtype in CODES)
-        decodes = [AttentionTile(1, step, True, 2 * converters) for step in ((128, 64) if is_small else (64, 32))]
+        steps = (128, 96 if converters else 64) if is_small else (64, 32)
+        decodes = [AttentionTile(1, step, True, 2 * converters) for step in steps]
         # Stream-K cuts more evenly between shorter steps, but converters need long ones.
         is_streamed = Planner(attention, decodes[0], target).orders()[0] == Order.STREAM_K and not converters
         if is_small and (is_streamed or (sizes.keys == sizes.queries and 1 < sizes.keys <= 64)):
