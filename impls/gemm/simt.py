@@ -74,8 +74,8 @@ def launches(
     b, read_b = _operand(problem, column_axis, row_axis, aligned)
     epilogue = problem.epilogue(runs=codegen.Runs(column_axis, vector) if aligned else None)
     tiles, sizes = codegen.space(prims.MemoryDesc(counts, "u8")), longs([m, n, k])
-    # Two blocks leave a thread 128 registers: too few for 8 x 8 in f64, a fallback's loop, or groups with scales.
-    is_crowded = flags or (grouped and problem.attr.scales)
+    # Two blocks leave a thread 128 registers: too few for 8 x 8 in f64, a fallback's loop, or groups' slower loads.
+    is_crowded = flags or (grouped and (problem.attr.scales or not aligned))
     blocks_per_sm = 1 if is_crowded or tile.thread_tile * problem.op.real_dtype().itemsize >= 64 else 2
     constants: dict[str, codegen.Constant] = {
         **tile.constants(vector, read_a, read_b),

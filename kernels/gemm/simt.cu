@@ -130,10 +130,14 @@ prims_grouped_tiled(A a, B b, Epilogue epilogue, Tiles tiles, Sizes sizes, Offse
                 epilogue.output.store(corner, tile.filling);
             });
         }
+        __shared__ GroupTile kept;  // the mainloop has no registers to spare for it
+        if (threadIdx.x == 0) kept = tile;
         ThreadRow acc[kThreadTile] = {};
         if (tile.first_k < tile.end_k)
             mainloop(acc, LoaderA(a, corner, sizes.m, tile.first_k), LoaderB(b, corner, sizes.n, tile.first_k),
                      tile.end_k - tile.first_k, stages);
+        sync_block();
+        corner[0] = kept.group, corner[kRowAxis] = kept.row, sizes.m = kept.end_row;
         for_each_result(acc, stages, [&](u32 row, u32 column, const Vec& vec) {
             finish_vector(epilogue, sizes, corner, row, column, vec);
         });

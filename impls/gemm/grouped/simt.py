@@ -10,6 +10,8 @@ from ..groups import GroupedProblem, typical
 from ..simt import launches, work_of
 from ..simt_tiles import rank
 
+_SPILLS = "64x64"  # the tile whose loaders leave no register for the bounds of a group
+
 
 class GroupedMatmul(Instanced):
     name = "generic:grouped_matmul_tiled"
@@ -20,7 +22,7 @@ class GroupedMatmul(Instanced):
         problem = GroupedProblem(op, attr)
         (count, size), work = typical(op), work_of(problem)
         work = work._replace(k=size) if op.groups_k else work._replace(batch=count, m=size)
-        choices = [choice for choice in rank(work, target, "matmul") if choice.splits == 1]
+        choices = [choice for choice in rank(work, target, "matmul") if choice.splits == 1 and choice.name != _SPILLS]
         for choice in choices:
             yield prims.Plan(launches(problem, target, choice), problem.layouts, name=choice.name)
         unaligned = launches(problem, target, choices[0], aligned=False)
