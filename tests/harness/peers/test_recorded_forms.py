@@ -44,6 +44,8 @@ SAME_TYPES = [
     "--softmax --sdt=f32 --ddt=u8 --attr-scales=src:common:2+dst:common:0.5 8x9",
     "--lnorm --dir=FWD_I --dt=s8:f16 --flags=CH 4x3x32",
     "--rnn --alg=VANILLA_LSTM --cfg=bf16f32 l1t3mb2sic16",
+    *(f"--matmul --encoding={encoding} 8x16:16x8" for encoding in ("csr+0.5::", ":coo+0.5:")),
+    f"{CONV} --attr-post-ops=relu+dw:k3s2p1+tanh ic8oc8ih8kh1",
 ]
 INT8_LIBRARY = [
     f"{CONV} --dir=FWD_I --dt=s8:s8:s8 --bia-dt=f32 --attr-scales=wei:per_oc --attr-post-ops=sum+clip:0:6 {IMAGE}",
@@ -60,6 +62,7 @@ IN_16_BITS = [
     (f"{CONV} --dt=f16:f16:u8 --attr-scales=dst:common:2 {IMAGE}", "f16"),
     (f"{CONV} --dir=BWD_WB --dt=bf16:f32:bf16 {IMAGE}", "bf16"),
     ("--deconv --dt=u8:s8:s8 --stag=axb --dtag=axb mb2ic16ih4oc16oh8kh3sh2ph0", "bf16"),
+    ("--rnn --alg=vanilla_lstm --cfg=u8u8u8f32 --scaling=per_oc t3mb4sic16", "bf16"),
     ("--ip --dt=u8:s8:f32 --attr-scales=wei:per_oc mb4ic64oc32", "bf16"),
     (f"--matmul --dt=s8:u4:f16 --wtag=cab {GROUPS} 16x1x128:1x128x32", "bf16"),
     ("--matmul --dt=f16:u8:f16 --attr-scales=wei:per_oc --attr-zero-points=wei:per_oc:u8 8x64:64x32", "f16"),
