@@ -14,7 +14,7 @@ from prims.dispatch.primitive import Executables
 from prims.dispatch.program import LoweredCall, LoweredLaunch, Program
 from prims.graph.constants import Folding
 from prims.graph.schedule import Access, Schedule, Step
-from prims.memory import HOST, Memory, MemoryDesc
+from prims.memory import HOST, Memory, MemoryDesc, dtypes
 from prims.memory.libraries import Library, default_library
 from prims.runtime.backend import Region
 from prims.runtime.cuda_graph import Addresses, BoundCall, BoundLaunch, CudaGraph, Hole
@@ -170,7 +170,7 @@ class _LoadedStep:
 
 
 def _unowned(address: int, nbytes: int, device: int) -> Memory:
-    return Memory.of(default_library(device).borrow(address, nbytes, device))
+    return Memory.of(default_library(device).view(None, address, (nbytes,), (1,), dtypes.u8, device))
 
 
 def dependencies(steps: Sequence[Sequence[Access]]) -> list[list[int]]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -73,11 +74,7 @@ class Library(ABC):
 
     @abstractmethod
     def view(self, owner: Any, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
-        """An array over part of `owner`'s memory."""
-
-    def borrow(self, address: int, nbytes: int, device: int) -> Any:
-        """A 1-D u8 array over memory that it does not keep alive."""
-        return self.view(None, address, (nbytes,), (1,), u8, device)
+        """An array over part of `owner`'s memory. With None for that, it keeps nothing alive."""
 
     @abstractmethod
     def to_host(self, array: Any) -> NDArray:
@@ -280,16 +277,16 @@ class PyTorch(Library):
         return functools.partial(self.torch.empty_strided, dims, strides, dtype=item, device=where)
 
     def view(self, owner: Any, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
-        storage = owner.untyped_storage()
+        storage = self._unowned(address, dims, strides, dtype, device) if owner is None else owner.untyped_storage()
         first, misaligned = divmod(address - storage.data_ptr(), dtype.itemsize)
         if misaligned or min(strides, default=0) < 0:
             raise InvalidArguments(f"PyTorch cannot view {dtype} data with strides {strides} at {address:#x}")
         return self._maker((0,), (1,), dtype, device)().set_(storage, first, dims, strides)
 
-    def borrow(self, address: int, nbytes: int, device: int) -> Any:
+    def _unowned(self, address: int, dims: Dims, strides: Dims, dtype: DType, device: int) -> Any:
+        count = 1 + sum(map(operator.mul, dims, strides)) - sum(strides)
         where = self.torch.device("cpu" if device == HOST else device)
-        storage = self.torch._C._construct_storage_from_data_pointer(address, where, nbytes)
-        return self._maker((0,), (1,), u8, device)().set_(storage, 0, (nbytes,), (1,))
+        return self.torch._C._construct_storage_from_data_pointer(address, where, count * dtype.itemsize)
 
     def to_host(self, array: Any) -> NDArray:
         return array.cpu().numpy()

@@ -144,11 +144,9 @@ class Memory:
         return Memory._make(info, owner, self.library, owner)
 
     def borrowed(self, library: Library | None = None) -> "Memory":
-        """The same memory, which it does not keep alive, with `library` as the kind of array that it gives."""
-        (low, high), library = self.desc.byte_reach, library or self.library
-        raw = library.borrow(self.address + low, high - low, self.device)
-        info = ArrayInfo(self.desc, self.address, self.device, self.writable, self.lender)
-        return Memory._make(info, raw, library, raw)
+        """The same memory with no `buffer`, so it keeps nothing alive. `library` is the kind of array that it gives."""
+        info = ArrayInfo(self.desc, self.address, self.device, self.writable)
+        return Memory._make(info, None, library or self.library, None)
 
     def to(self, device: _HasDevice | int, stream: Any = None) -> "Memory":
         """This memory if it is on `device`, which is an engine or its `device`, or else a byte-for-byte copy there.

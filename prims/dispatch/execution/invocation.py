@@ -45,6 +45,7 @@ class Invocation:
         """`executable_for` takes the arguments' addresses."""
         self._pd, self._device, self._executable_for, self._convention = pd, device, executable_for, convention
         self._current_stream, self._bindings = convention.current_stream, dict[tuple, Binding]()
+        self._views: dict[str, Memory] = {}
         self.scratch_bytes = pd.scratchpad_bytes if convention.allocates_scratchpad else 0
         self._allocators = [self._allocator(pd.parameters[name].desc) for name in convention.allocated]
         if self.scratch_bytes:
@@ -129,15 +130,16 @@ class Invocation:
         regions = self._regions([*convention.arrays, *memories], addresses) if self._device == HOST else ()
 
         arrays = convention.index.items() if executable.program.has_calls else ()
-        views = {name: self._borrowed(name, values[i]) for name, i in arrays if name not in numbers}
+        views = {name: self._borrowed(name, values[i], key[i]) for name, i in arrays if name not in numbers}
         work = executable.bind(addresses, numbers, memories | views)
         if memories:  # they must outlive the steps, and the cache must not keep them alive
             return [*work, (_keep_alive, memories)], regions
         return remember(self._bindings, key, (work, regions))
 
-    def _borrowed(self, name: str, value: Any) -> Memory:
-        parameter = self._pd.parameters.get(name)
-        return Memory.of(value, likely=parameter.desc if parameter else None).borrowed()
+    def _borrowed(self, name: str, value: Any, address: int) -> Memory:
+        """Only its address can differ from the first call's."""
+        first = self._views.get(name) or self._views.setdefault(name, Memory.of(value).borrowed())
+        return first.reinterpret(first.desc, address - first.address)
 
     def _check_overlap(self, output: str, other: str, addresses: Mapping[str, int]) -> None:
         parameters, scratchpad = self._pd.parameters, MemoryDesc((self._pd.scratchpad_bytes,), dtypes.u8)

@@ -24,22 +24,28 @@ _lock = threading.Lock()
 
 def for_replay() -> Callable[[], contextlib.AbstractContextManager]:
     """The `pool` of a `Call`, for a graph of prims' own."""
-    pool = torch.cuda.MemPool()
+    pool_on = functools.cache(_new_pool)
 
     @contextlib.contextmanager
     def using() -> Iterator[None]:
-        _replay.pool = pool
+        _replay.pool_on = pool_on
         try:
             yield
         finally:
-            _replay.pool = None
+            _replay.pool_on = None
 
     return using
 
 
 def for_capture(stream: int, device: int) -> contextlib.AbstractContextManager:
     """The context for work on a stream that is being captured, by prims or by anyone else but PyTorch."""
-    return torch.cuda.use_mem_pool(getattr(_replay, "pool", None) or _pool_of_capture(stream, device), device)
+    pool_on = getattr(_replay, "pool_on", None)
+    return torch.cuda.use_mem_pool(pool_on(device) if pool_on else _pool_of_capture(stream, device), device)
+
+
+def _new_pool(device: int) -> Any:
+    with torch.cuda.device(device):
+        return torch.cuda.MemPool()
 
 
 class _Lease:
@@ -49,7 +55,7 @@ class _Lease:
     """
 
     def __init__(self, device: int) -> None:
-        self.pool, self.device, self.capture = torch.cuda.MemPool(), device, 0
+        self.pool, self.device, self.capture = _new_pool(device), device, 0
         self._semaphore = c_void_p(_libc().malloc(_SEMAPHORE_BYTES))  # never freed: a graph may outlive Python
         _libc().sem_init(self._semaphore, 0, 0)
 

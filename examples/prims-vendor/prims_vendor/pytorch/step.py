@@ -25,16 +25,18 @@ def call(
     needed = switches.needed(kind, next(iter(views.values())).dtype, target)  # the first is a factor
 
     def bind(args: dict[str, prims.Memory]) -> _Step:
-        with torch.inference_mode(False), _C.DisableTorchFunction():  # the tensors outlast the caller's modes
-            work = bound(
-                {name: args[name].reinterpret(desc).borrowed(_PYTORCH).to_array() for name, desc in views.items()}
-            )
-        first = next(iter(args.values()))
-        return _Step(work, needed, first.device, first.library is _PYTORCH)
+        device = next(iter(args.values())).device
+        with _C._InferenceMode(False), _C.DisableTorchFunction():  # the tensors outlast the caller's modes
+            work = bound({name: _tensor(args[name].address, desc, device) for name, desc in views.items()})
+        return _Step(work, needed, device, all(memory.library is _PYTORCH for memory in args.values()))
 
     least = 16 if kind == "sdpa" else 1  # cuDNN's attention loads vectors, and does not look first
     aligned = [prims.Arg(name, max(least, desc.dtype.itemsize)) for name, desc in views.items() if name != "scratchpad"]
     return prims.Call(_Step.run, pools.for_replay, bind, aligned)
+
+
+def _tensor(address: int, desc: prims.MemoryDesc, device: int) -> Any:
+    return _PYTORCH.view(None, address, desc.dims, desc.strides, desc.dtype, device)
 
 
 class _Step:
