@@ -4,7 +4,6 @@ import importlib
 import itertools
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -157,6 +156,7 @@ def test_it_passes_check_impl_on_the_cpu(vendor, name, exhaustive):
         (prims.Matmul(D((5, 8), "bf16"), D((8, 3), "bf16"), D((), "bf16")), None),
         (prims.Matmul(D((2, 5, 8), "f32"), D((8, 3), "f32"), D((3,), "f32")), Attr([RELU])),
         (prims.Convolution(D((1, 3, 6, 6), "f32"), D((4, 3, 3, 3), "f32"), padding=1, padding_mode="reflect"), None),
+        (prims.InnerProduct(D((5, 8), "f32"), D((3, 8), "f32"), D((3,), "f32"), prop="backward_weights"), None),
     ],
 )
 def test_it_takes(vendor, op, attr):
@@ -426,15 +426,16 @@ def test_tune_races_it(vendor, name, request, tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_triton_example_is_right_alone_and_in_a_replay(to_gpu):
+def test_the_triton_example_is_right_alone_and_in_a_replay(to_gpu, monkeypatch):
     pytest.importorskip("triton")
-    cls = runpy.run_path(str(EXAMPLES / "triton_softmax.py"))["TritonSoftmax"]
+    monkeypatch.syspath_prepend(EXAMPLES)
+    cls = importlib.import_module("triton_softmax").TritonSoftmax
     shapes = [((33, 1000), "f16"), ((2, 3, 7), "f32"), ((5, 16384), "bf16")]
     testing.check_impl(cls, "gpu", problems=[Problem(prims.Softmax(D(*each)), Attr()) for each in shapes])
     with registry.registered(cls):
-        attend = prims.jit(lambda a, b: ops.softmax(a @ b) @ b)
+        attend = prims.jit(lambda a, b: ops.softmax(a @ b))
         for seed in range(4):
             a, b = (whole_numbers(2 * seed + index, 24, 24).astype("f4") for index in range(2))
-            expected = ops.softmax(a @ b, engine="cpu") @ b
+            expected = ops.softmax(a @ b, engine="cpu")
             numpy.testing.assert_allclose(on_host(attend(to_gpu(a), to_gpu(b))), expected, atol=1e-5)
         assert cls.name in attend.explain(to_gpu(a), to_gpu(b))

@@ -6,8 +6,9 @@ This module says what is offered, and where in each list. It imports PyTorch onl
 import contextlib
 import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import prims
 from prims import require
@@ -17,6 +18,7 @@ from prims_vendor.product import as_blas, is_bare
 
 MEASURED = ("sm_90a",)  # where the built-in kernels are known to be the faster ones
 
+_EVERYWHERE: Sequence[str] = ("gpu", "cpu")
 _OLDEST_PYTORCH = "2.10"
 _LARGE = 2**31  # operations: tens of microseconds on any GPU, which hides the library's host time
 _WIDE = 256  # the least of M, N and K, at which every library has full tiles
@@ -26,8 +28,8 @@ _LONG_SUM = 4096  # terms, against which a second pass over the result is small
 class Vendor(prims.Impl):
     """Behind the tuned kernels, and ahead of the catch-all and the reference."""
 
-    engines: tuple[str, ...] = ("cpu",)
-    attrs: tuple[str, ...] = ("post_ops", "deterministic")
+    engines: ClassVar[Sequence[str]] = ("cpu",)
+    attrs: ClassVar[Sequence[str]] = ("post_ops", "deterministic")
 
     def __init_subclass__(cls, kind: str = "") -> None:
         if kind:
@@ -38,7 +40,7 @@ class Vendor(prims.Impl):
 
 
 class Matmul(Vendor, kind="matmul"):
-    engines, before = ("gpu", "cpu"), "generic:matmul"
+    engines, before = _EVERYWHERE, "generic:matmul"
 
     def init(self, op: prims.Matmul, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         if (reason := why_no_pytorch(target)) and target.vendor == "nvidia":
@@ -54,12 +56,12 @@ class Matmul(Vendor, kind="matmul"):
 
 
 class Convolution(Vendor, kind="convolution"):
-    engines, before = ("gpu", "cpu"), "generic:conv"
-    attrs = (*Vendor.attrs, "padding_mode")
+    engines, before = _EVERYWHERE, "generic:conv"
+    attrs: ClassVar[Sequence[str]] = (*Vendor.attrs, "padding_mode")
 
 
 class Deconvolution(Vendor, kind="deconvolution"):
-    engines, before = ("gpu", "cpu"), "generic:deconv"
+    engines, before = _EVERYWHERE, "generic:deconv"
 
 
 class Sdpa(Vendor, kind="sdpa"):

@@ -25,7 +25,7 @@ class Blas(NamedTuple):
         return self.views[self.output].nbytes if self.epilogue else 0
 
     def plan(self, call: prims.Call, name: str, workspace_bytes: int = 0) -> prims.Plan:
-        steps = [call, self.epilogue] if self.epilogue else [call]
+        steps: list[prims.Call | prims.Nested] = [call, self.epilogue] if self.epilogue else [call]
         return prims.Plan(steps, self.layouts, self.output_bytes + workspace_bytes, name)
 
 

@@ -18,6 +18,8 @@ _FLAGS = ("mask", "src2", "_condition")  # which may have any type
 
 def plan(op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
     """The CPU computes in f32 or f64 whatever the tensors' types, and so rounds once."""
+    if op.prop == "backward_weights" and op.diff_bias is not None:
+        return _with_diff_bias(op, attr, target)
     layouts = prims.resolve_layouts(op, attr)
     outputs = [row.name for row in op.table() if row.is_output]
     require(len(outputs) == 1, "a formula gives one output, not {}", " and ".join(outputs))
@@ -51,6 +53,20 @@ def plan(op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
     given = tensors | attr.operands()
     resolved = {name: desc if given[name].is_any else given[name] for name, desc in layouts.items()}
     return prims.Plan([step.call(op.kind, layouts, target, bound)], resolved, name="formula")
+
+
+def _with_diff_bias(op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+    """The formula's own plan, and then a reduction."""
+    require(op.blend == (1, 0), "a reduction takes no alpha or beta for diff_bias")
+    weights = plan(op.replace(bias=None, diff_bias=None), attr, target)
+    descs = {**prims.resolve_layouts(op, attr), **weights.descs}
+    axes = [axis for axis in range(op.dst.ndim) if axis != 1]
+    total = prims.Reduction(descs["diff_dst"], "sum", axis=axes, keepdims=False, dst=descs["diff_bias"])
+    require(total.real_dtype() == op.real_dtype(), "a reduction would not add in {}", op.real_dtype())
+    places = {"src": prims.Arg("diff_dst"), "dst": prims.Arg("diff_bias")}
+    return weights._replace(
+        steps=[*weights.steps, prims.Nested(prims.PrimitiveDesc(total, target), places)], descs=descs
+    )
 
 
 def _bound(

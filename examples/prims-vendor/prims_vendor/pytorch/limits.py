@@ -17,9 +17,6 @@ def require_same_result(op: Any, attr: prims.Attr, descs: Mapping[str, MemoryDes
         require(not isinstance(post_op, prims.post_ops.Sum) or post_op.dtype is None, "a Sum reads another type")
     has_softplus = any(getattr(each, "alg", "") == "soft_relu" for each in (op, *attr.post_ops))
     require(not has_softplus or op.real_dtype().bits < 64, "PyTorch's softplus is linear past 20, which f64 can tell")
-    is_regrouped = op.prop == "backward_weights" and op.kind.endswith("convolution") and op.weights.ndim > op.src.ndim
-    has_others = attr.operands() or any(isinstance(post_op, prims.post_ops.Sum) for post_op in attr.post_ops)
-    require(not (is_regrouped and has_others), "PyTorch's gradient has no group axis, as the post-ops' operands have")
     if op.kind in _KINDS:
         _KINDS[op.kind](op, attr)
     if target.engine == "gpu":
@@ -64,6 +61,14 @@ def _binary(op: prims.Binary, attr: prims.Attr) -> None:
     require(not (is_comparison and attr.post_ops), "PyTorch's comparisons give booleans, which post-ops do not take")
 
 
+def _convolution(op: Any, attr: prims.Attr) -> None:
+    if op.prop == "backward_weights":
+        is_regrouped = op.has_group_axis and _has_operands(attr)
+        require(not is_regrouped, "PyTorch's gradient has no group axis, as the post-ops' operands have")
+        is_cropped = op.is_transposed and any(map(any, op.padding))
+        require(not is_cropped, "PyTorch takes what is cropped for zeros, and would multiply a NaN by them")
+
+
 def _layer_normalization(op: prims.LayerNormalization, attr: prims.Attr) -> None:
     require(op.is_forward, "PyTorch's gradient loses a NaN of the input")
     require(not op.rms, "PyTorch's RMS norm overflows in its squares")
@@ -77,11 +82,19 @@ def _pooling(op: prims.Pooling, attr: prims.Attr) -> None:
 
 
 def _reduction(op: prims.Reduction, attr: prims.Attr) -> None:
-    require(op.keepdims or not attr.operands(), "the formula keeps the axes, against which the operands must broadcast")
+    require(
+        op.keepdims or not _has_operands(attr), "the formula keeps the axes, against which the operands must broadcast"
+    )
+
+
+def _has_operands(attr: prims.Attr) -> bool:
+    return bool(attr.operands()) or any(isinstance(post_op, prims.post_ops.Sum) for post_op in attr.post_ops)
 
 
 _KINDS: dict[str, Callable[[Any, prims.Attr], None]] = {
     "binary": _binary,
+    "convolution": _convolution,
+    "deconvolution": _convolution,
     "layer_normalization": _layer_normalization,
     "pooling": _pooling,
     "reduction": _reduction,
