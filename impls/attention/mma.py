@@ -160,9 +160,10 @@ class Planner(NamedTuple):
         return is_tall and is_bare and is_even and self.cores.family == "sync" and self.cores.dtype.bits == 16
 
     def _shortened(self, tile: AttentionTile) -> AttentionTile:
-        """A streamlined step takes more registers, and with a head of 128 there are none left for 64 keys."""
-        is_full = self._is_streamlined(tile) and tile.step == 64 and self._registers(tile) > _MAX_ACC_IF_STREAMLINED
-        return tile._replace(step=48) if is_full else tile
+        """A streamlined or ragged step takes more registers, and with a head of 128 there are none left for 64 keys."""
+        if tile.step < 64 or tile.strips == 1 or self._registers(tile) <= _MAX_ACC_IF_STREAMLINED:
+            return tile
+        return tile._replace(step=32 if self.attention.op.is_ragged else 48 if self._is_streamlined(tile) else 64)
 
     def _streamed(self) -> list[AttentionTile]:
         """For heads of any size. Wide slices come before long steps, since each slice computes the scores again."""

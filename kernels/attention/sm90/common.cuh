@@ -31,7 +31,7 @@ struct RowMap {
 };
 
 // TMA clips only at the end of an axis, so here a box starts `rows` before the end of one that is 2^30 rows long. The
-// next axis takes those 2^30 rows off again, by wrapping around 2^64, and the third adds the row where the box must end.
+// next axis takes those 2^30 rows off again, by wrapping around 2^64, and the third adds the row where the box ends.
 // A load gets zeros for the other rows, and a store leaves them alone. That leaves one axis for heads and batches.
 template <>
 struct RowMap<true> {
