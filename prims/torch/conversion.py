@@ -107,6 +107,8 @@ def _obstacle(module: nn.Module) -> str | None:
     """Why a module cannot be converted, if it is of a kind that one would expect to be."""
     if isinstance(module, torch.jit.ScriptModule):
         return "it is compiled to TorchScript: convert the original"
+    if isinstance(module, torch.fx.GraphModule):  # it rewrites its own class, which therefore can have no subclass
+        return "FX generates its forward method, so only its submodules are converted"
     is_leaf = next(module.children(), None) is None
     is_layer = isinstance(module, _LAYERS) or (is_leaf and _LAYER_NAME.search(type(module).__name__))
     if not is_layer and not _converted(module.__class__):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prims.torch import convolutions
-from prims.torch.inner_product import linear
-from prims.torch.normalizations import group_norm, layer_norm, rms_norm
+from prims.torch.rebinding import LAYERS
+
+linear, group_norm, layer_norm, rms_norm = [LAYERS[name] for name in ("linear", "group_norm", "layer_norm", "rms_norm")]
 
 
 class Marked:
@@ -40,27 +40,27 @@ class _TransposedConvolution(Marked):
 
 
 class Conv1d(_Convolution, nn.Conv1d):
-    _function = staticmethod(convolutions.conv1d)
+    _function = staticmethod(LAYERS["conv1d"])
 
 
 class Conv2d(_Convolution, nn.Conv2d):
-    _function = staticmethod(convolutions.conv2d)
+    _function = staticmethod(LAYERS["conv2d"])
 
 
 class Conv3d(_Convolution, nn.Conv3d):
-    _function = staticmethod(convolutions.conv3d)
+    _function = staticmethod(LAYERS["conv3d"])
 
 
 class ConvTranspose1d(_TransposedConvolution, nn.ConvTranspose1d):
-    _function = staticmethod(convolutions.conv_transpose1d)
+    _function = staticmethod(LAYERS["conv_transpose1d"])
 
 
 class ConvTranspose2d(_TransposedConvolution, nn.ConvTranspose2d):
-    _function = staticmethod(convolutions.conv_transpose2d)
+    _function = staticmethod(LAYERS["conv_transpose2d"])
 
 
 class ConvTranspose3d(_TransposedConvolution, nn.ConvTranspose3d):
-    _function = staticmethod(convolutions.conv_transpose3d)
+    _function = staticmethod(LAYERS["conv_transpose3d"])
 
 
 class Linear(Marked, nn.Linear):

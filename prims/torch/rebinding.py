@@ -3,6 +3,7 @@
 A `TorchFunctionMode` could redirect the same calls, but it would slow every other call of PyTorch too.
 """
 
+import dis
 import functools
 import sys
 import types
@@ -21,6 +22,7 @@ from prims.torch.inner_product import linear
 Function = Callable[..., Any]
 
 _DEPTH = 2  # of the helper functions that are followed
+_GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 
 
 class ConversionWarning(UserWarning):
@@ -55,7 +57,7 @@ def _proxy(module: Any, **changes: Any) -> types.ModuleType:
     return proxy
 
 
-_LAYERS = _replaced(
+LAYERS = _replaced(
     functional,
     *[getattr(convolutions, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)],
     *[getattr(normalizations, f"{kind}_norm") for kind in ("batch", "group", "layer", "rms")],
@@ -63,7 +65,7 @@ _LAYERS = _replaced(
     scaled_dot_product_attention,
 )
 _CELLS = _replaced(torch._VF, recurrent.gru, recurrent.lstm, recurrent.rnn_relu, recurrent.rnn_tanh)
-_FUNCTIONAL = _proxy(functional, **_LAYERS)
+_FUNCTIONAL = _proxy(functional, **LAYERS)
 _NN = _proxy(torch.nn, functional=_FUNCTIONAL)
 # A transformer's fast path is one operator of PyTorch's, which reads the layers' weights and never calls them.
 _BACKENDS = _proxy(torch.backends, mha=_proxy(torch.backends.mha, get_fastpath_enabled=lambda: False))
@@ -73,30 +75,38 @@ _PROXIES = {
     id(functional): _FUNCTIONAL,
     id(torch._VF): _proxy(torch._VF, **_CELLS),
 }
-_FUNCTIONS = {id(getattr(functional, name)): ours for name, ours in _LAYERS.items()}
-_ATTRIBUTES = {*_LAYERS, *_CELLS, "multi_head_attention_forward", "get_fastpath_enabled"}
+_FUNCTIONS = {id(getattr(functional, name)): ours for name, ours in LAYERS.items()}
+_ATTRIBUTES = {*LAYERS, *_CELLS, "multi_head_attention_forward", "get_fastpath_enabled"}
 
 
 @functools.cache
 def rebound(function: Any, depth: int = _DEPTH) -> Any:
-    """The copy, or None if the function calls no such layer. The other globals that it reads are as they are now."""
-    if not isinstance(function, types.FunctionType) or function.__module__.startswith("prims."):
+    """The copy, or None if the function calls no such layer, or assigns a global, which only the copy would see."""
+    if not isinstance(function, types.FunctionType) or (function.__module__ or "").startswith("prims."):
         return None
-    scope, names = function.__globals__, _names(function.__code__)
+    scope, names = function.__globals__, {name for code in _codes(function.__code__) for name in code.co_names}
     changes = {name: found for name in names & scope.keys() if (found := _substitute(scope[name], names, depth))}
     cells = function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) and (copy := rebound(inner, depth)):  # a decorator's wrapper
         cells = tuple([types.CellType(copy) if cell == types.CellType(inner) else cell for cell in cells])
     if not changes and cells is (function.__closure__ or ()):
         return None
-    copy = types.FunctionType(function.__code__, scope | changes, None, function.__defaults__, cells)
+    if any(each.opname in _GLOBAL_WRITES for code in _codes(function.__code__) for each in dis.get_instructions(code)):
+        return None
+    copy = types.FunctionType(function.__code__, _overlay(scope, changes), None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(copy, function)
 
 
-def _names(code: types.CodeType) -> set[str]:
-    """Its globals and attributes, and those of the functions in it."""
-    return set(code.co_names).union(*[_names(each) for each in code.co_consts if isinstance(each, types.CodeType)])
+def _codes(code: types.CodeType) -> list[types.CodeType]:
+    """With those of the functions in it."""
+    return [code, *[inner for each in code.co_consts if isinstance(each, types.CodeType) for inner in _codes(each)]]
+
+
+def _overlay(scope: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Globals whose other names are looked up in `scope` at each use. Imports read the dunders directly."""
+    overlay = type("Globals", (dict,), {"__missing__": staticmethod(scope.__getitem__)})
+    return overlay({name: value for name, value in scope.items() if name.startswith("__")} | changes)
 
 
 def _substitute(value: Any, names: set[str], depth: int) -> Any:

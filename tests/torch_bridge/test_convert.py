@@ -212,6 +212,46 @@ def test_a_modules_own_calls_move_too_and_count_as_pytorchs_do():
         torch.testing.assert_close(converted(x * 1j), model(x * 1j))
 
 
+def test_a_standard_layer_leaves_what_we_refuse_to_pytorch():
+    model, x = nn.Linear(4, 4), torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=torch.jagged)
+    expected = model(x).values()
+    with pytest.warns(prims.torch.ConversionWarning, match="linear runs on PyTorch, since input is nested"):
+        torch.testing.assert_close(prims.torch.convert(model)(x).values(), expected)
+
+
+GAIN, CALLS = 2, 0
+
+
+class Amplified(Block):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight) * GAIN
+
+
+class Counted(Block):
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        return nn.functional.linear(x, self.weight)
+
+
+def test_a_converted_method_shares_its_modules_globals(monkeypatch):
+    amplified, counted = prims.torch.convert(nn.ModuleList([Amplified(), Counted()]))
+    monkeypatch.setitem(globals(), "GAIN", 3)
+    monkeypatch.setitem(globals(), "CALLS", 0)
+    x = torch.eye(8, dtype=torch.float64)
+    torch.testing.assert_close((amplified(x), counted(x)), (3 * amplified.weight.T, counted.weight.T))
+    assert CALLS == 1 and "prims.linear" in called(amplified, x)
+
+
+def test_a_model_that_fx_has_traced():
+    model, x = nn.Sequential(Amplified(), nn.Linear(8, 8).double()), torch.randn(2, 8, dtype=torch.float64)
+    with pytest.warns(prims.torch.ConversionWarning, match="only its submodules are converted"):
+        converted = prims.torch.convert(torch.fx.symbolic_trace(copy.deepcopy(model)))
+    assert "prims.linear" in called(converted, x)
+    for each in (converted, copy.deepcopy(converted), pickle.loads(pickle.dumps(converted))):
+        torch.testing.assert_close(each(x), model(x))
+
+
 def test_both_passes_count_the_operations_that_pytorchs_do():
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ConvTranspose2d(4, 2, 2, stride=2), nn.Linear(8, 3))
     x = torch.randn(2, 2, 6, 6, requires_grad=True)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils.weak import WeakIdKeyDictionary
 
 from prims.dispatch.cache import primitive_cache
 from prims.torch._tensors import allows_tf32
-from prims.torch.backend.layouts import SYMBOLIC, is_strided
+from prims.torch.backend.layouts import is_strided, is_symbolic
 from prims.torch.backend.partition import Partitioner, Pass, Program
 
 SIGNATURES = 256  # that one graph keeps
@@ -37,15 +38,12 @@ class Compiled:
         self.graph, self._boxed_call = graph, True  # AOTAutograd then passes one list, which we may empty
         fakes = [node.meta.get("val") for node in graph.module.graph.find_nodes(op="placeholder")]
         tensors = [i for i, fake in enumerate(fakes) if isinstance(fake, Tensor) and is_strided(fake)]
-        self._tensors, self._frozen = _picker(tensors), _picker(graph.frozen)
-        readers = (
-            (operator.pos, [i for i, fake in enumerate(fakes) if isinstance(fake, SYMBOLIC)]),
+        self._tensors, self._lock, self._versions = _picker(tensors), threading.RLock(), WeakIdKeyDictionary()
+        self._sizes = (
+            (operator.pos, [i for i, fake in enumerate(fakes) if is_symbolic(fake)]),
             (Tensor.size, [i for i in tensors if free_symbols(fakes[i])]),
-            (id, graph.frozen),  # Dynamo shares one graph among the modules of a class
         )
-        self._readers = [(read, _picker(positions)) for read, positions in readers if positions]
-        self._variants: dict[Hashable, list[_Variant]] = {}
-        self._lock = threading.RLock()
+        self._freeze(graph.frozen, ())
 
     def __call__(self, args: list[Any]) -> Any:
         return self.program(args).module.forward(args)
@@ -57,6 +55,8 @@ class Compiled:
             if variant.guards.check(*tensors):
                 return variant.program
         with self._lock, torch.no_grad(), torch._C._DisableAutocast():
+            if self._thaw(args):
+                return self.program(args)
             program, layouts = self._find(signature, args)
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._variants[signature] = [
@@ -64,6 +64,31 @@ class Compiled:
             _Variant(guards, layouts, program),
         ]
         return program
+
+    def _freeze(self, frozen: Sequence[int], watched: Sequence[int]) -> None:
+        """A signature has the ids of frozen tensors, since Dynamo shares one graph among the modules of a class."""
+        self.graph, self._watched = self.graph._replace(frozen=frozen), watched
+        readers = (*self._sizes, (id, frozen), (operator.attrgetter("_version"), watched))
+        self._readers = [(read, _picker(positions)) for read, positions in readers if positions]
+        self._variants: dict[Hashable, list[_Variant]] = {}
+
+    def _thaw(self, args: Sequence[Any]) -> bool:
+        """Stops freezing what has been written, and says whether signatures have changed.
+
+        A buffer that this graph only reads may be another graph's state, as a cache of cross-attention is. So its
+        version is read at every call. An inference tensor has none.
+        """
+
+        def is_constant(x: Tensor) -> bool:
+            if x.is_inference():
+                return isinstance(x, torch.nn.Parameter)
+            return self._versions.setdefault(x, x._version) == x._version
+
+        frozen = tuple([i for i in self.graph.frozen if is_constant(args[i])])
+        watched = tuple([i for i in frozen if not isinstance(args[i], torch.nn.Parameter)])
+        if has_changed := (frozen, watched) != (self.graph.frozen, self._watched):
+            self._freeze(frozen, watched)
+        return has_changed
 
     def _find(self, signature: Hashable, args: Sequence[Any]) -> tuple[Program, list[tuple]]:
         """Guards also fail for what does not matter here, such as `requires_grad`."""
@@ -73,8 +98,8 @@ class Compiled:
                 return variant.program, layouts
         if len(self._variants) >= SIGNATURES:
             del self._variants[next(iter(self._variants))]
-        for tensor in self._frozen(args):  # or a later tensor could take its id
-            weakref.finalize(tensor, _forget, weakref.ref(self), signature)
+        for position in self.graph.frozen:  # or a later tensor could take its id
+            weakref.finalize(args[position], _forget, weakref.ref(self), signature)
         return Partitioner(self.graph, args).run(), layouts
 
 

@@ -27,7 +27,7 @@ def parent_of(node: Node) -> Any:
     if node.target is operator.getitem:
         return node.args[0] if parent_of(node.args[0]) is not None else None  # type: ignore[arg-type]
     is_view = getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default)
-    return node.args[0] if is_view else None
+    return node.args[0] if is_view and isinstance(node.args[0], Node) else None  # `_conj` may be given a number
 
 
 def base_of(node: Node) -> Node:

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from prims.memory import MemoryDesc, as_dtype
+from prims.memory.tags import MAX_RANK
 from prims.torch._tensors import FLOATS
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -23,6 +24,11 @@ class Layout(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> "Layout":
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    def matches(self, other: "Layout") -> bool:
+        """For the same shape. The stride of an axis of one element means nothing."""
+        strides = zip(self.shape, self.strides, other.strides, strict=True)
+        return (self.dtype, self.device) == (other.dtype, other.device) and all(n == 1 or a == b for n, a, b in strides)
 
     @property
     def desc(self) -> MemoryDesc:
@@ -44,7 +50,7 @@ class Sizes:
             pairs += [pair for fake, arg in tensors for pair in zip(read(fake), read(arg), strict=True)]
         self._symbols: dict[Any, Any] = {}
         for size, value in pairs:
-            if isinstance(size, SYMBOLIC) and size.node.expr.is_Symbol:
+            if is_symbolic(size) and size.node.expr.is_Symbol:
                 self._symbols.setdefault(size.node.expr, value)
         self._values = dict(self._symbols)
 
@@ -65,6 +71,16 @@ class Sizes:
 def unexpanded(strides: Sequence[int]) -> tuple[slice, ...]:
     """The index that keeps one element along each axis that is broadcast."""
     return tuple([slice(None) if stride else slice(1) for stride in strides])
+
+
+def is_symbolic(size: Any) -> bool:
+    """A jagged tensor's ragged size is a `SymInt` too, but no call gives it a value."""
+    return isinstance(size, SYMBOLIC) and not size.node.is_nested_int()
+
+
+def is_describable(fake: torch.Tensor) -> bool:
+    """Whether a `MemoryDesc` can say what it holds."""
+    return is_strided(fake) and not fake.is_neg() and fake.ndim <= MAX_RANK
 
 
 def is_strided(fake: torch.Tensor) -> bool:

@@ -27,7 +27,7 @@ from prims.torch.backend.edits import (
     sole_user,
     statistics_dtype,
 )
-from prims.torch.backend.layouts import Sizes, tensors_of
+from prims.torch.backend.layouts import Sizes, is_describable, tensors_of
 from prims.torch.backend.lowering import normalizations, pointwise, reductions, stencils, views
 from prims.torch.backend.pairing_attention import ATTENTIONS, pair_attention
 
@@ -64,7 +64,7 @@ def _is_eligible(node: Node, device: torch.device) -> bool:
     fakes = [tensors_of(node)[0], *[fake for each in node.all_input_nodes for fake in tensors_of(each)]]
     return fakes[0].dtype in FLOATS and not any(
         fake.device != device
-        or fake.is_neg()
+        or not is_describable(fake)
         or free_unbacked_symbols(fake)
         or statically_known_true(fake.numel() == 0)
         for fake in fakes

@@ -65,9 +65,10 @@ class Partitioner:
     def __init__(self, graph: Pass, args: Sequence[Any]) -> None:
         self._pass, placeholders = graph, graph.module.graph.find_nodes(op="placeholder")
         self._sizes = Sizes(placeholders, args)
-        for node, given in zip(placeholders, args, strict=True):
-            with contextlib.suppress(UnknownSize):
-                _check_traced_for(given, node.meta.get("val"), self._sizes)
+        if not graph.is_backward:  # what PyTorch's kernels save for each other need not be as it was traced
+            for node, given in zip(placeholders, args, strict=True):
+                with contextlib.suppress(UnknownSize):
+                    _check_traced_for(given, node.meta.get("val"), self._sizes)
         self._constants = Constants(self._sizes)
         self._frozen = {placeholders[position]: args[position] for position in graph.frozen}
         self._writer = ProgramWriter(graph.module, args, self._sizes, self._constants)

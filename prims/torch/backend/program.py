@@ -92,7 +92,7 @@ class ProgramWriter:
     def _as_traced(self, node: fx.Node) -> dict[fx.Node, fx.Node]:
         if (base := base_of(node)) not in self.layouts:
             return {}
-        if (traced := self._sizes.layout(base.meta["val"])).desc == self.layouts[base].desc:
+        if (traced := self._sizes.layout(base.meta["val"])).matches(self.layouts[base]):
             return {}
         whole, view = self.call("laid_out", _laying_out(traced), self.value(base)), self._sizes.layout(node.meta["val"])
         return {
@@ -101,13 +101,15 @@ class ProgramWriter:
 
 
 def _laying_out(layout: Layout) -> Callable[[Tensor], Tensor]:
-    strides, device, desc = layout.strides, layout.device, layout.desc
+    strides, device, dtype = layout.strides, layout.device, layout.dtype
 
     def lay_out(tensor: Tensor) -> Tensor:
-        if tensor.device == device and (tensor.stride() == strides or Layout.of(tensor).desc == desc):
+        if (tensor.stride(), tensor.device, tensor.dtype) == (strides, device, dtype) or layout.matches(
+            Layout.of(tensor)
+        ):
             return tensor
         result, part = (
-            torch.empty_strided(layout.shape, strides, dtype=layout.dtype, device=device),
+            torch.empty_strided(layout.shape, strides, dtype=dtype, device=device),
             unexpanded(strides),
         )
         result[part].copy_(tensor[part], non_blocking=device.type != "cpu")

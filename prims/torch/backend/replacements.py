@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
 
 from prims.torch._tensors import FLOATS
@@ -33,7 +34,7 @@ def _is_plain(node: fx.Node) -> bool:
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not all(type(x) is FakeTensor and is_strided(x) and x.device.type in ("cpu", "cuda") for x in tensors):
         return False
-    return isinstance(values[0], Tensor) and values[0].dtype in FLOATS
+    return isinstance(values[0], Tensor) and values[0].dtype in FLOATS and not free_unbacked_symbols(tensors)
 
 
 def _attention_for(node: fx.Node) -> Replacement | None:

@@ -20,7 +20,7 @@ from prims.torch._operator import OPERATORS
 from prims.torch.backend import fallback
 from prims.torch.backend.constants import FILLS, Constants, full
 from prims.torch.backend.edits import parent_of
-from prims.torch.backend.layouts import DTYPES, Layout, Sizes, UnknownSize, is_strided, tensors_of, unexpanded
+from prims.torch.backend.layouts import DTYPES, Layout, Sizes, UnknownSize, is_describable, tensors_of, unexpanded
 from prims.torch.backend.lowering import LOWERINGS, PAIRED, Context
 from prims.torch.backend.lowering.operators import inline
 from prims.torch.backend.lowering.table import cast, filled
@@ -85,7 +85,8 @@ class SegmentTracer(Tracer):
     def copy_constant(self, node: fx.Node) -> None:
         """For one that is a result, which must be new at every call."""
         (fake,) = tensors_of(node)
-        require(fake.device == self._device and fake.dtype in DTYPES and self._constants.value(node).numel(), "")
+        require(fake.device == self._device and fake.dtype in DTYPES and is_describable(fake), "")
+        require(self._constants.value(node).numel(), "")
         self._define(node, self.value(node))
 
     def value(self, node: fx.Node) -> Any:
@@ -119,7 +120,7 @@ class SegmentTracer(Tracer):
         results, operands = tensors_of(node), [fake for each in node.all_input_nodes for fake in tensors_of(each)]
         require(results, "it gives no tensor")
         for fake in (*results, *operands):
-            require(is_strided(fake) and not fake.is_neg(), "a tensor is sparse, nested or lazily negated")
+            require(is_describable(fake), "a tensor is sparse, nested, lazily negated or of too many axes")
             require(fake.dtype in DTYPES, "a tensor is {}", fake.dtype)
         placed = [*results, *[fake for fake in operands if fake.ndim or fake.device.type != "cpu"]]  # but for numbers
         require(all(fake.device == self._device for fake in placed), "a tensor is not on {}", self._device)

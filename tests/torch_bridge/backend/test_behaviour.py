@@ -85,6 +85,44 @@ def test_frozen_weights_are_each_models_own_and_go_with_it(device):
     assert weight() is None
 
 
+@torch.no_grad()
+def test_freezing_spares_what_another_graph_or_the_caller_writes(device):
+    class Remembering(nn.Linear):
+        def forward(self, x):
+            self.total.add_(x)
+            torch._dynamo.graph_break()
+            return functional.linear(self.total * x, self.weight)
+
+    eager, x = Remembering(4, 4).to(device, torch.float64), randn(device, 2, 4)
+    eager.register_buffer("total", torch.zeros_like(x))
+    fast = compiled(copy.deepcopy(eager), options={"freeze": True})
+    torch._dynamo.mark_static_address(x)
+    for _ in range(3):
+        assert_close(fast(x.normal_()), eager(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "function"),
+    [
+        ((4, 2), lambda x: torch.view_as_real(torch.view_as_complex(x + 1) * 1j).sin()),
+        ((0, 4), lambda x: functional.dropout(x).sin()),
+        ((2,) * 13, lambda x: functional.layer_norm(x.mT * 2, (2,)).sum(3).sin()),
+        ((2,) * 7, lambda x: x.repeat([2] * 7).sin()),
+    ],
+    ids=["complex", "empty", "13 axes", "repeat"],
+)
+def test_tensors_that_we_cannot_describe_stay_on_pytorch(device, shape, function):
+    x = randn(device, *shape, requires_grad=True)
+    assert_close(*[(y := run(x), torch.autograd.grad(y.sum(), x)) for run in (compiled(function), function)])
+
+
+def test_jagged_tensors(device):
+    layer = nn.Linear(4, 4).to(device, torch.float64)
+    x = torch.nested.nested_tensor([randn(device, 2, 4), randn(device, 3, 4)], layout=torch.jagged)
+    results = [run(x).values() for run in (compiled(layer), layer)]
+    assert_close(*[(y, torch.autograd.grad(y.sin().sum(), layer.weight)) for y in results])
+
+
 def test_a_bad_option_is_named():
     with pytest.raises(Exception, match=r"option 'frozen'.*freeze"):
         compiled(torch.relu, options={"frozen": True})(torch.ones(2))
