@@ -1,5 +1,7 @@
 """The plugin prims-vendor. A temporary site declares its entry points, so that no other test meets it."""
 
+import contextlib
+import functools
 import importlib
 import itertools
 import json
@@ -17,6 +19,7 @@ import pytest
 import prims
 from prims import Attr, PrimitiveDesc, Target, ops, plugins, post_ops, testing
 from prims.dispatch import registry
+from prims.kinds.algorithms import ELTWISE, USE_DST
 from prims.testing import Problem
 from prims.tuning.tuner import candidates
 
@@ -171,7 +174,7 @@ def test_it_takes(vendor, op, attr):
         (prims.Matmul(D((4, 4)), D((4, 4))), Attr(scales={"src": prims.Scale()}), "does not handle scales"),
         (prims.Pooling(D((1, 2, 1, 8, 8)), "avg_exclude_padding", 2, padding=1), None, "larger than the image"),
         (prims.Pooling(D((1, 1, 7)), "avg_include_padding", 3, padding=[(0, 2)], ceil_mode=True), None, "not count"),
-        (prims.LayerNormalization(D((4, 8)), rms=True), None, "overflows in its squares"),
+        (prims.LayerNormalization(D((4, 8)), rms=True), None, "beside an infinite element"),
         (prims.Eltwise(D((4,), "f64"), "soft_relu"), None, "linear past 20"),
         (prims.Binary(D((4,)), D((4,)), "ge"), Attr([RELU]), "booleans"),
     ],
@@ -200,7 +203,7 @@ def test_its_place_depends_on_the_target_and_the_size(any_gpu):
     layer = prims.Convolution(D((32, 512, 14, 14), "f16", "nhwc"), D((512, 512, 3, 3), "f16", "any"), padding=1)
     for target in ("sm_75", "sm_89", "sm_120", "gfx942"):
         assert (chosen(large, target), chosen(layer, target)) == ("vendor:large_matmul", "vendor:large_convolution")
-        assert chosen(small, target) == chosen(large, target, Attr([post_ops.Eltwise("gelu_erf")])) == "mma:matmul"
+        assert chosen(small, target) == chosen(large, target, Attr([post_ops.Eltwise("tanh")])) == "mma:matmul"
     assert chosen(prims.InnerProduct(D((2048, 2048)), D((2048, 2048))), "sm_80") == "vendor:large_matmul"
     assert chosen(prims.Matmul(*[D((2048, 2048), "f32")] * 2), "sm_80", Attr(fpmath="tf32")) == "mma:matmul"
     assert (chosen(large, "sm_90a"), chosen(layer, "sm_90a")) == ("hopper:matmul", "hopper:conv")
@@ -262,6 +265,18 @@ def test_a_product_and_its_epilogue_are_right_as_two_steps(vendor):
 
     problems = testing.problems("matmul", 120, dtypes=["f32"])
     assert sum(bool(each.attr.post_ops) for each in testing.check_impl(TwoSteps, "cpu", problems=problems)) > 3
+
+
+def test_the_edges_of_f32_give_what_the_reference_gives(vendor):
+    values = numpy.float32([numpy.inf, -numpy.inf, numpy.nan, -0.0, 1e-40, 3e38, -3e38, 100, -100, 2.5, -1] * 4)
+    rows = numpy.float32([[3e19, -3e19] * 20, [1e6 + 0.125] * 40, [numpy.inf] + [1] * 39, [1e6, 1e6 + 1] * 20])
+    calls = [functools.partial(ops.eltwise, values, alg) for alg in ELTWISE if not alg.endswith(USE_DST)]
+    calls += [functools.partial(ops.eltwise, values, "pow", alpha=1, beta=0.5)]
+    calls += [functools.partial(ops.eltwise_backward, numpy.ones_like(values), values, alg="relu")]
+    calls += [functools.partial(function, rows) for function in (ops.layer_normalization, ops.softmax)]
+    for call in calls:
+        with contextlib.suppress(prims.InvalidArguments):  # a function of complex numbers alone
+            numpy.testing.assert_allclose(call(), call(impl="reference:*"), 1e-4, 1e-6, err_msg=str(call))
 
 
 def test_a_misaligned_array_goes_to_the_reference(vendor):

@@ -31,8 +31,8 @@ def plan(op: Any, attr: prims.Attr, target: prims.Target) -> prims.Plan:
         )
     limits.require_same_result(op, attr, layouts, target)
 
-    real, result = op.real_dtype(), layouts[op.result].dtype
-    require(real.bits < 64 or result.bits > 16, "PyTorch rounds f64 to {} by way of f32", result)
+    real, result = limits.arithmetic(op), layouts[op.result].dtype
+    require(op.real_dtype().bits < 64 or result.bits > 16, "PyTorch rounds f64 to {} by way of f32", result)
     floats = [name for name, desc in layouts.items() if desc.dtype.is_float] if target.engine == "cpu" else []
     widened = {name: real for name in floats if layouts[name].dtype != real}
     tensors = op.tensors()

@@ -7,16 +7,29 @@ import torch
 
 import prims
 from prims import MemoryDesc, require
+from prims.memory import dtypes
 
 RELU = prims.post_ops.Eltwise("relu")  # it commutes with rounding, so it may follow a 16-bit result
+_OVERFLOWING = ("gelu_erf", "hardswish")
+
+
+def arithmetic(op: Any) -> prims.DType:
+    """The type for the CPU to compute in: f64 also where PyTorch's intermediates would overflow f32."""
+    return dtypes.f64 if _overflows(op) else op.real_dtype()
+
+
+def _overflows(op: Any) -> bool:
+    return op.kind == "layer_normalization" or (op.kind == "eltwise" and op.alg in _OVERFLOWING)
 
 
 def require_same_result(op: Any, attr: prims.Attr, descs: Mapping[str, MemoryDesc], target: prims.Target) -> None:
     require(op.blend[0] != 0, "with alpha 0, libraries differ on whether a NaN in a factor counts")
     for post_op in attr.post_ops:
         require(not isinstance(post_op, prims.post_ops.Sum) or post_op.dtype is None, "a Sum reads another type")
-    has_softplus = any(getattr(each, "alg", "") == "soft_relu" for each in (op, *attr.post_ops))
-    require(not has_softplus or op.real_dtype().bits < 64, "PyTorch's softplus is linear past 20, which f64 can tell")
+        if isinstance(post_op, prims.post_ops.Eltwise):
+            require(post_op.alg not in _OVERFLOWING, "PyTorch's {} overflows before its result does", post_op.alg)
+            _function(post_op, op.real_dtype())
+    require(not _overflows(op) or op.real_dtype().bits < 64, "PyTorch would overflow before the result does")
     if op.kind in _KINDS:
         _KINDS[op.kind](op, attr)
     if target.engine == "gpu":
@@ -69,9 +82,19 @@ def _convolution(op: Any, attr: prims.Attr) -> None:
         require(not is_cropped, "PyTorch takes what is cropped for zeros, and would multiply a NaN by them")
 
 
+def _eltwise(op: prims.Eltwise, attr: prims.Attr) -> None:
+    require(op.is_forward, "PyTorch's gradients differ at NaN and infinity")
+    _function(op, op.real_dtype())
+
+
+def _function(function: Any, real: prims.DType) -> None:
+    require(function.alg != "soft_relu" or real.bits < 64, "PyTorch's softplus is linear past 20, which f64 can tell")
+    require(function.alg != "pow" or abs(function.beta) != 0.5, "PyTorch takes a root, which differs at -inf")
+
+
 def _layer_normalization(op: prims.LayerNormalization, attr: prims.Attr) -> None:
     require(op.is_forward, "PyTorch's gradient loses a NaN of the input")
-    require(not op.rms, "PyTorch's RMS norm overflows in its squares")
+    require(not op.rms, "PyTorch's RMS norm gives 0 beside an infinite element, not NaN")
 
 
 def _pooling(op: prims.Pooling, attr: prims.Attr) -> None:
@@ -95,6 +118,7 @@ _KINDS: dict[str, Callable[[Any, prims.Attr], None]] = {
     "binary": _binary,
     "convolution": _convolution,
     "deconvolution": _convolution,
+    "eltwise": _eltwise,
     "layer_normalization": _layer_normalization,
     "pooling": _pooling,
     "reduction": _reduction,
