@@ -113,11 +113,13 @@ def test_a_refusal_is_one_short_line_that_names_the_file(tmp_path, monkeypatch, 
     assert not out and err.startswith(f"prims: error: {name}") and message in err and len(err) < 300
 
 
-def test_a_tuning_table_past_a_limit_is_ignored(tmp_path, monkeypatch):
+def test_a_tuning_table_past_a_limit_is_ignored(tmp_path, monkeypatch, request):
     (path := tmp_path / "table.yaml").write_text(REFUSED["merges.yaml"][0])
     monkeypatch.setenv("PRIMS_TUNING_TABLE", str(path))
+    tuning_table.reload()  # a process reads its table once
+    request.addfinalizer(tuning_table.reload)
     with pytest.warns(prims.TuningWarning, match="more than 1,000,000 values"):
-        assert tuning_table.entries.__wrapped__("any device") == {}
+        assert tuning_table.entries("any device") == {}
 
 
 def test_a_safetensors_header_past_the_limit_is_neither_written_nor_read(tmp_path, monkeypatch):
