@@ -1,5 +1,5 @@
-# The order in which implementations are offered a problem; the first to accept runs it. A kind has one list, or one
-# for each pass. Every list ends in the GPU's catch-all, then the CPU's reference.
+# The order in which implementations are offered a problem; the first to accept runs it.
+# Every list ends in the GPU's catch-all, then the CPU's reference.
 lists:
   batch_normalization:
     - hopper:normalization
@@ -155,7 +155,8 @@ fusions:
   - graph.fusions.bundles.ColumnSums
   - graph.fusions.bundles.Foreach
 
-# The module of prims.impls that holds each. "reference:NAME" is in reference.NAME unless it is listed.
+# An implementation of the kind prims/kinds/FOLDER/KIND.py is in FOLDER/KIND.py, and a reference in reference/FOLDER.py.
+# The others are in these modules of prims.impls.
 modules:
   hopper:composite: composite.sm90
   hopper:squeeze_excite: composite.squeeze_excite
@@ -164,10 +165,10 @@ modules:
   generic:foreach: composite.foreach
   nested:composite: composite.stages
   reference:composite: reference.graph
+  reference:fused: reference.fused
   mma:pointwise_depthwise: composite.pointwise_depthwise
   nested:pointwise_depthwise: composite.pointwise_depthwise
   generic:pointwise_depthwise: composite.pointwise_depthwise
-  reference:pointwise_depthwise: reference.conv
   generic:sdpa: attention.catch_all
   mma:sdpa: attention.mma
   hopper:sdpa: attention.sm90
@@ -190,27 +191,11 @@ modules:
   nested:conv: conv.pointwise_nested
   nested:conv_patches: conv.patches_nested
   nested:conv_wgrad: conv.wgrad_nested
-  generic:binary: elementwise.binary
-  generic:binary_streamed: elementwise.binary
-  generic:concat: elementwise.concat
-  generic:concat_streamed: elementwise.concat
-  generic:eltwise: elementwise.eltwise
-  generic:eltwise_streamed: elementwise.eltwise
-  generic:prelu: elementwise.prelu
-  generic:prelu_streamed: elementwise.prelu
-  generic:reorder: elementwise.reorder
-  generic:reorder_streamed: elementwise.reorder
-  generic:shuffle: elementwise.shuffle
-  generic:shuffle_streamed: elementwise.shuffle
-  generic:sum: elementwise.sum
-  generic:sum_streamed: elementwise.sum
-  generic:zero_pad: elementwise.zero_pad
-  generic:zero_pad_streamed: elementwise.zero_pad
   generic:fused: fused.catch_all
   generic:fused_rows: fused.rows
   hopper:fused: fused.rows
   generic:fused_vectorized: fused.runs
-  generic:gemm: gemm.blas_catch_all
+  generic:gemm: gemm.catch_all
   nested:gemm: gemm.blas_nested
   generic:matmul: gemm.catch_all
   generic:grouped_matmul: gemm.grouped.catch_all
@@ -232,15 +217,8 @@ modules:
   hopper:quantized: gemm.weight_only.sm90
   nested:graph: graph.planner
   foreign:call: graph.foreign
-  generic:gather: indexing.gather
-  generic:gather_vectorized: indexing.gather
-  generic:pad: indexing.pad
-  generic:pad_vectorized: indexing.pad
-  generic:scatter: indexing.scatter
-  generic:scatter_vectorized: indexing.scatter
   generic:sparse_matmul: indexing.sparse_matmul
   generic:sparse_matmul_lines: indexing.sparse_matmul
-  reference:sparse_matmul: reference.sparse
   generic:gated_mlp: linear.gated_mlp_catch_all
   generic:moe: linear.gated_mlp_catch_all
   generic:moe_gemv: linear.moe_gemv
@@ -253,61 +231,17 @@ modules:
   nested:inner_product: linear.inner_product_nested
   generic:normalization_lines: reduce.normalization
   hopper:normalization: reduce.normalization
-  generic:normalization: reduce.normalization_catch_all
+  generic:normalization: reduce.catch_all
   generic:quantize: reduce.quantize
-  generic:reduction_lines: reduce.reduction
-  generic:reduction: reduce.reduction_catch_all
-  generic:softmax_lines: reduce.softmax
-  hopper:softmax: reduce.softmax
-  generic:softmax: reduce.softmax_catch_all
-  reference:eltwise: reference.elementwise
-  reference:binary: reference.elementwise
-  reference:sum: reference.elementwise
-  reference:prelu: reference.elementwise
-  reference:concat: reference.reorder
-  reference:shuffle: reference.reorder
-  reference:zero_pad: reference.reorder
-  reference:gather: reference.indexing
-  reference:pad: reference.indexing
-  reference:scatter: reference.indexing
-  reference:gemm: reference.matmul
-  reference:inner_product: reference.matmul
-  reference:gated_mlp: reference.matmul
-  reference:grouped_matmul: reference.grouped
-  reference:moe: reference.grouped
-  reference:deconv: reference.conv
+  generic:reduction: reduce.catch_all
+  generic:softmax: reduce.catch_all
   generic:rnn: rnn.catch_all
   generic:rnn_resident: rnn.persistent
   hopper:rnn: rnn.sm90_persistent
   nested:rnn: rnn.stepwise
-  generic:lrn: stencil.lrn
-  generic:lrn_sliding: stencil.lrn_sliding
-  generic:lrn_patches: stencil.lrn_unrolled
-  generic:pooling: stencil.pooling
-  generic:pooling_runs: stencil.pooling
-  nested:pooling: stencil.pooling_global
-  nested:pooling_separable: stencil.pooling_separable
-  generic:pooling_patches: stencil.pooling_unrolled
-  generic:resampling: stencil.resampling
-  generic:resampling_runs: stencil.resampling
-  generic:resampling_rows: stencil.resampling_separable
-  generic:resampling_patches: stencil.resampling_unrolled
-  generic:cross_entropy: logits.cross_entropy
-  generic:cross_entropy_lines: logits.cross_entropy
-  hopper:cross_entropy: logits.cross_entropy
-  reference:cross_entropy: reference.logits
-  generic:top_k: logits.top_k
-  generic:top_k_vectorized: logits.top_k
-  reference:top_k: reference.logits
-  generic:sample: logits.sample
-  generic:sample_vectorized: logits.sample
-  reference:sample: reference.logits
-  generic:rope: indexing.rope
-  generic:rope_vectorized: indexing.rope
-  reference:rope: reference.indexing
+  nested:pooling: stencil.pooling_nested
+  nested:pooling_separable: stencil.pooling_nested
   generic:rope_qkv: indexing.rope
   generic:rope_qkv_vectorized: indexing.rope
-  reference:rope_qkv: reference.indexing
   generic:projection: linear.projection
   hopper:projection: linear.projection
-  reference:projection: reference.matmul

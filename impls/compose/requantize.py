@@ -11,7 +11,6 @@ from .builder import is_slow
 
 class Requantize(Instanced):
     name = "nested:requantize"
-    kind = "matmul"
     attrs = (
         "post_ops",
         "scales",
@@ -84,31 +83,3 @@ def _takes_any_address(pd: prims.PrimitiveDesc) -> bool:
 
 def _is_catch_all(pd: prims.PrimitiveDesc) -> bool:
     return is_catch_all(pd.op.kind, pd.op.prop, pd.impl_name)
-
-
-class Convolution(Requantize):
-    kind = "convolution"
-
-
-class Deconvolution(Requantize):
-    kind = "deconvolution"
-
-
-class Gemm(Requantize):
-    kind = "gemm"
-
-
-class InnerProduct(Requantize):
-    kind = "inner_product"
-
-
-class LayerNormalization(Requantize):
-    kind = "layer_normalization"
-
-
-class InnerProductCatchAll(RequantizeCatchAll):
-    kind = "inner_product"
-
-
-class LayerNormalizationCatchAll(RequantizeCatchAll):
-    kind = "layer_normalization"

@@ -12,7 +12,7 @@ from prims.memory.tags import Tag
 from ..common.catch_all import CatchAll
 from ..common.padding import zero_padding
 from ..common.row_loop import innermost_axis, launch_per_row
-from ..reduce.reduction_catch_all import spanned
+from ..reduce.catch_all import spanned
 from . import expression
 
 

@@ -8,9 +8,9 @@ from prims import codegen
 from prims.kinds.elementwise.expression import REDUCE, Step
 from prims.kinds.elementwise.fused import Fused
 
+from ..reduce.catch_all import plain
 from ..reduce.launch import Kernel, Operand
 from ..reduce.planner import ClusterRowReduction, Planner, RowReduction
-from ..reduce.reduction_catch_all import plain
 from ..reduce.tiles import Footprint
 from . import expression
 

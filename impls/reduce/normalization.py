@@ -26,13 +26,15 @@ _SMALL, _SHORT = 2**20, 4096  # elements in all and of a row, for which one laun
 
 
 class RowNormalization(RowReduction):
+    name = "generic:normalization_lines"
+
     def add_passes(self, op: Normalization, planner: Planner) -> None:
         passes = _Passes(op, planner)
         (passes.forward if op.is_forward else passes.backward)()
 
 
 class BatchNormalization(RowNormalization):
-    name, kind = "generic:normalization_lines", "batch_normalization"
+    kind = "batch_normalization"
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         src, scale = prims.MemoryDesc((64, 64, 56, 56), "f16", "nhwc"), prims.MemoryDesc((64,), "f32")
@@ -40,12 +42,8 @@ class BatchNormalization(RowNormalization):
             yield prims.BatchNormalization(src, scale, scale, relu=True, src1=src, prop=prop), prims.Attr()
 
 
-class GroupNormalization(RowNormalization):
-    name, kind = "generic:normalization_lines", "group_normalization"
-
-
 class LayerNormalization(RowNormalization):
-    name, kind = "generic:normalization_lines", "layer_normalization"
+    kind = "layer_normalization"
     attrs = (*RowNormalization.attrs, "dynamic_scales")
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
@@ -55,16 +53,12 @@ class LayerNormalization(RowNormalization):
             yield prims.LayerNormalization(src, scale, rms=True, dst_dtype=dtype), prims.Attr(scales={"dst": form})
 
 
-class ClusterBatchNormalization(ClusterRowReduction, RowNormalization):
-    name, kind = "hopper:normalization", "batch_normalization"
+class ClusterNormalization(ClusterRowReduction, RowNormalization):
+    name = "hopper:normalization"
 
 
-class ClusterGroupNormalization(ClusterRowReduction, RowNormalization):
-    name, kind = "hopper:normalization", "group_normalization"
-
-
-class ClusterLayerNormalization(ClusterRowReduction, RowNormalization):
-    name, kind = "hopper:normalization", "layer_normalization"
+class ClusterLayerNormalization(ClusterNormalization):
+    kind = "layer_normalization"
     attrs = LayerNormalization.attrs
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:

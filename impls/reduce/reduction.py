@@ -9,9 +9,9 @@ from prims.kinds.reduce.reduction import NORMS
 from prims.memory import dtypes
 
 from ..common.padding import padded_axes
+from .catch_all import norm, plain, total_type
 from .launch import Kernel, Operand
 from .planner import Planner, RowReduction
-from .reduction_catch_all import norm, plain, total_type
 
 
 class Reduction(RowReduction):

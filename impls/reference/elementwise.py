@@ -1,10 +1,10 @@
-"""The references of eltwise, binary, sum and prelu."""
+"""The references of eltwise, binary, sum and prelu, and of the kinds that only move data."""
 
 import numpy
 from numpy.typing import NDArray
 
 import prims
-from prims.memory.rounding import nearest
+from prims.memory.rounding import convert, nearest
 
 from .base import Arguments, Reference
 from .pointwise import binary, constant, eltwise_backward, eltwise_forward
@@ -12,7 +12,6 @@ from .pointwise import binary, constant, eltwise_backward, eltwise_forward
 
 class Eltwise(Reference):
     name = "reference:eltwise"
-    kind = "eltwise"
 
     def compute(self, op: prims.Eltwise, args: Arguments) -> dict[str, NDArray]:
         alpha, beta = float(op.constant(op.alpha)), float(op.constant(op.beta))
@@ -23,7 +22,6 @@ class Eltwise(Reference):
 
 class Binary(Reference):
     name = "reference:binary"
-    kind = "binary"
 
     def compute(self, op: prims.Binary, args: Arguments) -> dict[str, NDArray]:
         src0, src1 = args.load("src0"), args.load("src1")
@@ -34,7 +32,6 @@ class Binary(Reference):
 
 class Sum(Reference):
     name = "reference:sum"
-    kind = "sum"
 
     def compute(self, op: prims.Sum, args: Arguments) -> dict[str, NDArray]:
         total = args.widened(numpy.zeros(op.dst.dims, int))
@@ -45,7 +42,6 @@ class Sum(Reference):
 
 class Prelu(Reference):
     name = "reference:prelu"
-    kind = "prelu"
 
     def compute(self, op: prims.Prelu, args: Arguments) -> dict[str, NDArray]:
         x, weights = args.load("src"), args.load("weights")
@@ -57,3 +53,41 @@ class Prelu(Reference):
             "diff_src": numpy.where(x > 0, dy, binary("mul", dy, weights)),
             "diff_weights": args.widened(sums).reshape(weights.shape),
         }
+
+
+class Reorder(Reference):
+    name = "reference:reorder"
+
+    def compute(self, op: prims.Reorder, args: Arguments) -> dict[str, NDArray]:
+        return {"dst": args.load_bits("src")}
+
+
+class Concat(Reference):
+    name = "reference:concat"
+
+    def compute(self, op: prims.Concat, args: Arguments) -> dict[str, NDArray]:
+        parts = [args.load_bits(name) for name in op.sources()]
+        if len({part.dtype for part in parts}) > 1:
+            parts = [args.widened(part) if args.attr.demands else convert(part, op.dst.dtype) for part in parts]
+        return {"dst": numpy.concatenate(parts, op.axis)}
+
+
+class Shuffle(Reference):
+    name = "reference:shuffle"
+
+    def compute(self, op: prims.Shuffle, args: Arguments) -> dict[str, NDArray]:
+        channels = numpy.arange(op.src.dims[op.axis]).reshape(op.matrix).T.ravel()
+        return {op.result: args.load_bits(op.source).take(channels, op.axis)}
+
+
+class ZeroPad(Reference):
+    name = "reference:zero_pad"
+
+    def init(self, op: prims.Operation, attr: prims.Attr, target: prims.Target) -> prims.Plan:
+        return prims.Plan([prims.Call(_rewrite)])
+
+
+def _rewrite(memories: dict[str, prims.Memory], stream: int) -> None:
+    """Assigning to a tensor zeroes its padding."""
+    if memories["dst"].desc.blocks:
+        memories["dst"].assign(memories["dst"].to_numpy())

@@ -20,7 +20,6 @@ _SHRINK = {dtypes.f32: 2.0**-80, dtypes.f64: 2.0**-560}  # kShrink of "reduce/no
 
 class FusedReference(Reference):
     name = "reference:fused"
-    kind = "fused"
 
     def compute(self, op: Fused, args: Arguments) -> dict[str, NDArray]:
         values = {index: args.stored(f"src{index}") for index in range(len(op.srcs))}

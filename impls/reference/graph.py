@@ -13,7 +13,6 @@ from .base import Arguments, Reference
 
 class Graph(Reference):
     name = "reference:graph"
-    kind = "graph"
 
     def compute(self, op: prims.Graph, args: Arguments) -> Mapping[str, NDArray]:
         values = evaluate(op.nodes, {value: args.stored(name) for name, value in op.inputs.items()})
@@ -22,7 +21,6 @@ class Graph(Reference):
 
 class Composite(Graph):
     name = "reference:composite"
-    kind = "composite"
 
     def compute(self, op: Any, args: Arguments) -> Mapping[str, NDArray]:
         return super().compute(graph_of(op), args)

@@ -15,7 +15,6 @@ from .base import Arguments, Reference
 
 class Gather(Reference):
     name = "reference:gather"
-    kind = "gather"
 
     def compute(self, op: prims.Gather, args: Arguments) -> dict[str, NDArray]:
         indices = args.stored("indices")
@@ -30,7 +29,6 @@ class Gather(Reference):
 
 class Scatter(Reference):
     name = "reference:scatter"
-    kind = "scatter"
 
     def compute(self, op: prims.Scatter, args: Arguments) -> dict[str, NDArray]:
         indices, x = args.stored("indices"), args.load_bits("src" if op.is_forward else "diff_dst")
@@ -57,7 +55,6 @@ class Scatter(Reference):
 
 class Pad(Reference):
     name = "reference:pad"
-    kind = "pad"
 
     def compute(self, op: prims.Pad, args: Arguments) -> dict[str, NDArray]:
         keeps_bits = op.keeps_bits(args.attr)
@@ -76,7 +73,6 @@ class Pad(Reference):
 
 class Rope(Reference):
     name = "reference:rope"
-    kind = "rope"
 
     def compute(self, op: prims.Rope, args: Arguments) -> dict[str, NDArray]:
         return {op.result: _rotated(op, args, "src" if op.is_forward else "diff_dst")}
@@ -84,7 +80,6 @@ class Rope(Reference):
 
 class RopeQkv(Reference):
     name = "reference:rope_qkv"
-    kind = "rope_qkv"
 
     def _write_outputs(self, op: Any, attr: prims.Attr, memories: dict[str, prims.Memory]) -> None:
         """Only a fusion makes this kind, and its only attributes are single scales on the caches."""

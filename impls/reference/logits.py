@@ -12,7 +12,6 @@ from .indexing import require_in_range
 
 class CrossEntropy(Reference):
     name = "reference:cross_entropy"
-    kind = "cross_entropy"
 
     def compute(self, op: prims.CrossEntropy, args: Arguments) -> dict[str, NDArray]:
         x, labels, classes = args.load("logits"), args.stored("labels").astype(numpy.int64), op.sum_length
@@ -38,7 +37,6 @@ class CrossEntropy(Reference):
 
 class TopK(Reference):
     name = "reference:top_k"
-    kind = "top_k"
 
     def compute(self, op: prims.TopK, args: Arguments) -> dict[str, NDArray]:
         if not op.is_forward:
@@ -55,7 +53,6 @@ class TopK(Reference):
 
 class Sample(Reference):
     name = "reference:sample"
-    kind = "sample"
 
     def compute(self, op: prims.Sample, args: Arguments) -> dict[str, NDArray]:
         names = op.tensors().keys() - {"dst"}

@@ -15,7 +15,6 @@ Arrays = dict[str, NDArray]
 
 class Rnn(Reference):
     name = "reference:rnn"
-    kind = "rnn"
 
     def compute(self, op: prims.Rnn, args: Arguments) -> Arrays:
         inputs = {row.name: args.load(row.name) for row in op.table() if not row.is_output}

@@ -19,7 +19,6 @@ _BY_KEYS = ("keys", "values", "diff_keys", "diff_values")
 
 class Sdpa(Reference):
     name = "reference:sdpa"
-    kind = "sdpa"
 
     def compute(self, op: prims.Sdpa, args: Arguments) -> dict[str, NDArray]:
         names = FACTORS if op.is_forward else (*FACTORS, "diff_dst", "dst", "workspace")

@@ -27,7 +27,7 @@ def show_info(path: Path | None) -> None:
         "versions": versions(),
         "caches": _caches(),
         "plugins": {p.name: f"{p.origin}, broken: {p.error}" if p.error else p.origin for p in registry.entry_points()},
-        "lists": _lists(),
+        "lists": {kind: [each.name for each in entries] for (kind, _), entries in registry.all_lists().items()},
         "suites": {name: f"{len(suites.built_in(name))} cases" for name in suites.BUILT_IN},
     }
     for title, rows in sections.items():
@@ -82,15 +82,3 @@ def _caches() -> dict[str, Any]:
         "primitive": f"up to {prims.primitive_cache.capacity} entries in each process",
         "tuning": f"{table}: {contents}" if table else "turned off",
     }
-
-
-def _lists() -> dict[str, Any]:
-    """A kind has one row, or one for each pass where their lists differ."""
-    kinds: dict[str, dict[str, list[str]]] = {}
-    for (kind, prop), entries in registry.all_lists().items():
-        kinds.setdefault(kind, {})["forward" if prop.startswith("forward") else prop] = [c.name for c in entries]
-    rows: dict[str, list[str]] = {}
-    for kind, passes in kinds.items():
-        is_shared = len({tuple(names) for names in passes.values()}) == 1
-        rows |= {kind if is_shared else f"{kind} {prop}": names for prop, names in passes.items()}
-    return rows

@@ -17,6 +17,7 @@ from prims import plugins
 from prims.dispatch.cache import primitive_cache
 from prims.dispatch.impl import Impl
 from prims.errors import InvalidArguments
+from prims.kinds.catalog import is_kind, kind_class, kind_names, module_of
 from prims.runtime import disk_cache
 from prims.runtime.engine import KINDS as ENGINE_KINDS
 
@@ -72,11 +73,8 @@ def is_built_in(cls: type[Impl]) -> bool:
 
 @functools.cache
 def candidates(kind: str, prop: str) -> tuple[Candidate, ...]:
-    """The list for one pass of a kind, in the order in which it is tried."""
-    names = _lists().get(kind, [])
-    if isinstance(names, dict):
-        names = names.get("forward" if prop.startswith("forward") else prop, [])
-    entries = [Candidate(name, functools.partial(_built_in, name, kind)) for name in names]
+    """The list for a pass of a kind, in the order in which it is tried. All its passes have the same one."""
+    entries = [Candidate(name, functools.partial(_built_in, name, kind)) for name in _built_in_names(kind)]
 
     loaded = entry_points(kind)
     installed = {(plugin.value.kind, plugin.value.name): plugin.value for plugin in loaded if not plugin.error}
@@ -109,8 +107,6 @@ def is_catch_all(kind: str, prop: str, name: str) -> bool:
 
 def all_lists() -> dict[tuple[str, str], tuple[Candidate, ...]]:
     """The list of each kind and prop."""
-    from prims.kinds.catalog import kind_class, kind_names
-
     return {(kind, prop): candidates(kind, prop) for kind in kind_names() for prop in kind_class(kind).ARGUMENTS}
 
 
@@ -164,22 +160,18 @@ def read_table(name: str) -> Any:
     return json.loads(parsed)
 
 
-def _lists() -> dict[str, Any]:
-    return read_table("lists.yaml")["lists"]
-
-
-def _built_in_names(kind: str) -> set[str]:
-    lists = _lists().get(kind, [])
-    return {name for names in (lists.values() if isinstance(lists, dict) else [lists]) for name in names}
+def _built_in_names(kind: str) -> list[str]:
+    return read_table("lists.yaml")["lists"].get(kind, [])
 
 
 @functools.cache
 def _built_in(name: str, kind: str) -> Impl:
-    """Kinds may share a name."""
-    path = read_table("lists.yaml")["modules"].get(name) or name.replace(":", ".")
-    module = importlib.import_module(f"prims.impls.{path}")
-    named = [cls for cls in vars(module).values() if _is_impl(cls) and getattr(cls, "name", None) == name]
-    return next(cls for cls in named if cls.kind == kind)()
+    """Kinds may share a name. A class that states no kind serves each one that has no class of its own."""
+    usual = "reference." + module_of(kind).partition(".")[0] if name.startswith("reference:") else module_of(kind)
+    path = read_table("lists.yaml")["modules"].get(name, usual)
+    members = vars(importlib.import_module(f"prims.impls.{path}")).values()
+    named = {getattr(cls, "kind", None): cls for cls in members if _is_impl(cls) and getattr(cls, "name", "") == name}
+    return (named.get(kind) or type(named[None].__name__, (named[None],), {"kind": kind}))()
 
 
 def _plugin(cls: type[Impl]) -> Candidate:
@@ -195,8 +187,6 @@ def _is_impl(value: object) -> bool:
 
 
 def _check(cls: Any) -> None:
-    from prims.kinds.catalog import is_kind, kind_names
-
     if not _is_impl(cls):
         raise TypeError(f"{cls!r} is not a subclass of prims.Impl")
     name, kind = getattr(cls, "name", None), getattr(cls, "kind", "")

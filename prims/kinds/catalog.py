@@ -32,6 +32,11 @@ def is_kind(name: object) -> bool:
     return name in tuple(_MODULES) or name in kind_names()
 
 
+def module_of(name: str) -> str:
+    """The module of a built-in kind within prims.kinds, as in "stencil.lrn"."""
+    return _MODULES.get(name, name).removeprefix("prims.kinds.")
+
+
 def kind_class(name: str) -> type[Operation]:
     """The descriptor class of a kind."""
     if name in _MODULES:

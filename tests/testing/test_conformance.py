@@ -8,7 +8,6 @@ from prims import MemoryDesc as Desc
 from prims import testing
 from prims.dispatch import registry
 from prims.impls.reference.base import Reference
-from prims.impls.reference.matmul import Matmul as ReferenceMatmul
 from prims.kinds import catalog
 from prims.kinds.operation import forward_table
 
@@ -64,7 +63,8 @@ def test_a_plugin_that_ignores_padding_fails():
 
 
 def test_a_built_in_implementation_can_be_checked():
-    assert len(testing.check_impl(ReferenceMatmul, count=2)) > 2
+    reference = registry.find("matmul", "forward_inference", "reference:matmul")
+    assert len(testing.check_impl(type(reference), count=2)) > 2
 
 
 @pytest.mark.parametrize("kind", catalog.BUILT_IN)

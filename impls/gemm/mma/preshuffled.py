@@ -1,11 +1,12 @@
 """Matmul on preshuffled weights, which are stored as MFMA fragments and go straight to registers."""
 
+import itertools
 from collections.abc import Iterator
 
 import prims
 
 from .contraction import Contraction, OperandView, Phase
-from .examples import Example, preshuffled
+from .examples import Example
 from .launches import OperandPath, is_ragged
 from .layout import UNIT, Mode, Operand, SubMode
 from .matmul import matmul_contraction
@@ -39,4 +40,9 @@ class Preshuffled(ContractionImpl):
         return "padding" if is_ragged(path.phases[0], tile, tile_k) else "default"
 
     def examples(self, target: prims.Target) -> Iterator[Example]:
-        return preshuffled(target)
+        """Whole and ragged tiles for both widths of MFMA, with a scale for each row and each column."""
+        attr = prims.Attr(scales={"src": prims.Scale(axes=(0,)), "weights": prims.Scale(axes=(1,))})
+        for name in [names[0] for names in target.features.mma_types if names[0] not in ("f32", "f64", "s8")]:
+            for size, (n, k) in itertools.product(SIZES, [(256, 512), (264, 528)]):
+                src = prims.MemoryDesc((2**17, k), name)
+                yield prims.Matmul(src, prims.MemoryDesc((k, n), name, packed_tag(src.dtype, size))), attr
