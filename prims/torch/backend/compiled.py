@@ -38,7 +38,8 @@ class Compiled:
         self.graph, self._boxed_call = graph, True  # AOTAutograd then passes one list, which we may empty
         fakes = [node.meta.get("val") for node in graph.module.graph.find_nodes(op="placeholder")]
         tensors = [i for i, fake in enumerate(fakes) if isinstance(fake, Tensor) and is_strided(fake)]
-        self._tensors, self._lock, self._versions = _picker(tensors), threading.RLock(), WeakIdKeyDictionary()
+        self._positions, self._tensors = tensors, _picker(tensors)
+        self._lock, self._versions = threading.RLock(), WeakIdKeyDictionary()
         self._sizes = (
             (operator.pos, [i for i, fake in enumerate(fakes) if is_symbolic(fake)]),
             (Tensor.size, [i for i in tensors if free_symbols(fakes[i])]),
@@ -55,6 +56,10 @@ class Compiled:
             if variant.guards.check(*tensors):
                 return variant.program
         with self._lock, torch.no_grad(), torch._C._DisableAutocast():
+            if not all(isinstance(each, Tensor) for each in tensors):  # the token that orders effects may be None
+                self._positions = [i for i in self._positions if isinstance(args[i], Tensor)]
+                self._tensors = _picker(self._positions)
+                return self.program(args)
             if self._thaw(args):
                 return self.program(args)
             program, layouts = self._find(signature, args)

@@ -44,7 +44,7 @@ class Sizes:
 
     def __init__(self, placeholders: Sequence[Node], args: Sequence[Any]) -> None:
         pairs = [(node.meta.get("val"), arg) for node, arg in zip(placeholders, args, strict=True)]
-        tensors = [(fake, arg) for fake, arg in pairs if isinstance(fake, torch.Tensor) and is_strided(fake)]
+        tensors = [(fake, arg) for fake, arg in pairs if isinstance(arg, torch.Tensor) and is_strided(arg)]
         # Strides come last, since a saved tensor's may differ from the traced ones.
         for read in (torch.Tensor.size, torch.Tensor.stride, lambda tensor: [tensor.storage_offset()]):
             pairs += [pair for fake, arg in tensors for pair in zip(read(fake), read(arg), strict=True)]

@@ -163,7 +163,7 @@ class Partitioner:
 
 
 def _check_traced_for(given: Any, fake: Any, sizes: Sizes) -> None:
-    if isinstance(fake, Tensor) and is_strided(fake):
+    if isinstance(given, Tensor) and is_strided(given):
         traced = tuple(map(sizes.number, fake.shape)), fake.dtype, fake.device
         if (found := (tuple(given.shape), given.dtype, given.device)) != traced:
             raise InvalidArguments(
