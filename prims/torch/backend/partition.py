@@ -127,7 +127,8 @@ class Partitioner:
 
     def _leave(self, node: fx.Node, reason: str) -> None:
         computed = self._tracer.computed
-        if parent_of(node) is not None and base_of(node) not in computed:
+        is_view = parent_of(node) is not None and node.target != aten.copy_.default
+        if is_view and base_of(node) not in computed:
             return  # it is taken when something needs it
         blanks = [each for each in node.all_input_nodes[: node.target in _DRAW_LIKE] if base_of(each) in computed]
         read = [each for each in node.all_input_nodes if each not in blanks]
@@ -136,7 +137,7 @@ class Partitioner:
         if may_write or self._tracer.writes_inputs or any(base_of(each) in computed for each in read):
             self._close()
         self._writer.add(node, blanks)
-        if tensors_of(node) and parent_of(node) is None and node.target is not operator.getitem:
+        if tensors_of(node) and not is_view and node.target is not operator.getitem:
             self._left.append(Left(str(node.target), reason, is_replayed=False))
 
     def _open(self) -> None:

@@ -40,6 +40,8 @@ class ProgramWriter:
     def value(self, node: fx.Node) -> Any:
         if node in self._constants and not tensors_of(node):
             return self._constants.value(node)
+        if node.target == aten.copy_.default:  # the write has been made, and must not be again
+            return self.value(node.all_input_nodes[0])
         if node not in self._values:
             is_fill = node.target in FILLS and node in self._constants
             self._values[node] = self.full(*self._constants.fill(node)) if is_fill else self._copy(node, {})

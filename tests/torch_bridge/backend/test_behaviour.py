@@ -172,6 +172,27 @@ def test_inputs_are_mutated_and_results_alias_as_in_eager(device):
     assert_close(*caches)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_an_input_is_written_exactly_once(device, dtype, is_returned):
+    def function(state, x):
+        written = state.contiguous().copy_(x * 2 + state.to(x.dtype))
+        return written if is_returned else x + 1
+
+    states, x = [torch.ones(4, device=device).to(dtype) for _ in range(2)], torch.ones(4, device=device)
+    x = x.to(dtype) if dtype.is_complex else x
+    compiled(function)(states[0], x), function(states[1], x)
+    assert_close(*[state.to(x.dtype) for state in states])
+
+
+def test_an_operator_with_an_effect(device):
+    def function(x):
+        return torch.linalg.inv(x * 2).sin()  # it raises if the matrix is singular
+
+    x = randn(device, 3, 3, requires_grad=True)
+    assert_close(*[(y := run(x), torch.autograd.grad(y.sum(), x)) for run in (compiled(function), function)])
+
+
 def test_results_have_eagers_strides(device):
     model, x = network(device)[:3].eval(), randn(device, 2, 3, 8, 8)
     for layout in (torch.contiguous_format, torch.channels_last):
