@@ -10,6 +10,7 @@ import prims
 from prims import codegen
 from prims.codegen import ABSENT, holds_vectors
 from prims.kinds.attr import Quantization
+from prims.kinds.gemm.matmul import k_major
 from prims.kinds.gemm.projection import Projection
 from prims.memory import dtypes
 from prims.runtime.tensor_map import MapLayout
@@ -28,6 +29,7 @@ _ATOM_BYTES = 128  # of one column, in a swizzle atom
 _MIN_GROUP = 32  # weights, which one piece of 16 bytes may hold
 _MIN_STAGES = 3
 _LEAN_BYTES = 15 * KIB
+_UPCOMING_BYTES, _PIECE_BYTES = 12 * KIB * KIB, 8 * KIB
 _PACING = {"interval": 1200, "ahead": 12, "last": 4}  # the kernel's struct `Pacing`
 
 
@@ -74,6 +76,7 @@ class StreamedProjection(prims.Impl):
             "Activation": _activation(op),
             "Epilogue": problem.epilogue(),
             "pacing": ints(list(_PACING.values())),
+            "upcoming": _upcoming(descs.get("upcoming"), min(tiles, target.sm_count)),
         }
         constants: dict[str, codegen.Constant] = {**tokens, **form.constants(), "Token": src.dtype, "kRows": held_rows}
         constants |= {"kNormalizes": op.eps is not None, "kStages": stages, "kIsSettled": op.is_settled}
@@ -147,6 +150,17 @@ def _stages(op: Projection, target: prims.Target, other_bytes: int, stage_bytes:
     half = shared_bytes_per_block(target, 2) - other_bytes
     lean = (op.weights.dtype.bits == 4) * (-_LEAN_BYTES if op.eps is None else _LEAN_BYTES)
     return max((half + lean) // stage_bytes, min(half // stage_bytes, _MIN_STAGES))
+
+
+def _upcoming(desc: prims.MemoryDesc | None, blocks: int) -> prims.Struct:
+    """The struct `Upcoming`: the last columns, which their own kernel has no time to fetch ahead."""
+    size = 0
+    if desc and desc in (k_major(desc), prims.MemoryDesc(desc.dims, desc.dtype)):
+        size = desc.size * desc.dtype.bits // 8
+    pieces = min(size, _UPCOMING_BYTES) // (blocks * _PIECE_BYTES)
+    start = (size - pieces * blocks * _PIECE_BYTES) // VECTOR_BYTES * VECTOR_BYTES
+    first = prims.Arg("upcoming", VECTOR_BYTES, start) if pieces else numpy.int64(0)
+    return prims.Struct((first, ints([pieces, _PIECE_BYTES])))
 
 
 def _in_vectors(problem: codegen.Problem, name: str) -> codegen.Piece:

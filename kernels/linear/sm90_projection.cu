@@ -114,6 +114,18 @@ PRIMS_INLINE void produce(const Weights& weights, Pipeline pipeline, u32 values,
     let_next_kernel_start();
 }
 
+// A later kernel's weights, for DRAM to read while the short kernels that come next run.
+struct Upcoming {
+    const u8* first;
+    u32 pieces, piece_bytes;  // of each block
+
+    PRIMS_INLINE void prefetch(Barrier woken) const {
+        woken.wait(0);
+#pragma unroll 1
+        for (u32 i = 0; i < pieces; ++i) prefetch_bulk(first + (i * gridDim.x + blockIdx.x) * piece_bytes, piece_bytes);
+    }
+};
+
 // Adds a warp's share of a stage. `values` is its half's, and `totals` are the lane's first.
 PRIMS_INLINE void accumulate(Sums& acc, const WarpShare& share, const u8* values, const f32* totals, u32 column) {
 #pragma unroll
@@ -135,7 +147,7 @@ PRIMS_INLINE f32 combined(const Gate& activation, f32 first, f32 second) {
 
 extern "C" __global__ void __launch_bounds__(kConsumers + kLanes, 2)
 prims_projection(PRIMS_GRID_CONSTANT Weights weights, Tokens tokens, Activation activation, Epilogue epilogue,
-                 Pacing pacing) {
+                 Pacing pacing, Upcoming upcoming) {
     // Shared memory: the stages, their scales and zero points, the barriers, the tokens.
     extern __shared__ __align__(1024) u8 shared[];
     constexpr int kBarriersAt = Pipeline::kBytes + kStages * 2 * kValueBytes;
@@ -148,7 +160,7 @@ prims_projection(PRIMS_GRID_CONSTANT Weights weights, Tokens tokens, Activation 
     if (warp == kWarps) pipeline.init(kWarps);
     sync_block();
     if (warp == kWarps) {
-        if (elect_one()) produce(weights, pipeline, base + Pipeline::kBytes, pacing, woken);
+        if (elect_one()) produce(weights, pipeline, base + Pipeline::kBytes, pacing, woken), upcoming.prefetch(woken);
         return;
     }
 

@@ -64,6 +64,17 @@ def test_weights_are_read_early_only_behind_a_projection_and_if_the_graph_does_n
     assert [pd.op.is_settled for pd in steps if pd.op.kind == "projection"] == [False, True, False]
 
 
+def test_the_projection_before_an_attention_fetches_for_a_later_one(sm90_engine, monkeypatch):
+    def layer(x, query, cache, output, up):
+        return ops.sdpa((x @ query).reshape(1, 1, 1, 64), cache, cache).reshape(1, 64) @ output @ up.T
+
+    monkeypatch.setattr("prims.impls.linear.projection._PIECE_BYTES", 256)
+    arrays = normal(1, 64), normal(64, 64).T, normal(1, 1, 5, 64), normal(64, 64).T, normal(200, 64)
+    assert kinds(sm90_engine, layer, *arrays) == ["projection", "sdpa", "projection", "projection"]
+    steps = prims.jit(layer, engine=sm90_engine).primitive_desc(*arrays).plan.schedule.steps
+    assert steps[0].pd.op.upcoming.dims == (200, 64)
+
+
 @pytest.mark.parametrize(("rows", "target"), [(9, "sm_90a"), (1, "gfx942")])
 def test_other_sizes_and_targets_keep_their_kernels(rows, target):
     names = {"x": (rows, 64), "scale": (64,), "gate": (128, 64), "up": (128, 64), "down": (64, 128)}

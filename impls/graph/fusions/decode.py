@@ -33,6 +33,19 @@ class Projections(Fusion):
             is_product = node.op.kind in ("matmul", "gated_mlp") and node in graph
             if (is_product and _project(graph, node, is_later)) or is_later:
                 later.update(node.outputs.values())
+        _bridge_gaps(graph)
+
+
+def _bridge_gaps(graph: Rewriter) -> None:
+    """DRAM would idle during the attention that follows a projection, so that one fetches weights for a later one."""
+    projections = [node for node in graph.nodes() if isinstance(node.op, Projection)]
+    for node, *later in zip(projections, projections[1:], projections[2:], strict=False):
+        weights = unviewed(graph, max((each.inputs["weights"] for each in later), key=lambda v: v.desc.size), Permute)
+        feeder = graph.producer(unviewed(graph, later[0].inputs["src"], Reshape))
+        if feeder and feeder.op.kind == "sdpa" and not (graph.producer(weights) or graph.is_constant(weights)):
+            assert isinstance(node.op, Projection)
+            op = node.op.replace(upcoming=weights.desc)
+            graph.replace([node], [Node(op, node.attr, {**node.inputs, "upcoming": weights}, node.outputs)])
 
 
 def _project(graph: Rewriter, node: Node, is_later: bool) -> bool:

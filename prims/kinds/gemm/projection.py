@@ -19,6 +19,7 @@ class Projection(MatrixProduct):
 
     x is src, or with `eps` its RMS norm times `norm_scale`, rounded to the type of src. `is_settled` promises that
     no kernel which may still be running writes the weights, so that they can be read before the wait of PDL.
+    `upcoming` is a later product's weights, of which a kernel may bring some into L2. The result does not depend on it.
     """
 
     kind = "projection"
@@ -29,6 +30,7 @@ class Projection(MatrixProduct):
         Argument("weights_gate", optional=True),
         Argument("norm_scale", optional=True, quantizable=False),
         Argument("bias", optional=True, quantizable=False),
+        Argument("upcoming", optional=True, quantizable=False),
         Argument("dst", is_output=True),
     )
 
@@ -37,6 +39,7 @@ class Projection(MatrixProduct):
     weights_gate: MemoryDesc | None
     norm_scale: MemoryDesc | None
     bias: MemoryDesc | None
+    upcoming: MemoryDesc | None
     eps: float | None
     activation: str
     is_settled: bool
@@ -50,6 +53,7 @@ class Projection(MatrixProduct):
         *,
         weights_gate: MemoryDesc | None = None,
         norm_scale: MemoryDesc | None = None,
+        upcoming: MemoryDesc | None = None,
         eps: float | None = None,
         activation: str = "swish",
         is_settled: bool = False,
@@ -60,7 +64,7 @@ class Projection(MatrixProduct):
         if tensor("weights", weights).ndim != 2 or (norm_scale and eps is None):
             raise InvalidArguments("a projection needs a matrix of weights, and eps if it has a norm_scale")
         self._set(prop=self._prop(prop), src=tensor("src", src), weights=weights)
-        self._set(is_settled=flag("is_settled", is_settled))
+        self._set(is_settled=flag("is_settled", is_settled), upcoming=upcoming and tensor("upcoming", upcoming))
         self._set(weights_gate=weights_gate and given_or("weights_gate", weights_gate, weights))
         self._set(norm_scale=norm_scale and given_or("norm_scale", norm_scale, MemoryDesc(src.dims[-1:], src.dtype)))
         self._set(
@@ -101,7 +105,7 @@ class Projection(MatrixProduct):
 
     def default_layout(self, name: str, known: Mapping[str, MemoryDesc]) -> MemoryDesc:
         desc = self.tensors()[name]
-        return k_major(desc) if name in self.matrices else MemoryDesc(desc.dims, desc.dtype)
+        return k_major(desc) if name in (*self.matrices, "upcoming") else MemoryDesc(desc.dims, desc.dtype)
 
     def operation_count(self) -> int:
         return len(self.matrices) * super().operation_count()

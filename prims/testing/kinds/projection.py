@@ -26,7 +26,7 @@ class ProjectionRule(MatmulRule):
 
     def datasets(self) -> list[dict[str, Data]]:
         data = MatmulRule(Matmul(self.op.src, self.op.weights, dst=self.op.dst), self.attr).datasets()[0]
-        return [data | {"weights_gate": data["weights"], "norm_scale": data["src"]}]
+        return [data | {"weights_gate": data["weights"], "upcoming": data["weights"], "norm_scale": data["src"]}]
 
     def resized(self, descs: Mapping[str, MemoryDesc]) -> Any:
         return self.op.replace(**{**descs, "bias": None, "dst_dtype": None})
