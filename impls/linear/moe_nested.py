@@ -43,13 +43,7 @@ class _SortedTokens:
     def __init__(self, builder: PlanBuilder, routing: Routing) -> None:
         outer, self._builder, self._routing = builder.outer, builder, routing
         view, desc = as_matrix(outer, "src"), outer.descs["src"]
-        matrix = view.of(desc)
-        if matrix.dims[0] == 1 and matrix.is_plain and matrix.dtype.bits == 16:  # one token is every row
-            self.values = TensorView(prims.Arg("src"), matrix).restrided(
-                [(routing.rows, 0), (matrix.dims[1], matrix.strides[1])]
-            )
-        else:
-            self.values = self._gathered("src", matrix)
+        self.values = self._gathered("src", view.of(desc))
         self._forms = {}
         self._places: dict[str, prims.Arg | prims.Scratch] = {}
         for field in ("scales", "zero_points"):
