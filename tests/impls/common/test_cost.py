@@ -7,6 +7,7 @@ import numpy
 import pytest
 
 from prims import Target
+from prims.dispatch import cost_model
 from prims.impls.common import cost, hardware
 
 
@@ -32,7 +33,7 @@ def test_overlapping_limits_cost_between_the_longest_and_their_sum():
 
 
 def test_rank_is_stable_and_drops_what_does_not_fit(monkeypatch):
-    monkeypatch.setattr(cost, "read_table", {"costs.yaml": {"row": {"launch": 2.0, "sizes": [1, 2]}}}.get)
+    monkeypatch.setattr(cost_model, "read_table", {"costs.yaml": {"row": {"launch": 2.0, "sizes": [1, 2]}}}.get)
     model = cost.CostModel("costs.yaml", Costs)
     candidates = [Candidate("z", 2), Candidate("huge", math.inf), Candidate("a", 2), Candidate("best", 1)]
     ranked = model.rank(candidates, lambda candidate, costs: candidate.launches * costs.launch, "row")
