@@ -17,11 +17,11 @@ from .stages import relocated
 _MIDDLE = "middle"
 _HEADERS = ("arch/mma_atoms.cuh",)
 _TYPES = ("f32", "f16", "bf16", "s8", "u8")
-_MMA_SIZE = 16
+_THREADS, _MMA_SIZE = 256, 16
 _MAX_ROW_BYTES = 512  # of src. With a longer K, the tiles that shared memory holds are mostly halo
-_LIGHT_ROW_BYTES = 128
-_CACHED_BYTES = 3 * 2**16  # of L2 for each SM: half of what an H100 has, since each half keeps its own copies
-_WAVES = 1
+# On an H100, the suite `pointwise_depthwise` gains by fusing up to so many inputs, from so much middle for each SM on.
+_FEW_INPUTS, _CACHED_BYTES = 32, 2**17
+_MAX_CHUNKS = 4  # that share one load of src
 _MAX_TAPS = 49
 _TILES = ((16, 16), (8, 16), (8, 8), (4, 8), (4, 4))
 _CHANNELS = (64, 48, 32)
@@ -62,11 +62,9 @@ class Nested(OneByOne):
 
 
 class BlockShape(NamedTuple):
-    threads: int
     resident: int  # blocks of an SM
     run: int  # channels of a thread, which holds the taps of each
     patch: tuple[int, int]
-    chunks: int = 4  # the most that share one load of src
 
 
 class Tiling(NamedTuple):
@@ -95,7 +93,7 @@ class Fused(Instanced):
         (images, inputs, *sizes), (_, channels, *outputs), filter = op.src.dims, op.dst.dims, layers[1].op.filter
         atom = atom_for(op.src.dtype, op.weights.dtype, inputs, attr, target)
         pitch = round_up(inputs * op.src.dtype.itemsize, 64 if atom.family == "xdl" else 32) + VECTOR_BYTES
-        threads, resident, run, patch, _ = shape = self.block_shape(op)
+        resident, run, patch = shape = _block_shape(op)
 
         vectors, names = codegen.Runs(1, VECTOR_BYTES // op.src.dtype.itemsize), {**layers[0].names, "dst": "dst"}
         pieces = {
@@ -110,7 +108,7 @@ class Fused(Instanced):
         }
         spelling = atom.spelling(op.src.dtype, op.weights.dtype, _MMA_SIZE)
         constants: dict[str, codegen.Constant] = {"Atom": codegen.Piece(spelling, prims.Struct(()), _HEADERS)}
-        constants |= {"Middle": op.middle_dtype, "kThreads": threads, "kRun": run, "kBlocksPerSm": resident}
+        constants |= {"Middle": op.middle_dtype, "kThreads": _THREADS, "kRun": run, "kBlocksPerSm": resident}
         for name, pair in (("kFilter", filter), ("kStride", op.stride), ("kPatch", patch)):
             constants |= {f"{name}H": pair[0], f"{name}W": pair[1]}
         # A misaligned pointer falls back to the two convolutions, which may take no more scratchpad than this has.
@@ -125,17 +123,13 @@ class Fused(Instanced):
                 "composite/pointwise_depthwise.cu",
                 "pointwise_depthwise",
                 blocks,
-                threads,
+                _THREADS,
                 parameters | {"sizes": ints([*words, pitch, *divisors(*tiling.counts, *inner)])},
-                constants | {"kChannels": tiling.channels},
+                constants | {"kChannels": tiling.channels, "kSharesSrc": resident == 2},
                 shared_bytes=tiling.shared_bytes,
                 early_start=target.starts_early,
             )
             yield prims.Plan([launch], descs, reserved, tiling.name)
-
-    def block_shape(self, op: prims.PointwiseDepthwise) -> BlockShape:
-        taps = math.prod(op.depthwise_weights.dims[2:])
-        return BlockShape(256, 2, 4 if taps <= 9 else 2 if taps <= 25 else 1, (4, 2) if op.stride == (1, 1) else (2, 2))
 
     def examples(self, target: prims.Target) -> Iterator[tuple[prims.Operation, prims.Attr]]:
         for dtype, taps, stride in (("f16", 3, 1), ("f16", 5, 2), ("s8", 3, 2), ("f16", 7, 1)):
@@ -166,19 +160,31 @@ def _require_supported(
     prims.require(is_small, "it takes up to {} taps and a stride of 2, not {} and {}", _MAX_TAPS, filter, op.stride)
 
 
+def _block_shape(op: prims.PointwiseDepthwise) -> BlockShape:
+    """A stride wants the larger tiles of two blocks, and a larger filter their registers."""
+    taps, is_dense = math.prod(op.depthwise_weights.dims[2:]), op.stride == (1, 1)
+    if taps <= 9:
+        return BlockShape(3 if is_dense else 2, 4, (2, 2))
+    return BlockShape(2, 2 if taps <= 25 else 1, (4, 2) if is_dense else (2, 2))
+
+
 def _tilings(op: prims.PointwiseDepthwise, shape: BlockShape, pitch: int, target: prims.Target) -> list[Tiling]:
     """First the largest tile that leaves room for an SM's blocks, and gives every SM one."""
     (images, channels, *outputs), filter = op.dst.dims, op.depthwise_weights.dims[2:]
+    room = target.shared_bytes // shape.resident - 1024
 
     def tiling(chunk: int, most: tuple[int, int]) -> Tiling:
         counts = [ceil_div(size, limit) for size, limit in zip(outputs, most, strict=True)]
         sizes = [round_up(ceil_div(size, n), step) for size, n, step in zip(outputs, counts, shape.patch, strict=True)]
         height, width = ((size - 1) * step + taps for size, step, taps in zip(sizes, op.stride, filter, strict=True))
         pixels = round_up(height * width, _MMA_SIZE)
-        # Chunks share a block only while that leaves many waves of blocks.
         chunks, waves = ceil_div(channels, chunk), images * math.prod(counts) // (shape.resident * target.sm_count)
-        own = chunk * ceil_div(chunks, ceil_div(chunks, shape.chunks if waves >= _WAVES else 1))
-        nbytes = (4 * math.prod(filter) + pitch) * own + pixels * (pitch + chunk * op.middle_dtype.itemsize + 16)
+        # Chunks share a block only while that leaves it room and registers, and the grid several waves.
+        may_share = waves >= 2 and shape.resident == 2
+        for own in (chunk * ceil_div(chunks, ceil_div(chunks, _MAX_CHUNKS)), chunk)[0 if may_share else 1 :]:
+            nbytes = (4 * math.prod(filter) + pitch) * own + pixels * (pitch + chunk * op.middle_dtype.itemsize + 16)
+            if nbytes <= room:
+                break
         name = f"{most[0]}x{most[1]}x{chunk}"
         return Tiling(name, chunk, [*sizes, own], [ceil_div(channels, own), *counts[::-1]], width, pixels, nbytes)
 
@@ -186,7 +192,7 @@ def _tilings(op: prims.PointwiseDepthwise, shape: BlockShape, pitch: int, target
     found = [tiling(chunk, most) for chunk in chunks for most in _TILES]
     found = [each for each in found if each.shared_bytes <= target.shared_bytes]
     prims.require(found, "no tile fits in {} bytes of shared memory", target.shared_bytes)
-    fitting = [each for each in found if shape.resident * (each.shared_bytes + 1024) <= target.shared_bytes] or found
+    fitting = [each for each in found if each.shared_bytes <= room] or found
     fitting = [each for each in fitting if each.channels == fitting[0].channels]
     best = next((each for each in fitting if images * math.prod(each.counts) >= target.sm_count), fitting[-1])
     return [best, *[each for each in found if each is not best]]
@@ -196,7 +202,8 @@ def _gains_by_fusing(op: prims.PointwiseDepthwise, attr: prims.Attr, target: pri
     """The fused kernel is bound by its arithmetic, so it wins only where the middle would not stay in L2."""
     filter = op.depthwise_weights.dims[2:]
     middle_bytes = op.src.size // op.src.dims[1] * op.dst.dims[1] * op.middle_dtype.itemsize
-    is_light = op.src.dims[1] * op.src.dtype.itemsize <= _LIGHT_ROW_BYTES and math.prod(filter) <= 9
+    is_light = op.src.dims[1] <= _FEW_INPUTS and math.prod(filter) <= 9 * math.prod(op.stride)
+    is_light = is_light and op.middle_dtype.bits >= 16
     if middle_bytes < _CACHED_BYTES * target.sm_count or not is_light or Fused().why_not_on(target):
         return False
     try:

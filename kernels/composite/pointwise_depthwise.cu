@@ -5,7 +5,8 @@
 // with its taps in registers. Several blocks share an SM, so that one's loads overlap another's arithmetic.
 //
 // Generated: Src, Weights, Taps; First and Second, the epilogues; Atom; Middle, a type; kThreads, kBlocksPerSm;
-// kChannels; kRun; and for the rows (H) and the columns (W), kFilter, kStride and kPatch.
+// kChannels; kSharesSrc, unless a block has one chunk; kRun; and for the rows (H) and the columns (W),
+// kFilter, kStride and kPatch.
 #include "arch/mma_atoms.cuh"
 #include "common/divisor.cuh"
 #include "common/vector.cuh"
@@ -180,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, PRIMS_CUDA ? kBlocksPerSm
     }
     copies.wait<0>();
 
-    const int count = minimum(sizes.tile_channels, sizes.channels - tile.channel);
+    const int count = kSharesSrc ? minimum(sizes.tile_channels, sizes.channels - tile.channel) : 1;
 #pragma unroll 1
     for (int done = 0; done < count; done += kChannels, tile.channel += kChannels) {
         sync_block();

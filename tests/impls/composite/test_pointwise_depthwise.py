@@ -44,13 +44,13 @@ def test_the_rule_sees_padding_that_holds_the_first_bias():
 
 def test_a_large_middle_stays_on_chip_and_its_chunks_share_a_block():
     small, large = (
-        read_problems([f"{CHANNELS_LAST} --dt=f16 --attr-post-ops=dw:k3s1p1:f16 mb{n}ic8oc136ih{size}kh1"])[0].problem()
-        for n, size in ((300, 2), (300, 28))
+        read_problems([f"{CHANNELS_LAST} --dt=f16 --attr-post-ops=dw:k3s2p1:f16 mb{n}ic8oc136ih{size}kh1"])[0].problem()
+        for n, size in ((450, 2), (300, 28))
     )
     chosen = [prims.PrimitiveDesc(op, prims.Target.named("sm_90a"), attr).impl_name for op, attr in (small, large)]
     assert chosen == ["nested:pointwise_depthwise", Fused.name]
     pd = prims.PrimitiveDesc(small[0], "emulator:sm_80", small[1], impl=Fused.name)
-    assert next(pd.plan.launches()).grid in (300, (300,)) and testing.check(pd)
+    assert next(pd.plan.launches()).grid in (450, (450,)) and testing.check(pd)
 
 
 def test_a_misaligned_pointer_falls_back_to_two_convolutions():
