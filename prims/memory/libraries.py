@@ -57,6 +57,10 @@ class Library(ABC):
         """The address, and a token that is equal for arrays whose `inspect` differs in nothing else: a tuple that
         starts with the shape and the strides. Runs for every argument of every execution, so it must be cheap."""
 
+    def expressions(self, array: Any) -> tuple[str, ...]:
+        """Those of `EXPRESSIONS` that can tell another array from this one."""
+        return self.EXPRESSIONS
+
     def address(self, array: Any) -> int:
         return self.probe(array)[0]
 
@@ -232,7 +236,7 @@ class CuPy(Library):
 
 class PyTorch(Library):
     name = "PyTorch"
-    EXPRESSIONS = "x.data_ptr()", "x.shape", "x.stride()", "x.dtype", "x.is_neg()", "x.is_conj()", "x.requires_grad"
+    EXPRESSIONS = "x.data_ptr()", "x.shape", "x.stride()", "x.dtype", "x.is_neg()", "x.requires_grad", "x.is_conj()"
 
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
@@ -240,6 +244,9 @@ class PyTorch(Library):
     @staticmethod
     def probe(x: Any) -> tuple[int, Hashable]:
         return x.data_ptr(), (x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), x.is_conj(), x.requires_grad)
+
+    def expressions(self, array: Any) -> tuple[str, ...]:
+        return self.EXPRESSIONS if array.is_complex() else self.EXPRESSIONS[:-1]
 
     def address(self, array: Any) -> int:
         return array.data_ptr()

@@ -22,7 +22,7 @@ def matcher(arguments: Mapping[str, Any]) -> Matcher:
 
 def _expressions(value: Any) -> tuple[str, ...]:
     library = library_of(value)
-    return _MEMORY if isinstance(value, Memory) else (library and library.EXPRESSIONS) or _OTHER
+    return _MEMORY if isinstance(value, Memory) else (library and library.expressions(value)) or _OTHER
 
 
 @functools.lru_cache(maxsize=256)
