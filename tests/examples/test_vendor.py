@@ -188,6 +188,8 @@ def test_it_declines_on_the_cpu(vendor, op, attr, reason):
     "op, reason",
     [
         (prims.Convolution(D((1, 8, 9, 9), "f32"), D((8, 8, 3, 3), "f32")), "Winograd"),
+        (prims.Deconvolution(D((1, 8, 9, 9), "f16", "nhwc"), D((8, 8, 3, 3)), stride=2), "whole strides"),
+        (prims.Convolution(D((1, 16, 9, 9), "f16", "nhwc"), D((16, 8, 3, 3)), groups=2), "for groups"),
         (prims.Convolution(D((1, 8, 9, 9)), D((8, 8, 1, 1)), D((8,))), "round to 16 bits before the bias"),
         (prims.Sdpa(*[D((1, 2, 64, 64))] * 3, window_size=(8, 0)), "windows"),
         (prims.Sdpa(*[D((1, 2, 64, 64))] * 3, scale=-1.0), "must be positive"),
@@ -250,7 +252,7 @@ def test_switches_are_strict_for_the_call_and_then_as_they_were(vendor, loose_su
     with torch.backends.flags(fp32_precision="tf32"):
         before = state()
         with ThreadPoolExecutor(4) as pool:
-            calls = [pool.submit(switches.run_strictly, needed, fail) for _ in range(64)]
+            calls = [pool.submit(switches.strictly(needed, fail)) for _ in range(64)]
         assert {type(call.exception()) for call in calls} == {KeyError} and state() == before
     assert torch.backends.cuda.matmul.fp32_precision == "none"  # it still follows the general switch
 
@@ -302,7 +304,7 @@ def gpu_problems():
         image, filters = D((4, 64, 20, 20), dtype, "nhwc"), D((32, 64, 3, 3), dtype, "any")
         for prop in ("forward_inference", "backward_data", "backward_weights"):
             yield Problem(prims.Convolution(image, filters, padding=1, stride=1 + (dtype == "f32"), prop=prop), Attr())
-        yield Problem(prims.Deconvolution(image, filters, stride=2), Attr([RELU]))
+        yield Problem(prims.Deconvolution(image, filters, padding=1), Attr([RELU]))
         yield Problem(prims.Matmul(D((16, 32768), dtype), D((32768, 16), dtype)), Attr())  # it invites split-K
         yield Problem(prims.Matmul(D((3, 130, 520), dtype), D((520, 264), dtype), D((264,), dtype)), Attr([RELU]))
         yield Problem(prims.Matmul(D((256, 32), dtype, "ba"), D((32, 72), dtype), D((256, 1), dtype)), Attr())

@@ -44,8 +44,17 @@ def _on_gpu(op: Any, attr: prims.Attr, descs: Mapping[str, MemoryDesc]) -> None:
     is_narrow = types.pop().bits == 16
     has_epilogue = "bias" in descs or op.blend != (1, 0) or attr.post_ops not in ((), (RELU,))
     require(not (is_narrow and has_epilogue), "PyTorch would round to 16 bits before the bias, alpha or post-ops")
-    if op.kind != "sdpa" and max(op.filter) > 1 and max(op.stride) == 1:
-        is_implicit_gemm = is_narrow and descs[op.factors[0]].axis_order[-1] == 1
+    if op.kind != "sdpa":
+        _keeps_nan_in_place(op, is_narrow and descs[op.factors[0]].axis_order[-1] == 1)
+
+
+def _keeps_nan_in_place(op: Any, is_implicit_gemm: bool) -> None:
+    """A kernel that pads the filter with zeros, or that transforms tiles, carries a NaN to results that lack it."""
+    is_scattering = op.is_forward if op.is_transposed else op.prop == "backward_data"
+    require(max(op.stride) == 1 or not is_scattering, "cuDNN pads the filter to whole strides, and so spreads a NaN")
+    is_whole = op.groups == 1 and op.src.dims[1] % 8 == op.dst.dims[1] % 8 == 0
+    require(is_whole, "cuDNN may pad the filter for groups or odd channels, and so spread a NaN")
+    if max(op.filter) > 1 and max(op.stride) == 1:
         require(is_implicit_gemm, "unless it is 16-bit and channels-last, Winograd or an FFT may run, and spread a NaN")
 
 

@@ -37,21 +37,25 @@ def needed(kind: str, dtype: prims.DType, target: prims.Target) -> list[Switch]:
     return found + [_flag("cublas_allow_fp16_accumulation", False)] * (dtype.name == "f16")
 
 
-def run_strictly(switches: Sequence[Switch], work: Callable[[], object]) -> None:
-    with _lock:  # or this thread could take another's setting for the user's
-        loose = []
-        for get, put, strict in switches:
+def strictly(switches: Sequence[Switch], work: Callable[[], object]) -> Callable[[], object]:
+    """`work`, with each of the switches strict."""
+    for switch in switches:
+        work = _under(*switch, work)
+    return work
+
+
+def _under(get: Callable[[], Any], put: Callable[[Any], None], strict: tuple, work: Callable[[], object]) -> Any:
+    def run() -> object:
+        with _lock:  # or this thread could take another's setting for the user's
             if (value := get()) not in strict:
-                loose.append((put, value))
                 put(strict[0])
-        if loose:
-            try:
-                work()
-            finally:
-                for put, value in loose:
+                try:
+                    return work()
+                finally:
                     put(value)
-            return
-    work()
+        return work()
+
+    return run
 
 
 def _flag(name: str, strict: bool) -> Switch:
