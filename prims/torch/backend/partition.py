@@ -107,6 +107,8 @@ class Partitioner:
             # A segment allocates all its gradients before it frees any saved tensor.
             if self._pass.is_backward and node.target in _PRODUCTS and self._returned_bytes > self._most_bytes:
                 self._close()
+            if node.target == aten.copy_.default and node.args[0] in self._tracer.aliased:
+                self._close()  # what a graph writes may overlap none of its other arguments
             try:
                 self._lower(node)
             except Declined as refusal:

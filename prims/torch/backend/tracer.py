@@ -19,7 +19,7 @@ from prims.memory import MemoryDesc, as_dtype
 from prims.torch._operator import OPERATORS
 from prims.torch.backend import fallback
 from prims.torch.backend.constants import FILLS, Constants, full
-from prims.torch.backend.edits import parent_of
+from prims.torch.backend.edits import base_of, parent_of
 from prims.torch.backend.layouts import DTYPES, Layout, Sizes, UnknownSize, is_describable, tensors_of, unexpanded
 from prims.torch.backend.lowering import LOWERINGS, PAIRED, Context
 from prims.torch.backend.lowering.operators import inline
@@ -50,6 +50,7 @@ class SegmentTracer(Tracer):
             device,
         )
         self.computed: dict[fx.Node, None] = {}  # the nodes that have memory of their own here
+        self.aliased: set[fx.Node] = set()  # the bases of the operands that are views, which PyTorch has taken
         self._values: dict[fx.Node, Any] = {}
         self._inputs: list[tuple[fx.Node, Storage, Value]] = []  # each operand, with its value on entry
 
@@ -150,6 +151,7 @@ class SegmentTracer(Tracer):
             view: Any = node.args[0] if node.target is operator.getitem else node
             if view.target in LOWERINGS and self._lowers(view):  # again here, since its base may have any layout
                 return self._values[node]
+            self.aliased.add(base_of(node))
         operand, layout = self._writer.operand(node, self._device)
         return self._take(operand, layout.desc)
 

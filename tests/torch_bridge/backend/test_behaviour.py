@@ -185,6 +185,17 @@ def test_an_input_is_written_exactly_once(device, dtype, is_returned):
     assert_close(*[state.to(x.dtype) for state in states])
 
 
+def test_an_input_is_written_after_pytorch_took_a_view_of_it(device):
+    def function(x):
+        y = x * 2
+        z = (y @ y) * x.diagonal()
+        x.copy_(y)
+        return z
+
+    x = randn(device, 4, 4)
+    assert_close(*[(run(state := x.clone()), state) for run in (compiled(function), function)])
+
+
 def test_an_operator_with_an_effect(device):
     def function(x):
         return torch.linalg.inv(x * 2).sin()  # it raises if the matrix is singular
