@@ -173,6 +173,7 @@ def _differentiate(
 ) -> list:
     workspace, *inputs = ctx.saved_tensors
     diff_dst = inputs[0].new_zeros(ctx.shape) if diff_dst is None else diff_dst
+    diff_iter_c = diff_iter_c if ctx.cell == "lstm" else None  # a compiler gives the empty result a gradient too
     gradients = _backward(diff_dst, diff_iter, diff_iter_c, workspace, *inputs, ctx.cell)
     return [None if given is None else each for each, given in zip(gradients, inputs, strict=True)]
 

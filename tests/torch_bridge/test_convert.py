@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import prims.torch  # noqa: E402
+from prims.torch import recurrent  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::prims.torch.ConversionWarning")
 
@@ -180,6 +181,16 @@ def test_recurrent_modules(device, kind, options):
     packed = nn.utils.rnn.pack_sequence([x[:, 0], x[:3, 1]])
     with pytest.warns(prims.torch.ConversionWarning, match="the sequences are packed"):
         torch.testing.assert_close(converted(packed), model(packed))
+
+
+def test_a_grus_empty_cell_state_may_be_given_a_gradient(device, monkeypatch):
+    """As it is when torch.compile traces the backward pass."""
+    model, x = nn.GRU(4, 4).to(device, torch.float64), torch.randn(3, 2, 4).to(device, torch.float64)
+    expected = torch.autograd.grad(model(x)[0].sum(), model.weight_hh_l0)
+    forward, states = recurrent._forward, []
+    monkeypatch.setattr(recurrent, "_forward", lambda *args: states.append((found := forward(*args))[2]) or found)
+    y = prims.torch.convert(model)(x)[0]
+    torch.testing.assert_close(torch.autograd.grad(y.sum() + states[0].sum(), model.weight_hh_l0), expected)
 
 
 def test_a_transformers_fast_path_does_not_bypass_its_layers(device):

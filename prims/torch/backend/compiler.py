@@ -8,13 +8,15 @@ import torch
 from torch import fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch.utils.checkpoint import CheckpointPolicy
 
 from prims.errors import InvalidArguments, unknown
 from prims.runtime.engine import Engine
 from prims.torch.backend.compiled import Compiled
-from prims.torch.backend.constants import FILLS
+from prims.torch.backend.constants import FILLS, is_random
 from prims.torch.backend.layouts import tensors_of
 from prims.torch.backend.lowering import LOWERINGS
 from prims.torch.backend.pairing import pair
@@ -65,7 +67,8 @@ class Compiler:
     def _partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         self._visible = num_fwd_outputs
         self._pair(joint)
-        return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        with functorch_config.patch(activation_memory_budget=_budget_that_saves_draws(joint)):
+            return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
     def _inference(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         self._pair(module)
@@ -84,6 +87,19 @@ class Compiler:
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Compiled:
         name = "cpu" if self._device.type == "cpu" else f"gpu:{self._device.index}"
         return self._compiled(Pass(module, Engine(self._engine or name), self._device, **options))
+
+
+def _budget_that_saves_draws(joint: fx.GraphModule) -> float:
+    """To meet a memory budget the partitioner would draw again, and only in a checkpoint does it restore the generator.
+
+    So the other draws are marked to be saved. It ignores the marks under a budget of exactly 0.
+    """
+    budget, draws = functorch_config.activation_memory_budget, [node for node in joint.graph.nodes if is_random(node)]
+    if budget == 1 or not draws:
+        return budget
+    for node in draws:
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    return budget or 1e-9
 
 
 def _weights(module: fx.GraphModule) -> list[int]:

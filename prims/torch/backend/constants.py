@@ -27,12 +27,15 @@ FILLS: dict[Any, Callable[[tuple], Any]] = {
 """The operators whose elements all have one value, and where to find it. A tensor argument lends only its shape."""
 
 
+def is_random(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
 def is_pure(node: Node) -> bool:
     """An operator of ATen's own whose results are a function of its arguments, and which does nothing else."""
     if not isinstance(target := node.target, torch._ops.OpOverload):
         return target is operator.getitem
-    is_random = torch.Tag.nondeterministic_seeded in target.tags
-    return target.namespace in ("aten", "prims") and not is_random and not target._schema.is_mutable
+    return target.namespace in ("aten", "prims") and not is_random(node) and not target._schema.is_mutable
 
 
 def full(layout: Layout, value: Any) -> torch.Tensor:

@@ -270,6 +270,14 @@ def test_attentions_dropout_drops_alike_in_both_passes(device, is_checkpointed):
     assert_close(torch.autograd.grad(probabilities, v, v.detach())[0], probabilities.mT)
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.05])
+def test_a_memory_budget_repeats_no_draw(device, budget):
+    x = torch.ones(16, 16, device=device, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        y = compiled(lambda x: functional.dropout(x, 0.5) * torch.rand_like(x))(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
 def test_a_relu_before_a_max_pool_is_not_saved(device):
     def pooled(x):
         return torch.nn.functional.max_pool2d(x.relu(), 3, 2, 1)
