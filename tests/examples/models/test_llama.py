@@ -63,8 +63,13 @@ def compare(example, model, peer, tolerance, prompts=PROMPTS, count=5):
     arrays = (batch.tokens for batch, _ in model.steps(prompts, count, example.Sampling()))
     assert list(example.on_host(arrays)) == tokens.T.tolist()
     for prompt, drawn, ours in zip(prompts, tokens.tolist(), logits, strict=True):
-        expected = peer(torch.tensor([prompt + drawn[:-1]])).logits[0, -count:].numpy()
-        assert numpy.linalg.norm(ours - expected) < tolerance * numpy.linalg.norm(expected)
+        routed = {"output_router_logits": True} if model.config.experts else {}
+        result = peer(torch.tensor([prompt + drawn[:-1]]), **routed)
+        expected, clear = result.logits[0, -count:].numpy(), numpy.ones(count, bool)
+        for scores in result.router_logits if routed else ():  # rounding may decide a near tie for another expert
+            second, third = scores[-count:].topk(3).values[:, 1:].T
+            clear &= (second - third > tolerance / 2).numpy()
+        assert numpy.linalg.norm((ours - expected)[clear]) < tolerance * numpy.linalg.norm(expected[clear])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
