@@ -14,6 +14,7 @@ from ..common.integers import ceil_div, ints, round_up
 RUN = 8  # kRun
 _TEAM = 8  # kTeam
 _LARGE_BLOCK = 512  # whose threads have registers enough
+_LARGEST_BLOCK = 1024
 _SHORT_ROW = 8192  # elements, which a small block summarizes sooner than another launch would
 _MAX_GRID = 2**21  # blocks along x. AMD counts their threads in 32 bits
 _MANTISSAS = {"bf16": 7, "f16": 10}
@@ -71,6 +72,8 @@ class Search:
     ) -> prims.Plan:
         """The segments depend on the length alone, so a row's result does not depend on the rest of its batch."""
         threads = BLOCK if self._length <= _SHORT_ROW and k <= BLOCK else _LARGE_BLOCK
+        if k > BLOCK and self._ordered.itemsize == 4:  # so many segments count that the passes are over the whole row
+            threads = _LARGEST_BLOCK
         segment = round_up(ceil_div(max(self._length, 1), threads), _TEAM * RUN)
         count, itemsize, early = ceil_div(self._length, segment), self._ordered.itemsize, self._target.starts_early
         shared: dict[str, codegen.Parameter] = {"Src": self._src, "Temperature": temperature}

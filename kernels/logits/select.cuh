@@ -48,7 +48,7 @@ struct Cut {
 // With `slack`, it may stop at a lower key, once no more than that weight lies between the two.
 template <class ForEach>
 PRIMS_INLINE Cut find_cut(Key low, Key high, u32 goal, u32 slack, ForEach for_each) {
-    constexpr int kOwn = 4, kBinBits = kThreads == 512 ? 11 : 10;
+    constexpr int kOwn = 4, kBinBits = kThreads == 1024 ? 12 : kThreads == 512 ? 11 : 10;
     static_assert(1 << kBinBits == kOwn * kThreads);
     u32* bins = dynamic_shared<u32>();
     while (low < high) {
