@@ -10,7 +10,6 @@ import prims
 from prims import codegen
 from prims.codegen import ABSENT, holds_vectors
 from prims.kinds.attr import Quantization
-from prims.kinds.gemm.matmul import k_major
 from prims.kinds.gemm.projection import Projection
 from prims.memory import dtypes
 from prims.runtime.tensor_map import MapLayout
@@ -155,7 +154,7 @@ def _stages(op: Projection, target: prims.Target, other_bytes: int, stage_bytes:
 def _upcoming(desc: prims.MemoryDesc | None, blocks: int) -> prims.Struct:
     """The struct `Upcoming`: the last columns, which their own kernel has no time to fetch ahead."""
     size = 0
-    if desc and desc in (k_major(desc), prims.MemoryDesc(desc.dims, desc.dtype)):
+    if desc and desc.ndim == 2 and desc in [prims.MemoryDesc(desc.dims, desc.dtype, tag) for tag in ("ab", "ba")]:
         size = desc.size * desc.dtype.bits // 8
     pieces = min(size, _UPCOMING_BYTES) // (blocks * _PIECE_BYTES)
     start = (size - pieces * blocks * _PIECE_BYTES) // VECTOR_BYTES * VECTOR_BYTES
