@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from prims.ops._call import tracing
 from prims.torch.backend.layouts import SYMBOLIC, Layout, Sizes, UnknownSize, is_strided, tensors_of
 
 aten = torch.ops.aten
@@ -76,7 +77,11 @@ class Constants:
                 self._values[node] = full(*self.fill(node))
             else:
                 args, kwargs = map_arg((node.args, node.kwargs), self.value)
-                self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                outer, tracing.tracer = tracing.tracer, None  # or an operator of ours would be traced, and not run
+                try:
+                    self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                finally:
+                    tracing.tracer = outer
         return self._values[node]
 
     def _is_constant_tensor(self, node: Node) -> bool:

@@ -24,8 +24,8 @@ def keep_whole(module: fx.GraphModule) -> None:
             for node in each.graph.find_nodes(op="call_function", target=target):
                 if _is_plain(node) and (found := find(node)):
                     function, args, kwargs = found
-                    order = node.meta["example_value"].dim_order()
-                    node.target, node.args, node.kwargs = _in_order(function, order), tuple(args), kwargs
+                    node.target = _giving(node.meta["example_value"], function)
+                    node.args, node.kwargs = tuple(args), kwargs
         each.recompile()
 
 
@@ -42,10 +42,12 @@ def _attention_for(node: fx.Node) -> Replacement | None:
     return scaled_dot_product_attention, node.args, dict(node.kwargs)
 
 
-def _in_order(function: Callable[..., Tensor], order: Sequence[int]) -> Callable[..., Tensor]:
-    """Its result has the axis order that later views were traced for."""
+def _giving(traced: Tensor, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Its result has the axis order that later views were traced for, and is a copy if the model writes it."""
+    order, is_written = traced.dim_order(), traced.requires_grad and traced._version > 0
 
     def replacement(*args: Any, **kwargs: Any) -> Tensor:
-        return function(*args, **kwargs).permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+        result = function(*args, **kwargs).permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+        return result.clone() if is_written else result
 
     return replacement

@@ -316,6 +316,24 @@ def test_constant_masks_and_repeated_heads_reach_the_kernel_as_such(device, mask
     assert problems == [("top_left" if mask == "causal" else None, mask != "window", 2)] * 2
 
 
+def test_our_own_operators_on_constants(device):
+    def function(x):
+        grid = torch.arange(16.0, device=x.device, dtype=x.dtype).sin().view(1, 1, 4, 4)
+        grid = functional.scaled_dot_product_attention(grid, grid, grid)
+        return x + functional.interpolate(grid, scale_factor=2.0, mode="bilinear")
+
+    x = randn(device, 8, 8)
+    assert_close(compiled(function)(x), function(x))
+
+
+def test_attentions_result_may_be_written_where_pytorchs_may(device):
+    def function(x):
+        return functional.scaled_dot_product_attention(x, x, x).mul_(2).sin()
+
+    x = randn(device, 2, 5, 8, requires_grad=True)
+    assert_close(*[torch.autograd.grad(run(x).sum(), x) for run in (compiled(function), function)])
+
+
 def test_attention_with_a_learned_mask_and_inside_pytorchs_own_module(device):
     layer = nn.MultiheadAttention(16, 2, batch_first=True).to(device, torch.float64)
 
