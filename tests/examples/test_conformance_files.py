@@ -21,6 +21,9 @@ def test_the_table_counts_each_status(tmp_path, capsys):
     (folder / "test_eltwise_ci").write_text("--alg=exp 1 2 3 4 5")
     assert main([str(tmp_path), "--engine", "cpu", "--per-file", "3"]) == 0
     assert rows(capsys.readouterr().out)["eltwise"] == [5, 0, 2, 4]
+    assert main([str(tmp_path), "--read", "--drivers", "eltwise"]) == 0
+    found = [line.split(" | ")[1:3] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert found == [["7", "described"], ["2", "invalid"], ["4", "unsupported"]]
 
 
 @pytest.mark.skipif(not STOCK.exists(), reason="benchdnn's input files are not beside this checkout")
@@ -29,4 +32,4 @@ def test_a_sample_of_onednns_files(capsys):
     found = rows(capsys.readouterr().out)
     assert all(found[driver][0] for driver in DRIVERS)
     assert {driver for driver in DRIVERS if found[driver][2]} <= {"eltwise", "pool", "rnn"}
-    assert {driver for driver in DRIVERS if found[driver][3]} <= {"matmul", "reorder", "rnn"}
+    assert {driver for driver in DRIVERS if found[driver][3]} <= {"matmul", "reorder"}
