@@ -188,7 +188,7 @@ def test_it_declines_on_the_cpu(vendor, op, attr, reason):
     "op, reason",
     [
         (prims.Convolution(D((1, 8, 9, 9), "f32"), D((8, 8, 3, 3), "f32")), "Winograd"),
-        (prims.Deconvolution(D((1, 8, 9, 9), "f16", "nhwc"), D((8, 8, 3, 3)), stride=2), "whole strides"),
+        (prims.Convolution(D((1, 8, 9, 9)), D((8, 8, 3, 3)), stride=2, prop="backward_data"), "whole strides"),
         (prims.Convolution(D((1, 16, 9, 9), "f16", "nhwc"), D((16, 8, 3, 3)), groups=2), "for groups"),
         (prims.Convolution(D((1, 8, 9, 9)), D((8, 8, 1, 1)), D((8,))), "round to 16 bits before the bias"),
         (prims.Sdpa(*[D((1, 2, 64, 64))] * 3, window_size=(8, 0)), "windows"),
@@ -198,6 +198,13 @@ def test_it_declines_on_the_cpu(vendor, op, attr, reason):
 def test_it_declines_on_a_gpu(any_gpu, op, reason):
     with pytest.raises(prims.Unimplemented, match=reason):
         PrimitiveDesc(op, Target.named("sm_80"), impl="vendor:*")
+
+
+def test_cudnn_gets_only_pointers_that_are_aligned_for_vectors(any_gpu):
+    layer = prims.Convolution(D((1, 8, 9, 9), "f16", "nhwc"), D((8, 8, 3, 3), "f16", "any"))
+    pd = PrimitiveDesc(layer, Target.named("sm_80"), impl="vendor:*")
+    assert set(pd.program.alignments.values()) == {16}
+    assert not pd.for_addresses({"src": 0, "weights": 2, "dst": 0}).impl_name.startswith("vendor:")
 
 
 def test_its_place_depends_on_the_target_and_the_size(any_gpu):
@@ -304,7 +311,7 @@ def gpu_problems():
         image, filters = D((4, 64, 20, 20), dtype, "nhwc"), D((32, 64, 3, 3), dtype, "any")
         for prop in ("forward_inference", "backward_data", "backward_weights"):
             yield Problem(prims.Convolution(image, filters, padding=1, stride=1 + (dtype == "f32"), prop=prop), Attr())
-        yield Problem(prims.Deconvolution(image, filters, padding=1), Attr([RELU]))
+        yield Problem(prims.Convolution(image, filters, padding=1), Attr([RELU]))
         yield Problem(prims.Matmul(D((16, 32768), dtype), D((32768, 16), dtype)), Attr())  # it invites split-K
         yield Problem(prims.Matmul(D((3, 130, 520), dtype), D((520, 264), dtype), D((264,), dtype)), Attr([RELU]))
         yield Problem(prims.Matmul(D((256, 32), dtype, "ba"), D((32, 72), dtype), D((256, 1), dtype)), Attr())
@@ -316,7 +323,7 @@ def gpu_problems():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["Matmul", "Convolution", "Deconvolution", "Sdpa"])
+@pytest.mark.parametrize("name", ["Matmul", "Convolution", "Sdpa"])
 def test_it_passes_check_impl_on_a_gpu_whatever_the_switches(gpu_vendor, loose_sums, name):
     cls = getattr(gpu_vendor, name)
     with torch.backends.flags(fp32_precision="tf32"), torch.autocast("cuda"):

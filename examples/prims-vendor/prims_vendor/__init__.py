@@ -61,7 +61,7 @@ class Convolution(Vendor, kind="convolution"):
 
 
 class Deconvolution(Vendor, kind="deconvolution"):
-    engines, before = _EVERYWHERE, "generic:deconv"
+    """On a GPU, the built-in one nests a convolution."""
 
 
 class Sdpa(Vendor, kind="sdpa"):

@@ -50,7 +50,7 @@ def _on_gpu(op: Any, attr: prims.Attr, descs: Mapping[str, MemoryDesc]) -> None:
 
 def _keeps_nan_in_place(op: Any, is_implicit_gemm: bool) -> None:
     """A kernel that pads the filter with zeros, or that transforms tiles, carries a NaN to results that lack it."""
-    is_scattering = op.is_forward if op.is_transposed else op.prop == "backward_data"
+    is_scattering = op.prop == "backward_data"
     require(max(op.stride) == 1 or not is_scattering, "cuDNN pads the filter to whole strides, and so spreads a NaN")
     is_whole = op.groups == 1 and op.src.dims[1] % 8 == op.dst.dims[1] % 8 == 0
     require(is_whole, "cuDNN may pad the filter for groups or odd channels, and so spread a NaN")

@@ -31,7 +31,7 @@ def call(
         is_native = all(memory.library is _PYTORCH for memory in args.values())
         return _runner(switches.strictly(needed, work), device, is_native)
 
-    least = 16 if kind == "sdpa" else 1  # cuDNN's attention loads vectors, and does not look first
+    least = 16 if target.engine == "gpu" and kind != "matmul" else 1  # some of cuDNN's kernels load vectors regardless
     aligned = [prims.Arg(name, max(least, desc.dtype.itemsize)) for name, desc in views.items() if name != "scratchpad"]
     return prims.Call(operator.call, pools.for_replay, bind, aligned)
 
