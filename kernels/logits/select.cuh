@@ -170,6 +170,7 @@ struct SearchedRow : SegmentedRow {
         constexpr u32 kCapacity = 4 * kThreads;
         Ordered* listed = dynamic_shared<Ordered>() + kCapacity;
         __shared__ u32 count;
+        if (threadIdx.x == 0) count = 0;  // ahead of a barrier, since the compiler may load it in any pass
         int pass = 0;
         return find_cut(low, top(), goal, 0, [&](Key from, Key to, auto add) {
             const auto visit = [&](Ordered x) { add(key_of(x), [&] { return weigh(x); }); };
@@ -177,7 +178,6 @@ struct SearchedRow : SegmentedRow {
                 for (u32 i = threadIdx.x; i < count; i += kThreads) visit(listed[i]);
                 return;
             }
-            if (pass == 1 && threadIdx.x == 0) count = 0;
             for_each_from(from, [&](Ordered x, u32) {
                 if (key_of(x) > to) return;
                 visit(x);

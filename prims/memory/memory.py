@@ -91,7 +91,10 @@ class Memory:
         """Uninitialized memory from `library`'s allocator, for use on `stream`."""
         _require_concrete(desc)
         lead = max(0, -(desc.offset + desc.reach[0]) * desc.dtype.bits + 7) // 8  # negative strides reach back
-        buffer = library.empty((lead + desc.nbytes,), (1,), dtypes.u8, device, stream)
+        tail = (
+            -(lead + desc.nbytes) % 4 if desc.dtype.bits < 8 and device != HOST else 0
+        )  # a GPU stores a nibble by word
+        buffer = library.empty((lead + desc.nbytes + tail,), (1,), dtypes.u8, device, stream)
         address = library.probe(buffer)[0] + lead + _start(desc)
         return Memory._make(ArrayInfo(desc, address, device), buffer, library, buffer)
 

@@ -26,21 +26,7 @@ def autocast(*tensors: Tensor | None) -> Sequence[Any]:
     """The arguments of a GEMM or convolution, as autocast would pass them."""
     if not isinstance(tensors[0], Tensor) or (dtype := autocast_dtype(tensors[0])) is None:
         return tensors
-    return [_cast(x, dtype) if isinstance(x, Tensor) and x.dtype in FLOATS[:3] else x for x in tensors]
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast keeps the cast of a parameter until its block ends. Only an operator can ask for that cast, so an einsum
-    that computes nothing does. Unlike PyTorch, this notices a parameter that has changed meanwhile."""
-    is_parameter = type(x) is torch.nn.Parameter and x.requires_grad and x.dtype is torch.float32 and x.is_cuda
-    if not is_parameter or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return x.to(dtype)
-    view = torch.einsum("...->...", x)
-    cast, state = view if view._base is None else view._base, (x._version, torch.is_grad_enabled())
-    if vars(cast).setdefault("_prims_cast_of", state) == state and cast.dtype is dtype:
-        return view if view.requires_grad == state[1] else x.to(dtype)
-    torch.clear_autocast_cache()
-    return x.to(dtype)
+    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS[:3] else x for x in tensors]
 
 
 def check_floats(required: int, /, **tensors: Any) -> None:

@@ -418,15 +418,11 @@ def test_a_layer_in_training_is_one_autograd_node_from_its_first_call(device, dt
 
 
 @pytest.mark.gpu
-def test_autocast_casts_a_weight_once_for_each_change():
+def test_autocast_sees_each_change_of_a_weight():
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no GPU support")
     x, w = torch.ones(4, 8, device="cuda").half(), torch.nn.Parameter(torch.ones(8, 8, device="cuda"))
     with torch.autocast("cuda"):
-        with torch.autograd.profiler.profile() as profile, torch.no_grad():
-            for _ in range(3):
-                prims.torch.linear(x, w)
-        assert sum(event.name == "aten::_to_copy" for event in profile.function_events) == 1
         results = [prims.torch.linear(x, w) for _ in range(3)]
         assert torch.autograd.grad(sum(results).sum(), w)[0].unique().tolist() == [12]
         with torch.no_grad():
