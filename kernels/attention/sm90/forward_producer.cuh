@@ -52,6 +52,7 @@ struct TileMail {
     PRIMS_INLINE bool collect(const Pipeline& pipeline, WorkTile& tile) const {
         pipeline.wait();
         tile = slots[pipeline.stage()];
+        sync_warp();  // one lane releases the stage for all
         return tile.steps > 0;
     }
 };
