@@ -4,7 +4,7 @@
 // NaN passes through all of them, and none overflows on the way to a finite result.
 #pragma once
 
-#include "common/eltwise_complex.cuh"
+#include "common/eltwise/complex.cuh"
 #include "common/math.cuh"
 
 namespace prims::eltwise {

@@ -1,7 +1,7 @@
 // Math functions for float and double, at the full accuracy of each platform's library unless they say otherwise.
 #pragma once
 
-#include "common/wide_int.cuh"
+#include "common/numbers/wide_int.cuh"
 
 namespace prims::math {
 

@@ -13,8 +13,8 @@
 // Subnormals are kept throughout.
 #pragma once
 
-#include "common/complex.cuh"
-#include "common/wide_int.cuh"
+#include "common/numbers/complex.cuh"
+#include "common/numbers/wide_int.cuh"
 
 namespace prims {
 

@@ -2,7 +2,7 @@
 //
 // Generated: Src; Epilogue, which ends before the scale; Scales, with an axis for each of src's; Groups and Group, the
 // index spaces of the scales and of one group; Rule; the type Real.
-#include "common/quantize.cuh"
+#include "common/numbers/quantize.cuh"
 #include "common/reduce.cuh"
 #include "common/space.cuh"
 

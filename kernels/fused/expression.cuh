@@ -13,7 +13,7 @@
 #pragma once
 
 #include "common/binary.cuh"
-#include "common/eltwise_coarse.cuh"
+#include "common/eltwise/coarse.cuh"
 #include "common/reduce.cuh"
 #include "reduce/normalization.cuh"
 #include "reduce/softmax.cuh"

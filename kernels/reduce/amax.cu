@@ -1,7 +1,7 @@
 // The scales alone, where a single pass cannot quantize: a split reduction of the largest magnitude of each group.
 //
 // Generated: Src, Dst; Rule; kIsLast, which says whether it writes scales or partial results.
-#include "common/quantize.cuh"
+#include "common/numbers/quantize.cuh"
 #include "reduce/skeleton.cuh"
 
 PRIMS_ROW_KERNEL prims_amax_kernel(Src src, Dst dst, Rows rows) {

@@ -7,7 +7,7 @@
 //     kGroupLanes   the neighbouring threads whose vectors share a scale, or 0 if a whole row does
 #pragma once
 
-#include "common/quantize.cuh"
+#include "common/numbers/quantize.cuh"
 #include "reduce/skeleton.cuh"
 
 // Stores a kernel's result, whichever kind of output it has. The whole block must call it.

@@ -28,7 +28,7 @@ class Type(NamedTuple):
 Parameter: TypeAlias = Piece | Value
 Constant: TypeAlias = bool | int | DType | Type | Piece
 
-WIDE_INT = Type("WideInt")  # of "common/wide_int.cuh"
+WIDE_INT = Type("WideInt")  # of "common/numbers/wide_int.cuh"
 
 
 def type_name(dtype: DType | Type) -> str:

@@ -1,4 +1,4 @@
-"""The types of "common/quantize.cuh"."""
+"""The types of "common/numbers/quantize.cuh"."""
 
 import numpy
 
@@ -10,7 +10,7 @@ from prims.kinds.quantizing import SEED, SEED_DESC, scale_range
 from prims.memory import DType
 from prims.memory.rounding import limits
 
-_HEADERS = ("common/quantize.cuh",)
+_HEADERS = ("common/numbers/quantize.cuh",)
 _ROUNDINGS = {"floor": "kFloor", "ceil": "kCeil"}
 
 

@@ -40,7 +40,7 @@ ELTWISE: dict[str, tuple[float | None, float | None]] = {
 }
 ELTWISE |= {alg + USE_DST: ELTWISE[alg] for alg in ("clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh")}
 
-# Those that "common/eltwise_coarse.cuh" has in fewer instructions, for results of 16 bits.
+# Those that "common/eltwise/coarse.cuh" has in fewer instructions, for results of 16 bits.
 COARSE = ("gelu_erf", "gelu_erf_backward", "gelu_tanh", "logistic", "swish", "swish_backward")
 
 BINARY = ("add", "sub", "mul", "div", "max", "min", "ge", "gt", "le", "lt", "eq", "ne", "select")

@@ -1,6 +1,6 @@
 """Dynamic scales, stochastic rounding and precomputed reductions: where they apply, and their arithmetic in NumPy.
 
-"common/quantize.cuh" is its twin.
+"common/numbers/quantize.cuh" is its twin.
 """
 
 from collections.abc import Mapping

@@ -2,7 +2,7 @@
 // of the imaginary part gives, as in C.
 #pragma once
 
-#include "common/complex.cuh"
+#include "common/numbers/complex.cuh"
 #include "common/math.cuh"
 
 namespace prims::eltwise {
