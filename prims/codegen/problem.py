@@ -159,8 +159,9 @@ class Problem:
             if alg == "relu" and post_op.alpha == 0 and is_narrow:  # one instruction, where a leak takes three
                 return writer.step("math::max(x, 0.0f)", "common/eltwise.cuh")
             constants = f"{writer.constant(post_op.alpha)}, {writer.constant(post_op.beta)}"
-            space = "eltwise_coarse" if alg in COARSE and is_narrow else "eltwise"
-            writer.step(f"{space}::{alg}(x, {constants})", f"common/{space}.cuh")
+            if alg in COARSE and is_narrow:
+                return writer.step(f"eltwise_coarse::{alg}(x, {constants})", "common/eltwise/coarse.cuh")
+            writer.step(f"eltwise::{alg}(x, {constants})", "common/eltwise.cuh")
         elif isinstance(post_op, post_ops.Sum):
             if post_op.scale != 0:
                 old = writer.operand(self.tensor(output, desc.with_dtype(post_op.dtype or desc.dtype), runs))

@@ -110,7 +110,7 @@ def test_an_intermediate_size_beyond_2_to_the_32(filters):
     "engine, dtype, width",
     [
         ("cpu", "f32", 1),
-        ("emulator", "f64", 1),
+        pytest.param("emulator", "f64", 1, marks=pytest.mark.exhaustive),
         *(pytest.param("gpu", *twin, marks=pytest.mark.gpu) for twin in [("f32", 1), ("f16", 8)]),
     ],
 )

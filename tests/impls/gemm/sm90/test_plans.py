@@ -248,7 +248,7 @@ def test_batches_that_share_their_weights_are_one_tall_matrix():
 
 
 def sampled_launches():
-    """Each tile of each table once, on one of the example problems that reach it."""
+    """Each tile of each table once, on one of the example problems that reach it. CI compiles 24 of them."""
     reached = collections.defaultdict(list)
     for impl in (matmul.Matmul(), conv.Convolution(), sm90_small_f32.SmallConvolution(), gated_mlp_sm90.GatedMlp()):
         for op, attr in impl.examples(H100):
@@ -262,7 +262,9 @@ def sampled_launches():
         {each.warpgroups for each in sm90_small_f32.INSTANCES}
     )
     dice = random.Random(0)
-    return [dice.choice(problems) for problems in reached.values()]
+    chosen = [dice.choice(problems) for problems in reached.values()]
+    always = dice.sample(range(len(chosen)), 24)
+    return [pytest.param(*each, marks=() if i in always else pytest.mark.exhaustive) for i, each in enumerate(chosen)]
 
 
 @pytest.mark.parametrize(("op", "attr", "instance"), sampled_launches())
