@@ -96,6 +96,14 @@ def any_gpu(vendor, monkeypatch):
     monkeypatch.setattr(vendor, "why_no_pytorch", lambda target: None)
 
 
+@pytest.fixture(autouse=True)
+def default_tf32_switches():
+    """PyTorch's older and newer switches share their state, and reading the older raises once they disagree."""
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    yield
+    torch.backends.cudnn.allow_tf32 = True
+
+
 @pytest.fixture
 def loose_sums():
     torch.backends.cuda.matmul.allow_fp16_accumulation = True
