@@ -6,6 +6,7 @@ Tests come in three tiers. Those marked `slow` run with `--slow`, as in CI. Thos
 A test skips where the machine lacks its GPU or its compiler. `--require-compilers` makes the latter an error.
 """
 
+import collections
 import marshal
 import os
 import random
@@ -61,6 +62,16 @@ def why_missing(find):
     return None
 
 
+def outside_their_samples(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+            cases[item.nodeid.partition("[")[0], *marker.args].append(item)
+    return {
+        item for (name, count), each in cases.items() for item in random.Random(name).sample(each, len(each))[count:]
+    }
+
+
 def pytest_collection_modifyitems(config, items):
     kept, dropped = [], []
     left_out = [] if config.getoption("exhaustive") else ["exhaustive", *["slow"] * (not config.getoption("slow"))]
@@ -68,6 +79,9 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("hopper"):
             item.add_marker(pytest.mark.gpu)
         (dropped if any(map(item.get_closest_marker, left_out)) else kept).append(item)
+    if not config.getoption("exhaustive"):
+        undrawn = outside_their_samples(kept)
+        kept, dropped = [item for item in kept if item not in undrawn], [*dropped, *undrawn]
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 

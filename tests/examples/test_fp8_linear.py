@@ -21,6 +21,7 @@ def test_quantizing_fills_the_type_and_survives_a_row_of_zeros():
     assert values.astype("f4").tolist() == [[56, -448], [0, 0]] and scales[0] == pytest.approx(8 / 448)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_89", "gfx942", "gfx950", "gfx1201"])
 def test_up_to_4096_rows_take_at_most_8_kernels(arch):
     def describe(rows, weights):

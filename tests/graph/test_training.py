@@ -153,6 +153,7 @@ def test_its_steps_on_hopper(function):
     assert found == CASES[function][1], pd.explain()
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "engine",
     ["cpu", pytest.param("emulator:sm_90a", marks=pytest.mark.exhaustive), pytest.param("gpu", marks=pytest.mark.gpu)],

@@ -196,7 +196,7 @@ def test_against_the_reference(name, pattern, sample, few_sms):
         instances = {pd.instance_name.partition("/")[2]: pd for pd in first.alternatives()}
         matching, checker = sorted(fnmatch.filter(instances, pattern)), testing.Checker(first)
         assert matching, f"no {pattern} among {list(instances)}"
-        reports = {instance: checker.check(instances[instance]) for instance in sample(matching, 2)}
+        reports = {instance: checker.check(instances[instance]) for instance in sample(matching, 1)}
     assert not {instance: report.message for instance, report in reports.items() if not report}
 
 

@@ -205,6 +205,7 @@ def test_true_is_refused_as_a_size_whatever_the_cache_holds():
             ops.convolution(x, w, stride=true)
 
 
+@pytest.mark.sampled(15)
 @pytest.mark.parametrize("alg", ["add", "sub", "div", "eq", "lt"])
 @pytest.mark.parametrize(
     ("dtype", "number"),

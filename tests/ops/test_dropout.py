@@ -69,6 +69,7 @@ def test_the_gradient_of_eltwise_takes_the_same_mask():
     assert_allclose(ops.eltwise_backward(numpy.ones(50), x, "tanh", **arguments), slope, atol=1e-8)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "op",
     [

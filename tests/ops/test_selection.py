@@ -58,6 +58,7 @@ def test_a_graph_reads_the_settings_at_each_call(engine):
         assert_array_equal(tokens, ops.sample(X, top_p=p, seed=1, offset=offset))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "op",
     [

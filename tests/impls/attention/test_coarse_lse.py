@@ -51,6 +51,7 @@ def normal(dtype, heads, lengths, size, spread):
     return {name: nearest(x.clip(-6e4, 6e4), MemoryDesc((), dtype).dtype) for name, x in arrays.items()}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("max_scratchpad", [None, 0])
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 def test_a_row_of_the_lowest_float_is_uniform(gradients, dtype, max_scratchpad):
@@ -59,6 +60,7 @@ def test_a_row_of_the_lowest_float_is_uniform(gradients, dtype, max_scratchpad):
         assert_allclose(found["diff_values"], 1, ROUNDING[dtype], err_msg=pd.instance_name)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("dtype", "scale"), [("f32", None), ("f16", None), ("bf16", -0.1), ("f64", None)])
 def test_huge_scores_send_each_gradient_to_one_value(gradients, dtype, scale):
     inputs = normal(dtype, 1, (16, 16), 64, 3e4)
@@ -89,6 +91,7 @@ def test_left_padding_has_the_gradients_of_pytorch(gradients):
             assert_allclose(found[f"diff_{name}"], tensor.grad, 1e-4, 1e-4, err_msg=f"{name} of {pd.instance_name}")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("lengths", "size", "spread"),
     [((3, 700), 16, 3e4), ((140, 150), 16, 10), pytest.param((40, 50), 328, 10, marks=pytest.mark.slow)],

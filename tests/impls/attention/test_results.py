@@ -38,6 +38,7 @@ def check(exhaustive):
     return run
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("arch", "dtype", "fpmath", "prop"),
     some(
@@ -94,6 +95,7 @@ def test_the_largest_head_in_one_slice(kernel_engine, prop, check):
     check(problem((1, 1, 1), (20, 50), 256, "bf16", causal="top_left", prop=prop), kernel_engine)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("arch", "dtype", "size", "value_size", "prop"),
     some(

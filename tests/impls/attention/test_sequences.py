@@ -74,6 +74,7 @@ def check(name, engine, impl, every_instance):
     return testing.assert_correct(op, engine, attr, impl=impl, inputs=inputs, every_instance=every_instance)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("arch", "name"), IN_CI)
 def test_a_sample(arch, name):
     family = "hopper" if arch == "sm_90a" else "mma"

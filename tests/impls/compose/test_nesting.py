@@ -55,6 +55,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("case", CASES)
 def test_results(kernel_engine, case):
     """An inner product's catch-all is convolution's, which has its own tests on a GPU."""

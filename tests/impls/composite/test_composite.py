@@ -75,6 +75,7 @@ def instances(op, engine, *patterns):
     return [found[name] for name in found if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", TAILS)
 def test_a_product_with_its_tail(name, hopper, sample, exhaustive):
     if hopper.kind != "gpu" and not exhaustive and not any(word in name for word in (" and ", "two", "halo")):

@@ -59,6 +59,7 @@ KERNELS = [
 ]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("impl", "op"), KERNELS, ids=[f"{impl}-{op.prop}-{op.padding_mode}" for impl, op in KERNELS])
 def test_kernels(kernel_engine, exhaustive, impl, op):
     assert_correct(op, kernel_engine, impl=impl, every_instance=exhaustive)

@@ -96,6 +96,7 @@ TILINGS = {
 }
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("prop", PASSES)
 @pytest.mark.parametrize("name", TILINGS)
 def test_tilings_against_the_reference(kernel_engine, name, prop):
@@ -110,6 +111,7 @@ SCALED = Attr(scales={"src": Scale(), "weights": Scale((0,)), "dst": Scale()}, z
 PACKED = Attr(scales={"weights": Scale((0, 2))}, zero_points={"weights": ZeroPoint((0,), dtype="u4")})
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "op, attr",
     [

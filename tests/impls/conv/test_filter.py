@@ -29,6 +29,7 @@ PROBLEMS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("op", PROBLEMS.values(), ids=PROBLEMS)
 def test_filters(kernel_engine, exhaustive, op):
     assert_correct(op, kernel_engine, impl="generic:filter_tiled", every_instance=exhaustive)

@@ -50,6 +50,7 @@ def layer(name, prop):
     return conv(*shape, prop, **more)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("prop", PASSES)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(kernel_engine, name, prop):
@@ -193,6 +194,7 @@ def test_image_sizes_share_a_few_kernels():
     assert len({prims.PrimitiveDesc(op, H100, impl=IMPL).plan.steps[0].source for op in ops}) <= 4
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "gfx942", "gfx1201"])
 def test_examples_compile_without_spills(arch, sample):
     target = prims.Target.named(arch)

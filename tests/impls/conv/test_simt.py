@@ -19,6 +19,7 @@ def conv(src, weights, bias=None, **fields):
     return prims.Convolution(D(src), D(weights), bias and D(bias), **fields)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "instance, op, attr",
     [

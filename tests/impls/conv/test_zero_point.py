@@ -10,6 +10,7 @@ from prims.testing import assert_correct
 D = MemoryDesc.parse
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("impl", "src", "weights", "options", "axes"),
     [

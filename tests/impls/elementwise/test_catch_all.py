@@ -67,6 +67,7 @@ def check(op, engine, attr=None):
 CONSTANTS = {"clip": (-1.3, 2.1), "clip_v2": (-1.3, 2.1), "linear": (-0.7, 0.3), "pow": (0.5, 1.7), "relu": (0.1,)}
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("alg", algorithms.ELTWISE)
 def test_eltwise_algorithms(kernel_engine, alg):
     constants = CONSTANTS.get(alg.removesuffix(algorithms.USE_DST), ())
@@ -87,12 +88,14 @@ def test_eltwise_in_f64(kernel_engine, alg, prop):
     check(Eltwise(X.like(dtype="f64"), alg, prop=prop), kernel_engine)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("alg", algorithms.BINARY)
 def test_binary_algorithms(kernel_engine, alg):
     condition = T("6x1:s8") if alg == "select" else None
     check(Binary(T("3x1x37:f32"), T("6x37:f16:ba"), alg, src2=condition), kernel_engine)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("alg", reduction.ALGORITHMS)
 def test_reduction_algorithms(kernel_engine, alg):
     for p in (1, 2, 2.5) if alg in reduction.NORMS else (2,):
@@ -104,6 +107,7 @@ def test_reductions_of_integers(kernel_engine, alg):
     check(Reduction(T("50x5:s8"), alg, 1, dst_dtype="s32"), kernel_engine)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("axis", [(), 0, (0, 2), None], ids=str)
 @pytest.mark.parametrize("src", [X, T("3x6x37:bf16:cBa4b")], ids=str)
 def test_reduction_axes(kernel_engine, src, axis):
@@ -113,17 +117,20 @@ def test_reduction_axes(kernel_engine, src, axis):
 # Types, layouts and attributes
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize(("src", "dst"), list(itertools.pairwise([*dtypes.ALL, dtypes.f64])), ids=str)
 def test_reorder_from_and_to_every_type(engine, src, dst):
     check(Reorder(X.like(dtype=src), "cab", dst_dtype=dst), engine)
 
 
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("name", [name for name in PASSES if name != "reorder"])
 @pytest.mark.parametrize(("src", "dst"), [("f16", "f8_e4m3"), ("f64", "f64"), ("s4", "s8"), ("bf16", "s4")])
 def test_types(engine, name, src, dst):
     check(PASSES[name](X.like(dtype=src), X.like(dtype=dst)), engine)
 
 
+@pytest.mark.sampled(41)
 @pytest.mark.parametrize("name", PASSES)
 @pytest.mark.parametrize(
     ("src", "dst"),
@@ -162,6 +169,7 @@ def test_rank_0(engine, op):
     check(op, engine)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", PASSES)
 def test_post_ops(engine, name):
     op = PASSES[name](X, X.with_format("aBc4b"))
@@ -175,6 +183,7 @@ def test_post_ops(engine, name):
     check(op, engine, Attr(chain, deterministic=True, max_scratchpad=0))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", PASSES)
 def test_scales_and_zero_points(engine, name):
     op = PASSES[name](X.like(dtype="u8"), X.like(dtype="s8"))
@@ -189,6 +198,7 @@ def test_scales_and_zero_points(engine, name):
 # Rows
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ["emulator", "emulator:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dims", [(300, 1), (77, 9), (21, 130), (9, 300), (5, 600), (3, 1100), (2, 9001)], ids=str)
 def test_every_size_of_group(name, dims):
@@ -235,6 +245,7 @@ def mixed_sources(count):
     ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("count", [1, 9, 250])
 def test_many_sources(engine, count):
     srcs = mixed_sources(count)

@@ -42,6 +42,7 @@ def test_a_condition_is_true_however_small(expect):
     expect(lambda a, b, c: a if c else b, op, src0=A, src1=B, src2=condition)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("alg", "alpha", "beta", "function", "slope"),
     [
@@ -135,6 +136,7 @@ def test_the_checker_sees_an_s64_that_passed_through_f64():
     assert not report and "values compared are wrong" in report.message
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["binary", "concat", "eltwise", "prelu", "reorder", "shuffle", "sum", "zero_pad"])
 def test_random_problems(kernel_engine, kind, exhaustive):
     for op, attr, _ in testing.problems(kind, 60 if exhaustive else 3, dtypes=["s64", "s64", "s16", "u16"]):

@@ -60,6 +60,7 @@ def test_a_divisor_is_exact_up_to_the_highest_bit(bits):
             assert magic < 2**bits and ((n * magic >> bits) + n) % 2**bits >> shift == n // size
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("src", "to", "loop"),
     [

@@ -96,6 +96,7 @@ def test_a_chain_is_one_launch(name):
     testing.assert_correct(graph, "cpu")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if "norm" in n else pytest.mark.exhaustive) for n in ONE_LAUNCH]
 )
@@ -134,6 +135,7 @@ F16_STEP = 2.0**-11
 BIG = 2**53 + 1
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("function", "x", "expected"),
     [

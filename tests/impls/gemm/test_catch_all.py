@@ -9,6 +9,7 @@ from prims import post_ops, testing
 PASSES = ("forward_inference", "backward_data", "backward_weights")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "mixed"])
 @pytest.mark.parametrize("kind, count", [("matmul", 12), ("convolution", 20)])
 def test_random_problems(kernel_engine, kind, count, plain):

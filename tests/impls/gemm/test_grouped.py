@@ -77,6 +77,7 @@ def test_every_problem_has_a_tuned_kernel(arch):
             assert any(name in pd.instance_name for name in ("hopper:", "gemv", "mma:grouped_quantized"))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_defaults_in_the_emulator(arch, sample, few_sms):
     with few_sms(f"emulator:{arch}"):

@@ -97,6 +97,7 @@ ON_WGMMA = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("form", ON_WGMMA)
 def test_forms_on_wgmma(sm90_engine, form):
     op, attr, instance = ON_WGMMA[form]

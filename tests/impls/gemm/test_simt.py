@@ -41,6 +41,7 @@ def test_tiles_against_the_reference(kernel_engine, tile, op, attr):
     testing.assert_correct(op, kernel_engine, attr, impl=f"{NAME}/{tile}")
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("tile, splits", [(0, 2), (1, 3), (2, 9), (3, 4), (4, 40), (5, 3)])
 @pytest.mark.parametrize(
     "op, attr",

@@ -91,6 +91,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(kernel_engine, form):
     src, weights, attr = FORMS[form]

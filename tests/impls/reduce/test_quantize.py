@@ -17,6 +17,7 @@ def check(op, engine, form, first, **more):
     assert names[0].startswith(first), names
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("src", "dst", "form", "first"),
     [

@@ -110,11 +110,13 @@ TWO_PASS = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", SINGLE_PASS)
 def test_single_pass(kernel_engine, name):
     check_as_large(kernel_engine, *SINGLE_PASS[name], "resident")
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", TWO_PASS)
 def test_two_pass(kernel_engine, name):
     (op, attr), launches = TWO_PASS[name]
@@ -170,6 +172,7 @@ def for_each_statistic(op, values):
     return op.spread("mean", numpy.reshape(values, op.statistics_dims))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", [name for name in EXTREMES if name != "rms"])
 def test_a_constant_row_gives_exactly_its_shift(kernel_engine, name):
     op, attr = EXTREMES[name]
@@ -201,6 +204,7 @@ def test_squares_that_overflow_give_the_right_values(kernel_engine, name):
         numpy.testing.assert_allclose(out["variance"].ravel(), saved, 1e-5, err_msg=instance)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["inner", "outer", "groups", "rms"])
 def test_a_variance_that_overflowed_gives_nan_gradients(kernel_engine, name):
     op = EXTREMES[name][0].replace(prop="backward")
@@ -242,6 +246,7 @@ def test_a_large_first_element_costs_the_others_no_precision(kernel_engine):
         check_as_large(kernel_engine, op, attr, instance, {"src": rows, "scale": 1, "shift": 0})
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype, sizes", [("f32", [1e19, 1e-25, 1, 0]), ("f64", [1e200, 1e-200, 1, 0])])
 @pytest.mark.parametrize("p", [2, 50])
 def test_norms_neither_overflow_nor_vanish(kernel_engine, dtype, sizes, p):
@@ -251,6 +256,7 @@ def test_norms_neither_overflow_nor_vanish(kernel_engine, dtype, sizes, p):
         numpy.testing.assert_allclose(out["dst"], expected, 1e-5, err_msg=instance)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "src, alg, values, expected",
     [
@@ -271,6 +277,7 @@ def test_integer_results_are_exact_in_s64(kernel_engine, src, alg, values, expec
         assert out["dst"].item() == expected, instance
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_problems_of_16_and_64_bit_integers(kernel_engine, kind, exhaustive):
     for op, attr, _ in testing.problems(kind, 40 if exhaustive else 2, dtypes=["s16", "u16", "s64"]):

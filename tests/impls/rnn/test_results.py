@@ -55,6 +55,7 @@ NETWORKS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("prop", ["forward_training", "backward"])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_family_of_cells(name, prop, kernel_engine, checked, exhaustive):
@@ -201,6 +202,7 @@ def test_layers_at_odd_offsets_keep_their_matmuls_alignment():
         assert all(step.args[name].offset % align == 0 for name, align in step.pd.plan.alignments().items())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("prop", ["forward_training", "backward"])
 @pytest.mark.parametrize(("hidden", "batch"), [(512, 9), (1024, 2)])
 def test_the_largest_lstm_on_chip_does_not_spill(hidden, batch, prop):

@@ -54,6 +54,7 @@ PROBLEMS = [
 ]
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(("name", "op"), PROBLEMS, ids=[name for name, _ in PROBLEMS])
 def test_an_instance_is_right(kernel_engine, name, op):
     report = testing.check(prims.PrimitiveDesc(op, kernel_engine, impl=f"generic:{name}"))

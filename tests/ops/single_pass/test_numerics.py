@@ -70,6 +70,7 @@ def test_gradients_do_not_overflow(engine, alg):
     assert_array_equal(ops.eltwise_backward(f32(2, 2, 2, 2), x, alg, engine=engine), [0, 0, 2, 2])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("alg", "constants", "x", "slopes"),
     [

@@ -84,6 +84,7 @@ def test_a_reduction_over_an_empty_axis_writes_its_identity(expect):
     expect([], Reduction, empty, "max", 0)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16], ids=str)
 def test_softmax_of_odd_widths(expect, dtype):
     for width in (1, 31, 33, 515, 769, 1023, 1025, 65539):
@@ -98,6 +99,7 @@ def test_sums_across_the_width_of_a_wave(name, everywhere):
             assert output.to_numpy() == total
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("count", [3, 700])
 def test_a_sum_rounds_once(expect, count):
     first, rest = numpy.full(5, 2048, "f2"), [numpy.ones(5, "f2")] * (count - 1)

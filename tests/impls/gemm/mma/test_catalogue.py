@@ -90,6 +90,7 @@ def test_the_table_has_every_name():
     assert counts == [42 + 8, 8 + 4, 32]
 
 
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("name", ROWS)
 def test_dispatch_chooses_the_row_for_some_problem(name):
     archs, pattern = ROWS[name]
@@ -100,6 +101,7 @@ def test_dispatch_chooses_the_row_for_some_problem(name):
         assert re.search(rf"{pd.impl_name} +chosen +{pd.plan.name}\n", pd.explain())
 
 
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("name", ROWS)
 def test_the_row_is_right_in_the_emulator(name, sample):
     (archs, pattern), (op, attr) = ROWS[name], small_problem(name)

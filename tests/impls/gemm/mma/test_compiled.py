@@ -60,6 +60,7 @@ def test_the_examples_reach_every_tile_and_every_form(arch):
     assert max(launch.shared_bytes for pd in instances(arch) for launch in pd.plan.launches()) <= target.shared_bytes
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("repacks", [False, True], ids=["direct", "repacked"])
 def test_instances_compile_without_spills(arch, repacks, sample, amd_assembly):

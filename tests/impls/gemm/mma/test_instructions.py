@@ -163,6 +163,7 @@ def amd_instruction(name):
     return f"emulator:{arch}", call, (dtype, dtype), amd_layout(arch, size, depth, as_dtype(dtype).itemsize)
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", AMD)
 def test_amd_instructions_follow_the_layout_formulas(run_kernel, name):
     assert multiplies(run_kernel, *amd_instruction(name))

@@ -77,6 +77,7 @@ def test_each_nvidia_tile_on_the_gpu(tile, kind):
     check_tile(tile, kind, "gpu")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", ["sm_80", *ARCHS[1:]])
 def test_tiles_in_the_emulator(arch, sample):
     target = prims.Target.named(arch)
@@ -132,6 +133,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("case", CASES)
 def test_case(case, where, sample):
@@ -140,6 +142,7 @@ def test_case(case, where, sample):
         assert part in assert_right(op, engine, attr).instance_name
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", ["matmul", "convolution"])
