@@ -199,7 +199,7 @@ class Operation(Frozen):
         """For an input that holds indices: the valid ones, from which checks and timings draw."""
         return None
 
-    def draw_indices(self, name: str, rng: numpy.random.Generator, is_typical: bool) -> numpy.ndarray | None:
+    def draw_indices(self, name: str, rng: "numpy.random.Generator", is_typical: bool) -> numpy.ndarray | None:
         """Valid values for an input whose indices depend on each other, as offsets do; or else None.
 
         A timing asks for typical ones, and a check for awkward ones.
