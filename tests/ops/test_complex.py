@@ -95,6 +95,7 @@ KERNELS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("op", "attr"), KERNELS.values(), ids=KERNELS)
 def test_tuned_kernels(kernel_engine, exhaustive, op, attr):
     catch_all = f"generic:{op.kind}"

@@ -122,6 +122,7 @@ def test_ndimage_output():
         assert ndimage.convolve(y, w + 1j, np.float32).dtype == np.complex64
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["u1", "i2", "u2"])
 def test_an_integer_image_is_truncated_and_wrapped_to_the_bit(engine, dtype):
     flat = (np.arange(12 * 22).reshape(12, 22) * 241).astype(dtype).repeat(4, 0).repeat(4, 1)

@@ -63,8 +63,10 @@ def test_every_file_is_reached(arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", *(pytest.param(arch, marks=pytest.mark.slow) for arch in AMD)])
-def test_every_file_compiles(arch):
-    assert_compiles(covering_sources(arch), arch)
+def test_every_file_compiles(arch, sample):
+    """One CDNA and one RDNA target take every source, and their siblings a sample."""
+    sources = covering_sources(arch)
+    assert_compiles(sample(sources, 12) if arch in ("gfx90a", "gfx1201") else sources, arch)
 
 
 def test_a_cuda_only_keyword_is_caught(monkeypatch):

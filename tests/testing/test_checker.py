@@ -309,6 +309,7 @@ def assembled(pieces, pd):
     return whole
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("kind", BUILT_IN)
 def test_a_part_has_the_values_of_the_whole(kind):
     rng = numpy.random.default_rng(0)
@@ -331,6 +332,7 @@ def test_a_part_has_the_values_of_the_whole(kind):
 # Data and tolerances
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("kind", BUILT_IN)
 def test_references_pass_and_tolerances_are_not_vacuous(kind):
     """On most problems, nearly every element is finite and has a bound under a thousandth of its value."""

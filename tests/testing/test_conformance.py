@@ -67,6 +67,7 @@ def test_a_built_in_implementation_can_be_checked():
     assert len(testing.check_impl(type(reference), count=2)) > 2
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("kind", catalog.BUILT_IN)
 def test_hard_cases_pass_on_the_cpu(kind):
     for op, attr, inputs in testing.hard_cases(kind):

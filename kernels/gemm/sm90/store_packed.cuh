@@ -5,7 +5,7 @@
 //     kTmaStore   and TMA can store the result
 //     kAuxLoads   how many auxiliary loads there are. They need TMA
 //     kStores     how many results. With several, which need TMA too, the epilogue gives a vector of each
-//     kSummary    the epilogue has a `summary`, which reads each finished panel: "fused/sm90_summary.cuh"
+//     kSummary    the epilogue has a `summary`, which reads each finished panel: "composite/sm90_summary.cuh"
 //     kBuffers    that each warpgroup has room for. A buffer has a panel for each load, or for each result
 #pragma once
 

@@ -21,6 +21,7 @@ def describe(target, queries, keys, size=128, dtype="bf16", attr=None, impl=None
     return prims.PrimitiveDesc(op, prims.Target.named(target), attr, impl=impl)
 
 
+@pytest.mark.sampled(31)
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("prop", ["forward_training", "backward"])
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])

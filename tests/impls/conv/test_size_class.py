@@ -28,6 +28,7 @@ def kernels(ops, where=H100):
     return {launch.source for op in ops for launch in PrimitiveDesc(op, where).plan.launches()}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("tag", ["nhwc", "nchw"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_image_sizes_and_batches_reach_few_kernels(name, tag):

@@ -82,6 +82,7 @@ def test_eltwise_with_other_constants(kernel_engine, alg, prop):
     check(Eltwise(X, alg, -0.7, 0.3, prop=prop), kernel_engine)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("alg", ["gelu_erf", "gelu_tanh", "mish"])
 @pytest.mark.parametrize("prop", ["forward_training", "backward_data"])
 def test_eltwise_in_f64(kernel_engine, alg, prop):

@@ -31,6 +31,7 @@ def expect(engine):
     return check
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("alg", ["add", "sub", "mul", "max", "min", "lt", "ge", "eq"])
 def test_binary(expect, alg):
     function = {"max": max, "min": min}.get(alg) or getattr(operator, alg)

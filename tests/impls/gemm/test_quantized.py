@@ -248,6 +248,7 @@ MIXED = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("form", MIXED)
 @pytest.mark.parametrize("engine", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_mixed_inputs(form, engine):

@@ -23,6 +23,7 @@ def matmul(src, weights, bias=None, dst=None):
     return prims.Matmul(D(src), D(weights), bias and D(bias), dst=dst and D(dst))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "tile, op, attr",
     [

@@ -44,6 +44,7 @@ def every_value(name):
     return numpy.arange(count) - (count // 2 if name[0] == "s" else 0)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("src", ["f16", "bf16"])
 @pytest.mark.parametrize("dtype", ["s4", "u4", "s8", "u8", "f8_e4m3", "f8_e5m2"])

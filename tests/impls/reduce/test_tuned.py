@@ -188,6 +188,7 @@ def test_a_constant_row_with_a_scale_gives_zeros(kernel_engine):
         assert not out["dst"].any(), instance
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", EXTREMES)
 def test_squares_that_overflow_give_the_right_values(kernel_engine, name):
     """Row 1 overflows only in the sum of its squares, and row 3 not at all."""

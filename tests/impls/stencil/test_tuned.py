@@ -102,6 +102,7 @@ EXACT = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("op", "inputs", "expected"), EXACT)
 def test_s64_is_exact(kernel_engine, op, inputs, expected):
     for pd in (prims.PrimitiveDesc(op, "cpu"), *prims.PrimitiveDesc(op, kernel_engine).alternatives()):

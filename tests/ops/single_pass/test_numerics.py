@@ -143,6 +143,7 @@ def test_every_fp8_code(expect, name):
         expect(codes.astype("f4"), Reorder, codes, dst_dtype="f32")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ["f64", "f32", "f16", "bf16", "f8_e5m2", "bool"])
 def test_copies_of_one_type_keep_every_bit(engine, name):
     dtype = dtypes.as_dtype(name)

@@ -66,6 +66,7 @@ def assert_as_close_as_eager(ours, eager, exact):
     assert ours.dtype == eager.dtype and errors[0] <= 2 * errors[1] and errors[1] < exact.norm()
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)

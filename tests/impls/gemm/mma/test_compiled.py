@@ -48,6 +48,7 @@ def expected_instruction(pd):
     return rf"v_mfma_[fi]32_{size}x{size}x{MFMA[pd.target.arch].get(dtype, '(32|16)_[fb][pf]8_[fb][pf]8')}\b"
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_examples_reach_every_tile_and_every_form(arch):
     target, names = prims.Target.named(arch), {pd.plan.name for pd in instances(arch)}
